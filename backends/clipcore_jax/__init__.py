@@ -1,0 +1,35 @@
+"""clipcore's rules as optax gradient transformations."""
+
+import clipcore
+from clipcore._adapter import native, require
+
+require("clipcore_jax", "jax", "jax", "optax")
+
+from clipcore_jax._state import load_state_dict, metrics, state_dict
+from clipcore_jax._transform import transform
+
+clip_norm = native(clipcore.clip_norm, transform)
+autoclip = native(clipcore.autoclip, transform)
+ema_clip = native(clipcore.ema_clip, transform)
+zclip = native(clipcore.zclip, transform)
+agc = native(clipcore.agc, transform)
+clip_value = native(clipcore.clip_value, transform)
+normalize = native(clipcore.normalize, transform)
+standardize = native(clipcore.standardize, transform)
+no_op = native(clipcore.no_op, transform)
+
+__all__ = [
+    "agc",
+    "autoclip",
+    "clip_norm",
+    "clip_value",
+    "ema_clip",
+    "load_state_dict",
+    "metrics",
+    "no_op",
+    "normalize",
+    "standardize",
+    "state_dict",
+    "transform",
+    "zclip",
+]

@@ -1,0 +1,31 @@
+"""clipcore's rules for TensorFlow, as gradient transformers."""
+
+import clipcore
+from clipcore._adapter import native, require
+
+require("clipcore_tensorflow", "tensorflow", "tensorflow")
+
+from clipcore_tensorflow._transformer import GradientTransformer
+
+clip_norm = native(clipcore.clip_norm, GradientTransformer)
+autoclip = native(clipcore.autoclip, GradientTransformer)
+ema_clip = native(clipcore.ema_clip, GradientTransformer)
+zclip = native(clipcore.zclip, GradientTransformer)
+agc = native(clipcore.agc, GradientTransformer)
+clip_value = native(clipcore.clip_value, GradientTransformer)
+normalize = native(clipcore.normalize, GradientTransformer)
+standardize = native(clipcore.standardize, GradientTransformer)
+no_op = native(clipcore.no_op, GradientTransformer)
+
+__all__ = [
+    "GradientTransformer",
+    "agc",
+    "autoclip",
+    "clip_norm",
+    "clip_value",
+    "ema_clip",
+    "no_op",
+    "normalize",
+    "standardize",
+    "zclip",
+]

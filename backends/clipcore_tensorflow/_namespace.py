@@ -1,0 +1,115 @@
+"""`xp` for TensorFlow, which promotes no dtypes: Python scalars take their partner's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+Shape = int | Sequence[int]
+
+
+class _FloatInfo(NamedTuple):
+    bits: int
+    max: float
+    smallest_normal: float
+
+
+def _shape(shape: Shape) -> list[int]:
+    return [shape] if isinstance(shape, int) else list(shape)
+
+
+class TensorFlowNamespace:
+    bool, int32, float32 = tf.bool, tf.int32, tf.float32
+    inf, nan, e, pi = math.inf, math.nan, math.e, math.pi
+
+    abs = staticmethod(tf.abs)
+    all = staticmethod(tf.reduce_all)
+    any = staticmethod(tf.reduce_any)
+    astype = staticmethod(tf.cast)
+    broadcast_to = staticmethod(tf.broadcast_to)
+    ceil = staticmethod(tf.math.ceil)
+    exp = staticmethod(tf.exp)
+    expm1 = staticmethod(tf.math.expm1)
+    floor = staticmethod(tf.floor)
+    isinf = staticmethod(tf.math.is_inf)
+    isnan = staticmethod(tf.math.is_nan)
+    log = staticmethod(tf.math.log)
+    log1p = staticmethod(tf.math.log1p)
+    logical_and = staticmethod(tf.logical_and)
+    logical_not = staticmethod(tf.logical_not)
+    logical_or = staticmethod(tf.logical_or)
+    max = staticmethod(tf.reduce_max)
+    mean = staticmethod(tf.reduce_mean)
+    min = staticmethod(tf.reduce_min)
+    ones_like = staticmethod(tf.ones_like)
+    reshape = staticmethod(tf.reshape)
+    round = staticmethod(tf.round)
+    sign = staticmethod(tf.sign)
+    sqrt = staticmethod(tf.sqrt)
+    square = staticmethod(tf.square)
+    stack = staticmethod(tf.stack)
+    sum = staticmethod(tf.reduce_sum)
+    tanh = staticmethod(tf.tanh)
+    zeros_like = staticmethod(tf.zeros_like)
+
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = dtype
+
+    def finfo(self, dtype: Any) -> _FloatInfo:
+        real = dtype.real_dtype
+        tiny = np.finfo((tf.float32 if real == tf.bfloat16 else real).as_numpy_dtype).tiny
+        return _FloatInfo(8 * real.size, float(real.max), float(tiny))
+
+    def asarray(self, x: Any, *, dtype: Any = None) -> Any:
+        if tf.is_tensor(x):
+            return tf.cast(x, dtype or x.dtype)
+        if dtype is None and np.asarray(x).dtype.kind == "f":
+            dtype = self._dtype
+        return tf.constant(np.asarray(x, dtype and dtype.as_numpy_dtype), dtype)
+
+    def full(self, shape: Shape, fill_value: Any, *, dtype: Any = None) -> Any:
+        return tf.fill(tf.constant(_shape(shape), tf.int32), self.asarray(fill_value, dtype=dtype))
+
+    def full_like(self, x: Any, fill_value: Any, *, dtype: Any = None) -> Any:
+        return tf.fill(tf.shape(x), self.asarray(fill_value, dtype=dtype or x.dtype))
+
+    def zeros(self, shape: Shape, *, dtype: Any = None) -> Any:
+        return tf.zeros(_shape(shape), dtype or self._dtype)
+
+    def ones(self, shape: Shape, *, dtype: Any = None) -> Any:
+        return tf.ones(_shape(shape), dtype or self._dtype)
+
+    def arange(self, *bounds: int, dtype: Any = None) -> Any:
+        return tf.range(*bounds, dtype=dtype)
+
+    def isfinite(self, x: Any) -> Any:
+        return tf.math.is_finite(x) if x.dtype.is_floating else tf.ones_like(x, tf.bool)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
+        return tf.where(condition, *self._pair(a, b))
+
+    def minimum(self, a: Any, b: Any) -> Any:
+        return tf.minimum(*self._pair(a, b))
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        return tf.maximum(*self._pair(a, b))
+
+    def clip(self, x: Any, min: Any = None, max: Any = None) -> Any:
+        x = x if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def hypot(self, a: Any, b: Any) -> Any:
+        large, small = tf.maximum(tf.abs(a), tf.abs(b)), tf.minimum(tf.abs(a), tf.abs(b))
+        return large * tf.sqrt(1 + tf.square(tf.math.divide_no_nan(small, large)))
+
+    def concat(self, arrays: Sequence[Any], *, axis: int = 0) -> Any:
+        return tf.concat(list(arrays), axis)
+
+    def take_along_axis(self, x: Any, indices: Any, *, axis: int = -1) -> Any:
+        return tf.experimental.numpy.take_along_axis(x, indices, axis)
+
+    def _pair(self, a: Any, b: Any) -> tuple[Any, Any]:
+        a = a if tf.is_tensor(a) else self.asarray(a, dtype=b.dtype if tf.is_tensor(b) else None)
+        return a, b if tf.is_tensor(b) else self.asarray(b, dtype=a.dtype)

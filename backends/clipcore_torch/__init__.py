@@ -1,0 +1,34 @@
+"""clipcore's rules for PyTorch. They clip gradients in place."""
+
+import clipcore
+from clipcore._adapter import native, require
+
+require("clipcore_torch", "torch", "torch")
+
+from clipcore_torch._clipper import Clipper
+from clipcore_torch._drop_ins import clip_grad_norm_, clip_grad_value_
+
+clip_norm = native(clipcore.clip_norm, Clipper)
+autoclip = native(clipcore.autoclip, Clipper)
+ema_clip = native(clipcore.ema_clip, Clipper)
+zclip = native(clipcore.zclip, Clipper)
+agc = native(clipcore.agc, Clipper)
+clip_value = native(clipcore.clip_value, Clipper)
+normalize = native(clipcore.normalize, Clipper)
+standardize = native(clipcore.standardize, Clipper)
+no_op = native(clipcore.no_op, Clipper)
+
+__all__ = [
+    "Clipper",
+    "agc",
+    "autoclip",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_norm",
+    "clip_value",
+    "ema_clip",
+    "no_op",
+    "normalize",
+    "standardize",
+    "zclip",
+]

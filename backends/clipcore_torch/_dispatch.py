@@ -1,0 +1,42 @@
+"""Choosing the back end for a call."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipcore._backend import Backend
+from clipcore._numerics import narrowed
+from clipcore_torch._backend import EagerBackend, Grads, TorchBackend
+from clipcore_torch._cpu import CpuBackend, HostBackend
+
+
+def home_device(params: Sequence[Tensor]) -> torch.device:
+    """Where the statistics run: the first accelerator in use, if there is one."""
+    for param in params:
+        if not param.is_cpu:
+            return param.device
+    return torch.device("cpu")
+
+
+def backend_for(device: torch.device) -> Backend:
+    if torch.compiler.is_compiling():
+        return TorchBackend(device)
+    return HostBackend(CpuBackend()) if device.type == "cpu" else EagerBackend(device)
+
+
+def quietly(ops: Backend) -> contextlib.AbstractContextManager[Any]:
+    """NumPy warns of overflows in results that the core goes on to discard."""
+    return np.errstate(all="ignore") if isinstance(ops, HostBackend) else contextlib.nullcontext()
+
+
+def returned_norm(ops: Backend, norm: Any, grads: Grads) -> Tensor:
+    """The norm as a 0-d tensor: float32, unless a gradient is in double precision."""
+    is_double = any(g is not None and g.dtype in (torch.float64, torch.complex128) for g in grads)
+    if isinstance(ops, HostBackend):
+        return torch.from_numpy(narrowed(np, norm, np.float64 if is_double else np.float32))[0]
+    found: Tensor = narrowed(ops.xp, norm, ops.dtype if is_double else torch.float32)
+    return found[0]

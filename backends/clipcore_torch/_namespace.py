@@ -1,0 +1,118 @@
+"""`xp` for PyTorch. Python scalars never become host tensors, which a device would wait for."""
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Shape = int | Sequence[int]
+Axis = int | tuple[int, ...] | None
+
+
+def _shape(shape: Shape) -> Sequence[int]:
+    return (shape,) if isinstance(shape, int) else shape
+
+
+def _reduce(reduction: Any, x: Tensor, axis: Axis, keepdims: bool) -> Any:
+    if axis == ():  # PyTorch reads this as "all axes".
+        return x
+    return reduction(x, dim=tuple(range(x.ndim)) if axis is None else axis, keepdim=keepdims)
+
+
+class TorchNamespace:
+    bool, int32, float32 = torch.bool, torch.int32, torch.float32
+    inf, nan, e, pi = math.inf, math.nan, math.e, math.pi
+
+    abs = staticmethod(torch.abs)
+    broadcast_to = staticmethod(torch.broadcast_to)
+    ceil = staticmethod(torch.ceil)
+    exp = staticmethod(torch.exp)
+    expm1 = staticmethod(torch.expm1)
+    finfo = staticmethod(torch.finfo)
+    floor = staticmethod(torch.floor)
+    full_like = staticmethod(torch.full_like)
+    hypot = staticmethod(torch.hypot)
+    isfinite = staticmethod(torch.isfinite)
+    isinf = staticmethod(torch.isinf)
+    isnan = staticmethod(torch.isnan)
+    log = staticmethod(torch.log)
+    log1p = staticmethod(torch.log1p)
+    logical_and = staticmethod(torch.logical_and)
+    logical_not = staticmethod(torch.logical_not)
+    logical_or = staticmethod(torch.logical_or)
+    ones_like = staticmethod(torch.ones_like)
+    reshape = staticmethod(torch.reshape)
+    round = staticmethod(torch.round)
+    sign = staticmethod(torch.sign)
+    sqrt = staticmethod(torch.sqrt)
+    square = staticmethod(torch.square)
+    tanh = staticmethod(torch.tanh)
+    where = staticmethod(torch.where)
+    zeros_like = staticmethod(torch.zeros_like)
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+
+    def full(self, shape: Shape, fill_value: Any, *, dtype: torch.dtype | None = None) -> Tensor:
+        if dtype is None and isinstance(fill_value, float):
+            dtype = self._dtype
+        return torch.full(_shape(shape), fill_value, dtype=dtype, device=self._device)
+
+    def zeros(self, shape: Shape, *, dtype: torch.dtype | None = None) -> Tensor:
+        return self.full(shape, 0, dtype=dtype or self._dtype)
+
+    def ones(self, shape: Shape, *, dtype: torch.dtype | None = None) -> Tensor:
+        return self.full(shape, 1, dtype=dtype or self._dtype)
+
+    def arange(self, *bounds: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.arange(*bounds, dtype=dtype, device=self._device)
+
+    def asarray(self, x: Any, *, dtype: torch.dtype | None = None) -> Tensor:
+        if isinstance(x, Tensor):
+            return x.to(dtype or x.dtype)
+        if isinstance(x, (int, float)):
+            return self.full((), x, dtype=dtype)
+        return torch.stack([self.asarray(item, dtype=dtype) for item in x])
+
+    def astype(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype)
+
+    def minimum(self, a: Any, b: Any) -> Tensor:
+        return torch.clamp(a, max=b) if isinstance(a, Tensor) else torch.clamp(b, max=a)
+
+    def maximum(self, a: Any, b: Any) -> Tensor:
+        return torch.clamp(a, min=b) if isinstance(a, Tensor) else torch.clamp(b, min=a)
+
+    def clip(self, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+        x = x if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def concat(self, arrays: Sequence[Tensor], *, axis: int = 0) -> Tensor:
+        return torch.cat(list(arrays), dim=axis)
+
+    def stack(self, arrays: Sequence[Tensor], *, axis: int = 0) -> Tensor:
+        return torch.stack(list(arrays), dim=axis)
+
+    def take_along_axis(self, x: Tensor, indices: Tensor, *, axis: int = -1) -> Tensor:
+        return torch.gather(x, axis, indices.long())
+
+    def sum(self, x: Tensor, *, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
+        return _reduce(torch.sum, x, axis, keepdims)
+
+    def mean(self, x: Tensor, *, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
+        return _reduce(torch.mean, x, axis, keepdims)
+
+    def max(self, x: Tensor, *, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
+        return _reduce(torch.amax, x, axis, keepdims)
+
+    def min(self, x: Tensor, *, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
+        return _reduce(torch.amin, x, axis, keepdims)
+
+    def any(self, x: Tensor, *, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
+        return _reduce(torch.any, x, axis, keepdims)
+
+    def all(self, x: Tensor, *, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
+        return _reduce(torch.all, x, axis, keepdims)

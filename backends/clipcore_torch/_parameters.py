@@ -1,0 +1,84 @@
+"""The forms in which parameters may be passed, brought into one."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from clipcore._errors import warn
+from clipcore._layout import Layout, first_listings
+
+Parameters: TypeAlias = Tensor | nn.Module | Iterable[Any]
+
+
+class Listed(NamedTuple):
+    """Distinct parameters, in the order of their first listing."""
+
+    params: list[Tensor]
+    names: list[str] | None
+    aliases: list[tuple[str, int]]
+
+    def layout(self) -> Layout:
+        shapes = tuple([tuple([int(n) for n in param.shape]) for param in self.params])
+        names = None if self.names is None else tuple(self.names)
+        return Layout(shapes, names, tuple(self.aliases), outputs_first=True)
+
+
+def listed(parameters: Parameters) -> Listed:
+    params: list[Tensor] = []
+    names: list[str] = []
+    _collect(parameters, params, names)
+    is_named = len(names) == len(params)
+    if len({id(param) for param in params}) == len(params):
+        return Listed(params, names if is_named else None, [])
+    firsts, slots = first_listings([id(param) for param in params])
+    distinct = [params[i] for i in firsts]
+    if not is_named:
+        return Listed(distinct, None, [])
+    aliases = [(names[i], slot) for i, slot in enumerate(slots) if firsts[slot] != i]
+    return Listed(distinct, [names[i] for i in firsts], aliases)
+
+
+def _collect(item: Any, params: list[Tensor], names: list[str]) -> None:
+    if isinstance(item, Tensor):
+        params.append(item)
+    elif isinstance(item, nn.Module):
+        _collect(item.named_parameters(remove_duplicate=False), params, names)
+    elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
+        names.append(item[0])
+        _collect(item[1], params, names)
+    elif isinstance(item, Mapping) and "params" in item:
+        names.extend(item.get("param_names", ()))
+        _collect(item["params"], params, names)
+    elif isinstance(item, Mapping):
+        _collect(item.items(), params, names)
+    elif isinstance(item, Iterable) and not isinstance(item, str):
+        for child in item:
+            if isinstance(child, Tensor):  # The usual case, without the cost of a call.
+                params.append(child)
+            else:
+                _collect(child, params, names)
+    else:
+        raise TypeError(
+            "expected tensors, modules, named parameters or an optimizer's param_groups, got "
+            f"{type(item).__name__}"
+        )
+
+
+def gradients(params: list[Tensor]) -> list[Tensor | None]:
+    """Each parameter's gradient, with a warning if there never can be one."""
+    grads = [param.grad for param in params]
+    if not params:
+        _warn("no parameters were passed, so nothing was clipped: is the generator used up?")
+    elif not any(g is not None or p.requires_grad for p, g in zip(params, grads, strict=True)):
+        _warn(
+            "none of these tensors has or requires a gradient, so nothing was clipped: pass the "
+            "parameters, not their .grad"
+        )
+    return grads
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn(message: str) -> None:
+    warn(message)

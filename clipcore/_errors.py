@@ -1,0 +1,22 @@
+"""The project's own error and warning."""
+
+import inspect
+import warnings
+
+_PACKAGES = ("clipcore", "clipcore_torch", "clipcore_jax", "clipcore_tensorflow", "clipcore_keras")
+
+
+class StateError(ValueError):
+    """Saved state is damaged, or does not belong to this rule or these tensors."""
+
+
+class ClipWarning(RuntimeWarning, UserWarning):
+    """Clipping is probably not doing what was meant."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the nearest line of the caller's own code."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ClipWarning, stacklevel=level)

@@ -1,0 +1,73 @@
+"""Small numerical helpers that hold over the whole float range, under any `xp`."""
+
+import math
+from typing import Any
+
+from clipcore._types import Array, Axes, Namespace
+
+MAX_COUNT = 2**31 - 1
+"""Counters stop here in every framework: JAX has no wider integer by default."""
+
+
+def count_up(xp: Namespace, count: Array) -> Array:
+    return xp.minimum(count, MAX_COUNT - 1) + 1
+
+
+def filled_like(xp: Namespace, like: Array, value: Any) -> Array:
+    """A setting as an array shaped like `like`. One beyond the dtype's range is inf."""
+    if isinstance(value, float) and value > 1e38 and value > float(xp.finfo(like.dtype).max):
+        value = math.inf
+    return xp.full_like(like, value)
+
+
+def narrowed(xp: Namespace, values: Array, dtype: Any) -> Array:
+    """Cast non-negative `values`, keeping finite ones finite."""
+    if values.dtype == dtype:
+        return values
+    largest = float(xp.finfo(dtype).max)
+    if float(xp.finfo(values.dtype).max) > largest:
+        values = xp.where(xp.isfinite(values), xp.minimum(values, largest), values)
+    return xp.astype(values, dtype)
+
+
+def shrink_factors(xp: Namespace, norms: Array, ceilings: Array, over: Array) -> Array:
+    """`ceilings / norms` where `over`, and exactly 1 elsewhere."""
+    # A saturated norm is only a lower bound, so no factor but 0 is sure to be small enough.
+    allowed = xp.where(norms < float(xp.finfo(norms.dtype).max), ceilings, 0.0)
+    return xp.where(over, allowed, 1.0) / xp.where(over, norms, 1.0)
+
+
+def root(xp: Namespace, sums: Array, p: Any) -> Array:
+    """`sums ** (1 / p)`, with a finite derivative at 0."""
+    zero = sums == 0
+    safe = xp.where(zero, 1.0, sums)
+    is_square = isinstance(p, float) and p == 2
+    return xp.where(zero, 0.0, xp.sqrt(safe) if is_square else safe ** (1 / p))
+
+
+def vector_norm(xp: Namespace, x: Array, p: Any, axes: Axes | None = None) -> Array:
+    """The p-norm over `axes`, with those axes kept. It is non-finite only where `x` is.
+
+    Elements are divided by the largest first, so their powers neither overflow nor vanish.
+    """
+    sizes = xp.abs(x)
+    peak = xp.max(sizes, axis=axes, keepdims=True)
+    if not isinstance(p, float):
+        p = xp.astype(p, sizes.dtype)
+        is_max = p == math.inf
+        finite_p = _scaled_norm(xp, sizes, peak, xp.where(is_max, 1.0, p), axes)
+        return xp.where(is_max & xp.isfinite(finite_p), peak, finite_p)
+    if p == math.inf:
+        # Not every back end's max carries a NaN along.
+        return xp.where(xp.any(xp.isnan(sizes), axis=axes, keepdims=True), math.nan, peak)
+    return _scaled_norm(xp, sizes, peak, p, axes)
+
+
+def _scaled_norm(xp: Namespace, sizes: Array, peak: Array, p: Any, axes: Axes | None) -> Array:
+    limits = xp.finfo(sizes.dtype)
+    tiny = float(limits.smallest_normal)
+    # XLA divides by multiplying with the reciprocal, which therefore has to be a normal number.
+    unit = xp.where(peak > 0, xp.minimum(xp.maximum(peak, tiny), 1 / tiny), 1.0)
+    sums = xp.sum((sizes / unit) ** p, axis=axes, keepdims=True)
+    norms = xp.minimum(unit * root(xp, sums, p), float(limits.max))
+    return xp.where(xp.isfinite(sums), norms, sums)

@@ -1,0 +1,109 @@
+"""Checks of settings. Each returns the value in its plain Python form."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from clipcore._numerics import MAX_COUNT
+
+MAX_WINDOW = 1_000_000
+
+T = TypeVar("T", bound=str)
+
+
+def is_traced(value: object) -> bool:
+    """Whether `value` is a JAX tracer, which has no value to check yet."""
+    if isinstance(value, (int, float)):
+        return False
+    return any(base.__name__ == "Tracer" for base in type(value).__mro__)
+
+
+def invalid(name: str, value: object, expected: str) -> ValueError:
+    return ValueError(f"{name} must be {expected}, got {value!r}")
+
+
+def _plain(value: Any) -> Any:
+    # optax.inject_hyperparams turns every number into a 0-d array.
+    if isinstance(value, (int, float)):
+        return value
+    return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+
+
+def number(name: str, value: Any, expected: str, accepts: Callable[[float], bool]) -> Any:
+    if is_traced(value):
+        return value
+    plain = _plain(value)
+    if isinstance(plain, bool) or not isinstance(plain, (int, float)) or not accepts(plain):
+        raise invalid(name, plain, expected)
+    return float(plain)
+
+
+def limit(name: str, value: Any, expected: str = "a number above 0 (inf is allowed)") -> Any:
+    return number(name, value, expected, lambda v: v > 0)
+
+
+def positive(name: str, value: Any) -> Any:
+    return number(name, value, "a finite number above 0", lambda v: 0 < v < math.inf)
+
+
+def non_negative(name: str, value: Any) -> Any:
+    return number(name, value, "a finite number, 0 or above", lambda v: 0 <= v < math.inf)
+
+
+def decay(name: str, value: Any) -> Any:
+    expected = "a number between 0 and 1, both excluded"
+    if getattr(getattr(value, "dtype", None), "itemsize", None) == 2:
+        expected += " (16-bit floats round it: pass hyperparam_dtype to inject_hyperparams)"
+    return number(name, value, expected, lambda v: 0 < v < 1)
+
+
+def norm_type(value: Any) -> Any:
+    if isinstance(value, str) and value == "inf":
+        return math.inf
+    return limit("norm_type", value, "a number above 0, inf or 'inf'")
+
+
+def count(name: str, value: Any, low: int, high: int = MAX_COUNT) -> Any:
+    if is_traced(value):
+        return value
+    plain = _plain(value)
+    if isinstance(plain, bool) or not isinstance(plain, int) or not low <= plain <= high:
+        raise invalid(name, plain, f"an integer from {low:,} to {high:,}")
+    return plain
+
+
+def size(name: str, value: Any, low: int, high: int = MAX_WINDOW) -> int:
+    """An integer that sets a shape, and so must be known while tracing."""
+    if is_traced(value):
+        raise ValueError(
+            f"{name} sets an array's shape, so it cannot be traced: pass static_args=({name!r},) "
+            "to optax.inject_hyperparams"
+        )
+    return int(count(name, value, low, high))
+
+
+def flag(name: str, value: Any) -> bool:
+    plain = _plain(value)
+    if not isinstance(plain, bool):
+        raise invalid(name, value, "True or False")
+    return plain
+
+
+def choice(name: str, value: T, options: tuple[str, ...]) -> T:
+    if not isinstance(value, str) or value not in options:
+        raise invalid(name, value, "one of " + ", ".join(map(repr, options)))
+    return value
+
+
+def patterns(name: str, value: Any) -> tuple[str, ...]:
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    found = tuple(value) if several else (value,)
+    if not all(isinstance(pattern, str) and pattern for pattern in found):
+        raise invalid(name, value, "a name pattern or several, as non-empty strings")
+    return found
+
+
+def store(frozen: object, **checked: Any) -> None:
+    """Put checked values back on a frozen dataclass."""
+    for name, value in checked.items():
+        object.__setattr__(frozen, name, value)

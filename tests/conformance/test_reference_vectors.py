@@ -1,0 +1,40 @@
+"""What the original implementations did. Each case names its source."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import clipcore
+
+VECTORS = json.loads((Path(__file__).parents[1] / "data/reference_vectors.json").read_text())
+
+
+def build(text):
+    return eval(text, vars(clipcore).copy())
+
+
+def arrays(nested):
+    return [np.array(tensor, np.float32) for tensor in nested]
+
+
+def case_id(case):
+    return f"{case['source']}: {case['rule']}"
+
+
+@pytest.mark.parametrize("case", VECTORS["streams"], ids=case_id)
+def test_stream(make, case):
+    clip = make(build(case["rule"]))
+    norms = [[np.linalg.norm(g) for g in clip(arrays(step))] for step in VECTORS["gradients"]]
+    np.testing.assert_allclose(norms, case["tensor_norms_after"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", VECTORS["single_steps"], ids=case_id)
+def test_single_step(make, case):
+    rule = case["rule"]
+    if case["layout"] == ("outputs last" if make.outputs_first else "outputs first"):
+        rule = f"{rule[:-1]}, unit_axis={-1 if make.outputs_first else 0})"
+    clipped = make(build(rule))(arrays(case["grads"]), arrays(case["params"]))
+    for found, expected in zip(clipped, case["grads_after"], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4)

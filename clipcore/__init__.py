@@ -16,6 +16,7 @@ from clipcore._presets import (
     ema_clip,
     no_op,
     normalize,
+    skip_spikes,
     standardize,
     zclip,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "no_op",
     "normalize",
     "reciprocal_clipping",
+    "skip_spikes",
     "standardize",
     "zclip",
 ]

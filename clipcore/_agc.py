@@ -102,4 +102,4 @@ class AGC(Rule):
             factors = shrink_factors(xp, units.grad_norms, ceilings, over)
             grads = ops.scale_units(grads, plan.reduced_axes, factors)
         after = xp.where(over, ceilings, units.grad_norms)
-        return Applied(grads, ops.total(after, 2.0), ops.any(over))
+        return Applied(grads, ops.total(after, 2.0), over)

@@ -74,7 +74,7 @@ class Backend:
 
     def total(self, norms: Array, p: Any) -> Array:
         """The global norm, of shape (1,)."""
-        return vector_norm(self.xp, norms, p)
+        return vector_norm(self.xp, norms, p, self.dtype)
 
     def norms(self, grads: Sequence[Tensor], p: Any) -> Array:
         """Each tensor's p-norm: non-finite if an element is, and 0 for None."""
@@ -86,7 +86,7 @@ class Backend:
             return xp.stack([zero if _is_void(a) else self._scalar(norm(a)) for a in arrays])
 
         def careful() -> Array:
-            return each(lambda a: vector_norm(xp, self.widened(a), p))
+            return each(lambda a: vector_norm(xp, self.widened(a), p, self.dtype))
 
         if not (isinstance(p, float) and p == 2):
             return careful()
@@ -133,7 +133,7 @@ class Backend:
             # Measured from one of the elements, a constant tensor's deviations are exactly 0.
             origin = values[(0,) * len(values.shape)]
             means.append(origin + xp.sum((values - origin) / size))
-            deviations.append(self._scalar(vector_norm(xp, values - means[-1], 2.0)))
+            deviations.append(self._scalar(vector_norm(xp, values - means[-1], 2.0, self.dtype)))
             sizes.append(xp.full((), float(size), dtype=self.dtype))
         return means, xp.stack(deviations), xp.stack(sizes)
 
@@ -165,8 +165,8 @@ class Backend:
 
     def unit_norms(self, values: Array, reduced: Axes) -> Array:
         """The 2-norms over the `reduced` axes, as a flat vector."""
-        norms = vector_norm(self.xp, self.widened(values), 2.0, reduced)
-        return narrowed(self.xp, self.xp.reshape(norms, (-1,)), self.dtype)
+        norms = vector_norm(self.xp, self.widened(values), 2.0, self.dtype, reduced)
+        return self.xp.reshape(norms, (-1,))
 
     def scale_units(
         self, grads: Sequence[Tensor], reduced: Sequence[Axes], factors: Array

@@ -2,12 +2,17 @@
 
 import inspect
 import warnings
+from typing import TYPE_CHECKING
 
 _PACKAGES = ("clipcore", "clipcore_torch", "clipcore_jax", "clipcore_tensorflow", "clipcore_keras")
 
 
 class StateError(ValueError):
     """Saved state is damaged, or does not belong to this rule or these tensors."""
+
+    if not TYPE_CHECKING:
+        # TensorFlow's AutoGraph keeps an error's type only if this is its constructor.
+        __init__ = Exception.__init__
 
 
 class ClipWarning(RuntimeWarning, UserWarning):

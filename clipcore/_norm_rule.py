@@ -85,10 +85,8 @@ class NormRule(Rule):
             grads = ops.scale(grads, shrink_factors(xp, norms, ceiling, over))
             after = xp.where(over, ceiling, norms)
             total = after if self.scope == "global" else ops.total(after, self.norm_type)
-        changed = over if self.scope == "global" else ops.any(over)
-        return Applied(
-            grads, total, changed if warmed is None else changed | warmed, history, limit
-        )
+        changed = over if warmed is None else xp.concat([over, warmed])
+        return Applied(grads, total, changed, history, limit)
 
     def _capped(
         self, ops: Backend, x: Array, boundary: Array, target: Array
@@ -108,8 +106,9 @@ class NormRule(Rule):
         self, ops: Backend, rule: Rule, plan: Plan, step: Measured, warming: Array
     ) -> tuple[Measured, Array]:
         """Apply a stateless rule to the groups without a limit, and measure what it leaves."""
-        own = _measured(ops, without(step.grads, plan.excluded), step, rule._norm_type)
-        applied = rule._apply(ops, plan, own._replace(active=warming), {}, None)
+        included = without(step.grads, plan.excluded)
+        own = _measured(ops, included, step._replace(active=warming), rule._norm_type)
+        applied = rule._apply(ops, plan, own, {}, None)
         grads = restored(applied.grads, step.grads, plan.excluded)
         return _measured(ops, grads, step, self.norm_type), applied.changed
 

@@ -45,29 +45,28 @@ def root(xp: Namespace, sums: Array, p: Any) -> Array:
     return xp.where(zero, 0.0, xp.sqrt(safe) if is_square else safe ** (1 / p))
 
 
-def vector_norm(xp: Namespace, x: Array, p: Any, axes: Axes | None = None) -> Array:
+def vector_norm(xp: Namespace, x: Array, p: Any, dtype: Any, axes: Axes | None = None) -> Array:
     """The p-norm over `axes`, with those axes kept. It is non-finite only where `x` is.
 
-    Elements are divided by the largest first, so their powers neither overflow nor vanish.
+    Elements are divided by the largest first, so their powers neither overflow nor vanish. A norm
+    too large for `dtype` saturates.
     """
     sizes = xp.abs(x)
     peak = xp.max(sizes, axis=axes, keepdims=True)
-    if not isinstance(p, float):
-        p = xp.astype(p, sizes.dtype)
-        is_max = p == math.inf
-        finite_p = _scaled_norm(xp, sizes, peak, xp.where(is_max, 1.0, p), axes)
-        return xp.where(is_max & xp.isfinite(finite_p), peak, finite_p)
-    if p == math.inf:
+    if isinstance(p, float) and p == math.inf:
         # Not every back end's max carries a NaN along.
-        return xp.where(xp.any(xp.isnan(sizes), axis=axes, keepdims=True), math.nan, peak)
-    return _scaled_norm(xp, sizes, peak, p, axes)
+        has_nan = xp.any(xp.isnan(sizes), axis=axes, keepdims=True)
+        return narrowed(xp, xp.where(has_nan, math.nan, peak), dtype)
+    is_max = None
+    if not isinstance(p, float):  # A traced p may turn out to be inf.
+        is_max = p == math.inf
+        p = xp.astype(xp.where(is_max, 1, p), sizes.dtype)
 
-
-def _scaled_norm(xp: Namespace, sizes: Array, peak: Array, p: Any, axes: Axes | None) -> Array:
-    limits = xp.finfo(sizes.dtype)
-    tiny = float(limits.smallest_normal)
+    tiny = float(xp.finfo(sizes.dtype).smallest_normal)
     # XLA divides by multiplying with the reciprocal, which therefore has to be a normal number.
     unit = xp.where(peak > 0, xp.minimum(xp.maximum(peak, tiny), 1 / tiny), 1.0)
-    sums = xp.sum((sizes / unit) ** p, axis=axes, keepdims=True)
-    norms = xp.minimum(unit * root(xp, sums, p), float(limits.max))
-    return xp.where(xp.isfinite(sums), norms, sums)
+    sums = narrowed(xp, xp.sum((sizes / unit) ** p, axis=axes, keepdims=True), dtype)
+    norms = narrowed(xp, unit, dtype) * root(xp, sums, p)
+    if is_max is not None:
+        norms = xp.where(is_max, peak, norms)
+    return xp.where(xp.isfinite(sums), xp.minimum(norms, float(xp.finfo(dtype).max)), sums)

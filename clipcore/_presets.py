@@ -10,6 +10,7 @@ from clipcore._moving import EMA, LearnFrom, ZStat
 from clipcore._norm_rule import NormRule
 from clipcore._responses import Response
 from clipcore._rule import Rule
+from clipcore._skip_spikes import SkipSpikes, SpikeWindow
 from clipcore._tensor_rules import ClipValue, NoOp, Normalize, Standardize
 from clipcore._types import Policy, Scope
 from clipcore._windowed import Percentile
@@ -192,6 +193,34 @@ def zclip(
         eps=eps,
     )
     return _norm_rule(criterion, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+
+
+def skip_spikes(
+    z_thresh: float = 6,
+    *,
+    window: int = 128,
+    warmup_steps: int = 64,
+    exclude: Patterns = (),
+    nonfinite: Policy = "auto",
+) -> Rule:
+    """Skip the optimizer's step when the global norm is a spike. Nothing is ever scaled.
+
+    This is the gradient half of OLMo's rule. It needs an adapter that holds the optimizer.
+
+    Args:
+        z_thresh: A spike exceeds the mean of the previous norms by this many of their sample
+            standard deviations.
+        window: How many norms are kept, spikes included.
+        warmup_steps: Observations before anything is skipped, at least 2.
+        exclude: As in `clip_norm`.
+        nonfinite: As in `clip_norm`.
+    """
+    spikes = SpikeWindow(
+        _settings.positive("z_thresh", z_thresh),
+        _settings.size("window", window, 2),
+        _settings.count("warmup_steps", warmup_steps, 2),
+    )
+    return SkipSpikes(spikes, **_shared(exclude, nonfinite))
 
 
 def agc(

@@ -37,6 +37,7 @@ class Applied(NamedTuple):
     grads: Sequence[Tensor]
     total: Array
     changed: Array
+    """Flags, of which one is set if any gradient was changed."""
     history: History | None = None
     limit: Array | None = None
     spike: Array | None = None

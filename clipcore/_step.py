@@ -77,7 +77,7 @@ def clip_step(
         if policy == "zero":
             clipped = ops.zero(clipped, bad)
 
-    events = xp.concat([xp.ones_like(bad), applied.changed, bad, skip])
+    events = xp.concat([xp.ones_like(bad), ops.any(applied.changed), bad, skip])
     counts = state.counts + xp.astype(events & (state.counts < MAX_COUNT), state.counts.dtype)
     readings = xp.concat([norm, after, applied.limit] if rule._has_limit else [norm, after])
     history = state.history if applied.history is None else applied.history

@@ -24,9 +24,9 @@ class ClipValue(Rule):
         peaks = ops.norms(step.grads, math.inf)
         over = step.active & (peaks > filled_like(ops.xp, peaks, self.limit))
         if not ops.may_be_any(over):
-            return Applied(step.grads, step.total, ops.any(over))
+            return Applied(step.grads, step.total, over)
         grads = ops.clamp(step.grads, self.limit, over)
-        return Applied(grads, ops.total(ops.norms(grads, 2.0), 2.0), ops.any(over))
+        return Applied(grads, ops.total(ops.norms(grads, 2.0), 2.0), over)
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +39,7 @@ class Normalize(Rule):
         moved = step.active & (step.norms > 0)
         factors = ops.xp.where(moved, 1 / (step.norms + _EPS), 1.0)
         total = ops.total(step.norms * factors, 2.0)
-        return Applied(ops.scale(step.grads, factors), total, ops.any(moved))
+        return Applied(ops.scale(step.grads, factors), total, moved)
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +61,7 @@ class Standardize(Rule):
         factors = 1 / (deviations / xp.sqrt(xp.maximum(sizes - 1, 1.0)) + _EPS)
         grads = ops.center_and_scale(step.grads, means, factors, moved)
         total = ops.total(xp.where(moved, deviations * factors, step.norms), 2.0)
-        return Applied(grads, total, ops.any(moved))
+        return Applied(grads, total, moved)
 
 
 @dataclass(frozen=True, repr=False)

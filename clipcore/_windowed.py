@@ -16,7 +16,7 @@ from clipcore._types import Array, History, Namespace
 MAX_CELLS = 100_000_000
 
 
-class _Windowed(Criterion):
+class Windowed(Criterion):
     """`recent` holds the norms oldest first, after leading zeros: no observed norm is 0."""
 
     _needs_guards: ClassVar[bool] = False
@@ -51,7 +51,7 @@ class _Windowed(Criterion):
         rows = saved["norms"]
         if not isinstance(rows, list) or [type(row) for row in rows] != [list] * groups:
             raise StateError(f"damaged state: 'norms' must be {groups} list(s) of norms")
-        history = _Windowed.init(self, np, groups)
+        history = Windowed.init(self, np, groups)
         history["seen"] = parse_array("seen", saved["seen"], (groups,), "i")
         for group, row in enumerate(rows):
             norms = parse_array("norms", row, (len(row),), "f")
@@ -66,7 +66,7 @@ class _Windowed(Criterion):
 
 
 @dataclass(frozen=True)
-class Percentile(_Windowed):
+class Percentile(Windowed):
     """Limits the norm to a percentile of the recent raw norms.
 
     From Seetharaman et al. 2020, "AutoClip: Adaptive Gradient Clipping for Source Separation

@@ -12,6 +12,7 @@ clip_norm = native(clipcore.clip_norm, transform)
 autoclip = native(clipcore.autoclip, transform)
 ema_clip = native(clipcore.ema_clip, transform)
 zclip = native(clipcore.zclip, transform)
+skip_spikes = native(clipcore.skip_spikes, transform)
 agc = native(clipcore.agc, transform)
 clip_value = native(clipcore.clip_value, transform)
 normalize = native(clipcore.normalize, transform)
@@ -28,6 +29,7 @@ __all__ = [
     "metrics",
     "no_op",
     "normalize",
+    "skip_spikes",
     "standardize",
     "state_dict",
     "transform",

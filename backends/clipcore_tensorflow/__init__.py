@@ -11,6 +11,7 @@ clip_norm = native(clipcore.clip_norm, GradientTransformer)
 autoclip = native(clipcore.autoclip, GradientTransformer)
 ema_clip = native(clipcore.ema_clip, GradientTransformer)
 zclip = native(clipcore.zclip, GradientTransformer)
+skip_spikes = native(clipcore.skip_spikes, GradientTransformer)
 agc = native(clipcore.agc, GradientTransformer)
 clip_value = native(clipcore.clip_value, GradientTransformer)
 normalize = native(clipcore.normalize, GradientTransformer)
@@ -26,6 +27,7 @@ __all__ = [
     "ema_clip",
     "no_op",
     "normalize",
+    "skip_spikes",
     "standardize",
     "zclip",
 ]

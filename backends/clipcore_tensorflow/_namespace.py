@@ -108,7 +108,12 @@ class TensorFlowNamespace:
         return tf.concat(list(arrays), axis)
 
     def take_along_axis(self, x: Any, indices: Any, *, axis: int = -1) -> Any:
-        return tf.experimental.numpy.take_along_axis(x, indices, axis)
+        order = list(range(len(x.shape)))
+        order[axis], order[-1] = order[-1], order[axis]
+        taken = tf.gather(
+            tf.transpose(x, order), tf.transpose(indices, order), batch_dims=len(order) - 1
+        )
+        return tf.transpose(taken, order)
 
     def _pair(self, a: Any, b: Any) -> tuple[Any, Any]:
         a = a if tf.is_tensor(a) else self.asarray(a, dtype=b.dtype if tf.is_tensor(b) else None)

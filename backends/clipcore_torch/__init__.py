@@ -12,6 +12,7 @@ clip_norm = native(clipcore.clip_norm, Clipper)
 autoclip = native(clipcore.autoclip, Clipper)
 ema_clip = native(clipcore.ema_clip, Clipper)
 zclip = native(clipcore.zclip, Clipper)
+skip_spikes = native(clipcore.skip_spikes, Clipper)
 agc = native(clipcore.agc, Clipper)
 clip_value = native(clipcore.clip_value, Clipper)
 normalize = native(clipcore.normalize, Clipper)
@@ -29,6 +30,7 @@ __all__ = [
     "ema_clip",
     "no_op",
     "normalize",
+    "skip_spikes",
     "standardize",
     "zclip",
 ]

@@ -119,14 +119,14 @@ def test_state_of_other_tensors_is_refused(make_each, saved_grads, cause):
 
     new = make_each(PER_TENSOR)
     new.load_state_dict(saved_after(saved_grads))
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(StateError, match=cause):
         new([f32(1), f32(2)])
 
 
 def test_another_number_of_tensors_in_mid_run_is_refused(make_each):
     clip = make_each(PER_TENSOR)
     clip([f32(1), f32(2)])
-    with pytest.raises(ValueError, match="2 tensors, not 1"):
+    with pytest.raises(StateError, match="2 tensors, not 1"):
         clip([f32(1)])
     assert clip([f32(8), f32(8)]) == [1, 2]
 
@@ -189,6 +189,12 @@ def test_reset(make):
     clip.clipper.reset()
     assert clip.metrics()["steps"] == 0
     assert clip.feed([4, 8]) == [4, 4]
+
+
+@only([drivers.NumPy, drivers.Torch, drivers.TorchCompiled, drivers.TensorFlow])
+def test_after_a_reset_other_tensors_are_welcome(make):
+    clip = make(PER_TENSOR)
+    clip.feed([1])
     clip.clipper.reset()
     assert clip([f32(5), f32(6)]) == [5, 6]
 

@@ -1,0 +1,95 @@
+"""The distribution as users get it."""
+
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import clipcore
+
+ROOT = Path(__file__).parents[1]
+ADAPTERS = {"clipcore_torch": "torch", "clipcore_jax": "jax", "clipcore_tensorflow": "tensorflow"}
+PRESETS = [
+    name
+    for name in clipcore.__all__
+    if getattr(getattr(clipcore, name), "__annotations__", {}).get("return") is clipcore.Rule
+]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("package", "framework"), [("clipcore", None), *ADAPTERS.items()])
+def test_an_import_loads_only_its_own_framework(package, framework):
+    def loaded(module):
+        code = f"import sys, {module}; print(*{set(ADAPTERS.values())} & set(sys.modules))"
+        return set(run(sys.executable, "-c", code).split())
+
+    found = loaded(package)
+    if framework == "tensorflow":  # It imports JAX by itself, where that is installed.
+        found -= loaded(framework) - {framework}
+    assert found == ({framework} if framework else set())
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_adapters_export_every_preset_with_its_signature(adapter):
+    module = import_module(adapter)
+    assert "autoclip" in PRESETS
+    for name in PRESETS:
+        ours, core = getattr(module, name), getattr(clipcore, name)
+        assert name in module.__all__
+        assert inspect.signature(ours).parameters == inspect.signature(core).parameters
+        assert (ours.__doc__, ours.__module__) == (core.__doc__, adapter)
+
+
+def use_outside_the_checkout(requirement, folder):
+    """Install into a new environment that holds NumPy and nothing else."""
+    venv.create(folder / "env")
+    python = folder / "env" / ("Scripts" if os.name == "nt" else "bin") / "python"
+    site = Path(run(python, "-c", "import site; print(site.getsitepackages()[-1])").strip())
+    for part in Path(np.__file__).parents[1].glob("numpy*"):
+        (site / part.name).symlink_to(part)
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]
+    run(*pip, "--no-build-isolation", "--target", site, requirement)
+    code = "import clipcore as c; print(c.Clipper(c.clip_norm(2.5))([[3.0, 4.0]])[0], c.__file__)"
+    assert run(python, "-c", code, cwd=folder).startswith(f"[1.5 2. ] {site}")
+    return python
+
+
+def test_the_wheel(tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
+    assert packages == {"clipcore", *ADAPTERS}
+    assert all(f"{package}/py.typed" in names for package in packages)
+
+    python = use_outside_the_checkout(wheel, tmp_path)
+    for adapter, extra in ADAPTERS.items():
+        done = subprocess.run(
+            [python, "-c", f"import {adapter}"], capture_output=True, cwd=tmp_path
+        )
+        assert f"clipcore[{extra}]" in done.stderr.decode()
+
+
+def test_a_git_url(tmp_path):
+    repository = tmp_path / "repository"
+    for folder in ("clipcore", "backends"):
+        shutil.copytree(ROOT / folder, repository / folder)
+    for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / file, repository)
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
+        run(*git, *arguments)
+    use_outside_the_checkout(f"git+{repository.as_uri()}", tmp_path)

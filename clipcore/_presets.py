@@ -11,6 +11,7 @@ from clipcore._norm_rule import NormRule
 from clipcore._responses import Response
 from clipcore._rule import Rule
 from clipcore._skip_spikes import SkipSpikes, SpikeWindow
+from clipcore._spike_guard import LogZStat
 from clipcore._tensor_rules import ClipValue, NoOp, Normalize, Standardize
 from clipcore._types import Policy, Scope
 from clipcore._windowed import Percentile
@@ -93,6 +94,35 @@ def clip_norm(
     clip_norm(1.0, scope='tensor', exclude=('*.bias',))
     """
     return _norm_rule(limit, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+
+
+def spike_guard(
+    alpha: float = 0.95,
+    z_thresh: float = 2.5,
+    *,
+    scope: Scope = "global",
+    norm_type: NormType = 2,
+    max_norm: float | None = None,
+    exclude: Patterns = (),
+    nonfinite: Policy = "auto",
+) -> Rule:
+    """Cut spikes at any scale of the loss, from the second step on, and leave calm steps alone.
+
+    This is `clip_norm` with a z-score on log norms. It learns only a bounded amount from each
+    step, so it follows a lasting change within tens of steps but is not dulled by a spike.
+
+    Args:
+        alpha: Decay of the mean and standard deviation of the log norm.
+        z_thresh: Log norms this many standard deviations above their mean are clipped.
+        scope: This and the other keywords are as in `clip_norm`.
+
+    >>> import clipcore
+    >>> clipper = clipcore.Clipper(clipcore.spike_guard())
+    >>> [round(clipper([[norm]])[0].item(), 1) for norm in (1.0, 1.0, 100.0, 1.1)]
+    [1.0, 1.0, 1.2, 1.1]
+    """
+    criterion = LogZStat(_settings.decay("alpha", alpha), _settings.positive("z_thresh", z_thresh))
+    return _norm_rule(criterion, scope, norm_type, max_norm, None, exclude, nonfinite)
 
 
 def autoclip(

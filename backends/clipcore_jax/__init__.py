@@ -13,6 +13,7 @@ autoclip = native(clipcore.autoclip, transform)
 ema_clip = native(clipcore.ema_clip, transform)
 zclip = native(clipcore.zclip, transform)
 skip_spikes = native(clipcore.skip_spikes, transform)
+spike_guard = native(clipcore.spike_guard, transform)
 agc = native(clipcore.agc, transform)
 clip_value = native(clipcore.clip_value, transform)
 normalize = native(clipcore.normalize, transform)
@@ -30,6 +31,7 @@ __all__ = [
     "no_op",
     "normalize",
     "skip_spikes",
+    "spike_guard",
     "standardize",
     "state_dict",
     "transform",

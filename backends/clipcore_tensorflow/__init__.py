@@ -12,6 +12,7 @@ autoclip = native(clipcore.autoclip, GradientTransformer)
 ema_clip = native(clipcore.ema_clip, GradientTransformer)
 zclip = native(clipcore.zclip, GradientTransformer)
 skip_spikes = native(clipcore.skip_spikes, GradientTransformer)
+spike_guard = native(clipcore.spike_guard, GradientTransformer)
 agc = native(clipcore.agc, GradientTransformer)
 clip_value = native(clipcore.clip_value, GradientTransformer)
 normalize = native(clipcore.normalize, GradientTransformer)
@@ -28,6 +29,7 @@ __all__ = [
     "no_op",
     "normalize",
     "skip_spikes",
+    "spike_guard",
     "standardize",
     "zclip",
 ]

@@ -13,6 +13,7 @@ autoclip = native(clipcore.autoclip, Clipper)
 ema_clip = native(clipcore.ema_clip, Clipper)
 zclip = native(clipcore.zclip, Clipper)
 skip_spikes = native(clipcore.skip_spikes, Clipper)
+spike_guard = native(clipcore.spike_guard, Clipper)
 agc = native(clipcore.agc, Clipper)
 clip_value = native(clipcore.clip_value, Clipper)
 normalize = native(clipcore.normalize, Clipper)
@@ -31,6 +32,7 @@ __all__ = [
     "no_op",
     "normalize",
     "skip_spikes",
+    "spike_guard",
     "standardize",
     "zclip",
 ]

@@ -12,9 +12,12 @@ from clipcore._layout import Layout, first_listings
 from clipcore._rule import Rule
 from clipcore._state import State, cast_state, metrics
 from clipcore._stateful import StatefulClipper
-from clipcore._step import NONFINITE_MESSAGE, Outcome, clip_step, resolve_policy
-from clipcore._types import Array, Tensor
-from clipcore_tensorflow._backend import Rows, TensorFlowBackend
+from clipcore._step import clip_step, resolve_policy
+from clipcore._types import Array
+from clipcore_tensorflow._backend import TensorFlowBackend
+from clipcore_tensorflow._bad_steps import announce, check_policy
+from clipcore_tensorflow._gradients import checked, name_of, read_state, returned
+from clipcore_tensorflow._replicas import once, require_aggregated
 
 
 class _Checkpointed(tf.train.experimental.PythonState):  # type: ignore[misc]
@@ -61,28 +64,35 @@ class GradientTransformer(StatefulClipper, tf.Module):  # type: ignore[misc]
         self._checkpointed = _Checkpointed(self)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def __call__(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-        """Clip one step's gradients. `None` and `IndexedSlices` stay what they are."""
+    def __call__(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], *, aggregated: bool = False
+    ) -> list[tuple[Any, Any]]:
+        """Clip one step's gradients. `None` and `IndexedSlices` stay what they are.
+
+        Args:
+            grads_and_vars: Each gradient with its variable.
+            aggregated: Whether the gradients have been summed over the replicas. A direct call
+                inside `strategy.run` is refused without it.
+        """
         pairs = [(grad, variable) for grad, variable in grads_and_vars]
         if not pairs:
             warn("no gradients were passed, so nothing was clipped: is the zip used up?")
             return []
-        if self._policy == "raise" and tf.__internal__.get_enclosing_xla_context() is not None:
-            raise ValueError(
-                "nonfinite='raise' cannot be honoured with jit_compile=True, where assertions are "
-                "dropped: use 'keep', and raise when metrics()['nonfinite_steps'] is above 0"
-            )
+        check_policy(self._policy)
+        if not aggregated:
+            require_aggregated()
         firsts, slots = first_listings((id(grad), id(variable)) for grad, variable in pairs)
         variables = [pairs[i][1] for i in firsts]
         self._prepare(variables)
 
         ops = TensorFlowBackend(self._dtype)
-        grads = [_checked(ops, *pairs[i]) for i in firsts]
-        before = self._native_state().map(_read)
+        grads = [checked(ops, *pairs[i]) for i in firsts]
+        before = self._native_state().map(read_state)
         outcome = clip_step(ops, self._rule, self._plan, self._policy, before, grads, variables)
-        with tf.control_dependencies(self._finish(outcome)):
+        # Every replica has reached the same outcome, which is one observation.
+        with tf.control_dependencies(once(self._finish, outcome.state, outcome.bad, outcome.skip)):
             return [
-                (_returned(g, outcome.grads[s]), v) for (g, v), s in zip(pairs, slots, strict=True)
+                (returned(g, outcome.grads[s]), v) for (g, v), s in zip(pairs, slots, strict=True)
             ]
 
     def metrics(self) -> dict[str, Any]:
@@ -92,12 +102,12 @@ class GradientTransformer(StatefulClipper, tf.Module):  # type: ignore[misc]
         if self._state is None:
             raise ValueError("inside a graph, metrics() must come after the clipper's first call")
         xp = TensorFlowBackend(self._dtype).xp
-        return metrics(xp, _read(self._state.counts), _read(self._state.readings))
+        return metrics(xp, read_state(self._state.counts), read_state(self._state.readings))
 
     def _prepare(self, variables: list[Any]) -> None:
         layout = Layout(
             tuple(tuple(variable.shape) for variable in variables),
-            tuple(map(_name, variables)),
+            tuple(map(name_of, variables)),
             stable_names=False,
         )
         if self._state is None:
@@ -106,18 +116,12 @@ class GradientTransformer(StatefulClipper, tf.Module):  # type: ignore[misc]
         with tf.init_scope():
             self._bind(layout)
 
-    def _finish(self, outcome: Outcome) -> list[Any]:
+    def _finish(self, state: State, bad: Array, skip: Array) -> list[Any]:
         """Keep the new state and report a bad step. Returns the operations that must run."""
-        pairs = zip(self._native_state().arrays(), outcome.state.arrays(), strict=True)
+        pairs = zip(self._native_state().arrays(), state.arrays(), strict=True)
         updates = [variable.assign(tf.cast(new, variable.dtype)) for variable, new in pairs]
-        if tf.executing_eagerly():
-            # Only the CPU can be read without a wait.
-            if self._policy == "raise" or "CPU" in outcome.bad.device:
-                self._report(self._policy, bad=bool(outcome.bad[0]))
-        elif self._policy == "raise":
-            with tf.control_dependencies(updates):
-                return [tf.debugging.Assert(~outcome.bad[0], [NONFINITE_MESSAGE])]
-        return []
+        with tf.control_dependencies(updates if self._policy == "raise" else []):
+            return announce(self._report, self._policy, bad, skip)
 
     def _native_state(self) -> State:
         assert self._state is not None
@@ -149,34 +153,3 @@ class GradientTransformer(StatefulClipper, tf.Module):  # type: ignore[misc]
 def _variable(array: Array) -> Any:
     aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
     return tf.Variable(array, trainable=False, aggregation=aggregation, name="clipcore")
-
-
-def _read(variable: Any) -> Array:
-    value = variable.read_value()
-    return tf.cast(value, tf.int32) if value.dtype == tf.int64 else value
-
-
-def _name(variable: Any) -> str:
-    # Keras 3 variables have a path; plain eager tensors have no name at all.
-    name: str = getattr(variable, "path", None) or getattr(variable, "name", "")
-    return name.partition(":")[0].replace("/", ".")
-
-
-def _checked(ops: TensorFlowBackend, grad: Any, variable: Any) -> Tensor:
-    if grad is None:
-        return None
-    is_sparse = isinstance(grad, tf.IndexedSlices)
-    grad = grad if is_sparse else tf.convert_to_tensor(grad)
-    if not (grad.dtype.is_floating or grad.dtype.is_complex):
-        raise TypeError(
-            f"the gradient of {_name(variable)!r} must be float or complex, got {grad.dtype.name}"
-        )
-    shape = tuple(variable.shape)
-    return ops.rows(grad, shape) if is_sparse else tf.ensure_shape(grad, shape)
-
-
-def _returned(original: Any, clipped: Tensor) -> Any:
-    if not isinstance(clipped, Rows):
-        return clipped
-    values = tf.cast(clipped.values, original.dtype)
-    return tf.IndexedSlices(values, original.indices, original.dense_shape)

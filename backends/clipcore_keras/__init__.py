@@ -1,0 +1,39 @@
+"""clipcore's rules for Keras 3, on its TensorFlow, JAX and PyTorch back ends."""
+
+import clipcore
+from clipcore._adapter import native, require
+
+require("clipcore_keras", "keras", "keras")
+
+from clipcore_keras._callback import ClipMetrics
+from clipcore_keras._optimizer import ClippedOptimizer
+from clipcore_keras._transformer import GradientTransformer
+
+clip_norm = native(clipcore.clip_norm, GradientTransformer)
+autoclip = native(clipcore.autoclip, GradientTransformer)
+ema_clip = native(clipcore.ema_clip, GradientTransformer)
+zclip = native(clipcore.zclip, GradientTransformer)
+skip_spikes = native(clipcore.skip_spikes, GradientTransformer)
+spike_guard = native(clipcore.spike_guard, GradientTransformer)
+agc = native(clipcore.agc, GradientTransformer)
+clip_value = native(clipcore.clip_value, GradientTransformer)
+normalize = native(clipcore.normalize, GradientTransformer)
+standardize = native(clipcore.standardize, GradientTransformer)
+no_op = native(clipcore.no_op, GradientTransformer)
+
+__all__ = [
+    "ClipMetrics",
+    "ClippedOptimizer",
+    "GradientTransformer",
+    "agc",
+    "autoclip",
+    "clip_norm",
+    "clip_value",
+    "ema_clip",
+    "no_op",
+    "normalize",
+    "skip_spikes",
+    "spike_guard",
+    "standardize",
+    "zclip",
+]

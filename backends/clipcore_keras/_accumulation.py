@@ -1,0 +1,102 @@
+"""Gradient accumulation, taken over from the stock optimizer so that a rule sees the mean."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from clipcore._types import Array, Tensor
+from clipcore_keras._engine import Engine, Variables
+
+Schedule = keras.optimizers.schedules.LearningRateSchedule
+
+
+def is_overwritten(variable: Any) -> bool:
+    """Float8 layers send their new scales through the gradients' channel."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+class _ByMicroBatch(Schedule):  # type: ignore[misc,valid-type]
+    """A stock optimizer that accumulates gives its schedule the count of micro-batches."""
+
+    def __init__(self, schedule: Any, steps: int) -> None:
+        self.schedule, self.steps = schedule, steps
+
+    def __call__(self, step: Array) -> Array:
+        return self.schedule((step + 1) * self.steps - 1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {}  # `Accumulation.restore_settings` saves the user's own schedule instead.
+
+
+class Accumulation:
+    def __init__(self, optimizer: Any) -> None:
+        if optimizer.built:
+            raise ValueError(
+                "an optimizer with gradient_accumulation_steps must be wrapped before it is built, "
+                "because ClippedOptimizer takes the accumulation over: pass a new one"
+            )
+        self._optimizer = optimizer
+        self._steps = optimizer.gradient_accumulation_steps
+        self.variables: list[Any] = []
+        optimizer.gradient_accumulation_steps = None
+        self.adapt_schedule()
+
+    def adapt_schedule(self) -> None:
+        # The public attribute gives only the schedule's current value.
+        rate = self._optimizer._learning_rate
+        if isinstance(rate, Schedule) and not isinstance(rate, _ByMicroBatch):
+            self._optimizer.learning_rate = _ByMicroBatch(rate, self._steps)
+
+    def restore_settings(self, config: dict[str, Any]) -> None:
+        """Make the stock optimizer's config what it was before the takeover."""
+        config["gradient_accumulation_steps"] = self._steps
+        if isinstance(rate := self._optimizer._learning_rate, _ByMicroBatch):
+            config["learning_rate"] = keras.saving.serialize_keras_object(rate.schedule)
+
+    def build(self, owner: Any, weights: Variables) -> None:
+        self._weights = weights
+        self._count = owner.add_variable((), dtype="int", name="micro_batches")
+        self._sums = [owner.add_variable_from_reference(weight, "sum") for weight in weights]
+        self.variables = [self._count, *self._sums]
+
+    def add(
+        self,
+        engine: Engine,
+        grads: list[Tensor],
+        step: Callable[[list[Tensor]], None],
+        touched: Variables,
+    ) -> None:
+        """Take in one micro-batch, and after the last call `step` with the mean."""
+        present = [i for i, grad in enumerate(grads) if grad is not None]
+        for i in present:
+            combine = ops.maximum if is_overwritten(self._weights[i]) else ops.add
+            self._sums[i].assign(combine(self._sums[i], grads[i]))
+        count = self._count + 1
+        self._count.assign(count % self._steps)
+
+        def finish() -> None:
+            means = list(grads)
+            for i in present:
+                means[i] = self._sums[i] / (1 if is_overwritten(self._weights[i]) else self._steps)
+            for total in self._sums:
+                total.assign(ops.zeros(total.shape, total.dtype))
+            step(means)
+
+        if self._optimizer.use_ema:
+            engine.when(count < self._steps, self._average_weights, touched)
+        engine.when(count >= self._steps, finish, touched)
+
+    def _average_weights(self) -> None:
+        """`use_ema` acts after every micro-batch, also those that the optimizer no longer sees."""
+        optimizer = self._optimizer
+        averages = optimizer._model_variables_moving_average
+        for weight, average in zip(self._weights, averages, strict=True):
+            if average is None:
+                continue
+            kept = ops.cast(optimizer.iterations > 0, weight.dtype) * optimizer.ema_momentum
+            average.assign(kept * average + (1 - kept) * weight)
+            if period := optimizer.ema_overwrite_frequency:
+                is_due = (optimizer.iterations + 1) % period == 0
+                weight.assign(ops.where(is_due, average.value, weight.value))

@@ -1,0 +1,84 @@
+"""Keras on JAX, where a step is a pure function and the compiler handles sharding."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from clipcore._backend import Backend
+from clipcore._types import Array, Policy, Tensor
+from clipcore_keras._engine import Action, Engine, Variables
+from clipcore_keras._transformer import GradientTransformer
+
+T = TypeVar("T")
+
+
+def _is_traced(flag: Any) -> bool:
+    return isinstance(flag, jax.core.Tracer)
+
+
+def _cond(flag: Any, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
+    if not _is_traced(flag):
+        return (if_set if flag else if_clear)()
+    chosen: T = jax.lax.cond(flag, if_set, if_clear)
+    return chosen
+
+
+class _JaxBackend(Backend):
+    """`clipcore_jax` has the like, but needs optax."""
+
+    def branch(self, flag: Any, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
+        return _cond(flag, if_set, if_clear)
+
+
+class JaxEngine(Engine):
+    def check_policy(self, policy: Policy) -> None:
+        if policy == "raise":
+            raise ValueError(
+                "nonfinite='raise' cannot be honoured on Keras's JAX back end: use 'skip', and "
+                "raise in a callback when metrics()['nonfinite_steps'] is above 0"
+            )
+
+    def state_dtype(self, variables: Variables) -> str:
+        return str(jax.dtypes.canonicalize_dtype(super().state_dtype(variables)))
+
+    def to_numpy(self, variable: Any) -> Array:
+        try:
+            return super().to_numpy(variable)
+        except TypeError as error:
+            raise RuntimeError(
+                "during an epoch on JAX, Keras takes the values out of its variables: in a "
+                "callback, reach the clipper through self.model.optimizer, which puts them back"
+            ) from error
+
+    def clip(
+        self, clipper: GradientTransformer, grads: list[Tensor], variables: Variables
+    ) -> tuple[list[Tensor], Any]:
+        state = clipper._native_state().map(lambda variable: variable.value)
+        arrays = [None if grad is None else jnp.asarray(grad) for grad in grads]
+        ops = _JaxBackend(jnp, state.readings.dtype)
+        outcome = clipper._step(ops, state, arrays, [variable.value for variable in variables])
+        if not _is_traced(outcome.skip):
+            clipper._witness(
+                clipper._policy, bad=bool(outcome.bad[0]), skipped=bool(outcome.skip[0])
+            )
+        return outcome.grads, ~outcome.skip[0]
+
+    def when(self, flag: Any, action: Action, touched: Variables, *, usual: bool = False) -> None:
+        if not _is_traced(flag):
+            return _cond(flag, action, lambda: None)
+        old = [variable.value for variable in touched]
+
+        def changed() -> list[Array]:
+            with keras.StatelessScope(list(zip(touched, old, strict=True))) as scope:
+                action()
+            return [scope.get_current_value(variable) for variable in touched]
+
+        if usual:  # A selection fuses with the update, where a branch would copy every variable.
+            new = [jnp.where(flag, a, b) for a, b in zip(changed(), old, strict=True)]
+        else:
+            new = _cond(flag, changed, lambda: old)
+        for variable, value in zip(touched, new, strict=True):
+            variable.assign(value)

@@ -1,0 +1,273 @@
+"""The optimizer that clips before a stock optimizer steps."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from clipcore._errors import StateError, warn
+from clipcore._rule import Rule
+from clipcore._types import Tensor
+from clipcore_keras._accumulation import Accumulation, is_overwritten
+from clipcore_keras._config import from_json, to_json
+from clipcore_keras._engine import Variables, current_engine
+from clipcore_keras._transformer import GradientTransformer
+
+
+@keras.saving.register_keras_serializable("clipcore")
+class ClippedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
+    """Runs rules on the aggregated, unscaled and accumulated gradients, once an optimizer step.
+
+    Args:
+        inner_optimizer: A stock optimizer. Its `gradient_accumulation_steps` and
+            `loss_scale_factor` are taken over, so do not use it on its own afterwards.
+        gradient_transformers: Clippers such as `clipcore_keras.autoclip(10)`, or plain rules, to
+            run in this order. The step is skipped if any of them asks for that.
+        name: The optimizer's name in Keras.
+
+    >>> import keras
+    >>> import clipcore_keras
+    >>> clip = clipcore_keras.clip_norm(2.5)
+    >>> optimizer = clipcore_keras.ClippedOptimizer(keras.optimizers.SGD(1.0), [clip])
+    >>> weight = keras.Variable([0.0, 0.0])
+    >>> optimizer.apply([keras.ops.array([3.0, 4.0])], [weight])
+    >>> weight.numpy().tolist(), clip.metrics()["norm"]
+    ([-1.5, -2.0], 5.0)
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: Any,
+        gradient_transformers: Sequence[GradientTransformer | Rule],
+        name: str | None = None,
+    ) -> None:
+        _check_inner(inner_optimizer)
+        clippers = _checked_clippers(gradient_transformers)
+        scale = inner_optimizer.loss_scale_factor
+        super().__init__(learning_rate=0.0, loss_scale_factor=scale, name=name)
+        self._engine = current_engine()
+        self._accumulation = None
+        if inner_optimizer.gradient_accumulation_steps:
+            self._accumulation = Accumulation(inner_optimizer)
+        inner_optimizer.loss_scale_factor = None
+        for clipper in clippers:
+            clipper._is_taken = True
+        self.inner_optimizer = inner_optimizer
+        self._clippers = clippers
+
+    @property
+    def gradient_transformers(self) -> tuple[GradientTransformer, ...]:
+        """The clippers, which hold the metrics and the history."""
+        return tuple(self._clippers)
+
+    def build(self, variables: Variables) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        self._engine.check_variables(variables)
+        with self._engine.building():
+            if not self.inner_optimizer.built:
+                self.inner_optimizer.build(variables)
+            _check_parts(self.inner_optimizer)
+            for i, clipper in enumerate(self._clippers):
+                clipper._build(variables, self.add_variable, f"clipper_{i}")
+            if self._accumulation:
+                self._accumulation.build(self, variables)
+            super().build(variables)
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
+        """Clip `grads` and update the variables, which default to those of `build`."""
+        self._engine.run(lambda: self._apply(list(grads), trainable_variables))
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, Any]]) -> Any:
+        super().apply_gradients(grads_and_vars)
+        return self.iterations
+
+    def _apply(self, given: list[Tensor], variables: Variables | None) -> None:
+        if not given:
+            return
+        if variables is None and not self.built:
+            raise ValueError("pass the variables with their gradients, or call build() first")
+        variables = list(self._trainable_variables if variables is None else variables)
+        self.build(variables)
+        by_position = self._by_position(given, variables)
+        weights = self._trainable_variables
+        grads = self._engine.aggregated([by_position.get(i) for i in range(len(weights))])
+        if (scale := self.loss_scale_factor) is not None:
+            grads = [
+                grad if grad is None or is_overwritten(weight) else keras.ops.divide(grad, scale)
+                for grad, weight in zip(grads, weights, strict=True)
+            ]
+        elif not self._accumulation:
+            grads = self._engine.writable(grads, weights)
+
+        def step(whole: list[Tensor]) -> None:
+            self._clip_and_update(whole, list(by_position))
+
+        if self._accumulation:
+            self._accumulation.add(self._engine, grads, step, [*weights, *self.variables])
+        else:
+            step(grads)
+
+    def _by_position(self, grads: list[Tensor], variables: Variables) -> dict[int, Tensor]:
+        if len(grads) != len(variables):
+            raise ValueError(f"got {len(grads)} gradients for {len(variables)} variables")
+        if all(grad is None for grad in grads):
+            raise ValueError("no variable has a gradient")
+        self._check_variables_are_known(variables)
+        found: dict[int, Tensor] = {}
+        for grad, variable in zip(grads, variables, strict=True):
+            if found.setdefault(self._get_variable_index(variable), grad) is not grad:
+                raise ValueError(f"{variable.name!r} is listed with two gradients: add them first")
+        return found
+
+    def _clip_and_update(self, grads: list[Tensor], positions: list[int]) -> None:
+        engine, inner, weights = self._engine, self.inner_optimizer, self._trainable_variables
+        clipped = [None if is_overwritten(w) else g for g, w in zip(grads, weights, strict=True)]
+        proceed = None
+        for clipper in self._clippers:
+            clipped, allowed = engine.clip(clipper, clipped, weights)
+            if clipper._may_stop:
+                proceed = allowed if proceed is None else proceed & allowed
+
+        def update() -> None:
+            final = [grads[i] if clipped[i] is None else clipped[i] for i in positions]
+            engine.update(inner, final, [weights[i] for i in positions])
+
+        if proceed is None:
+            update()
+        else:
+            engine.when(proceed, update, [*weights, *inner.variables], usual=True)
+
+    # What Keras's trainers and callbacks ask of an optimizer is the stock optimizer's.
+
+    @property
+    def variables(self) -> list[Any]:
+        return [*super().variables, *self.inner_optimizer.variables]
+
+    @property
+    def iterations(self) -> Any:
+        return self.inner_optimizer.iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.inner_optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self.inner_optimizer.learning_rate = value
+        if self._accumulation:
+            self._accumulation.adapt_schedule()
+
+    @property
+    def optimizers(self) -> Any:
+        """A `MultiOptimizer`'s parts. Any other optimizer has no such attribute."""
+        return self.inner_optimizer.optimizers
+
+    @property
+    def _model_variables_moving_average(self) -> Any:
+        # SwapEMAWeights unwraps only one optimizer, which may be the LossScaleOptimizer.
+        return self.inner_optimizer._model_variables_moving_average
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def finalize_variable_values(self, var_list: Variables) -> None:
+        self.inner_optimizer.finalize_variable_values(var_list)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        own = len(super().variables)
+        super().set_weights(weights[:own])
+        self.inner_optimizer.set_weights(weights[own:])
+
+    # Keras saves the stock optimizer by itself, as an attribute.
+
+    def save_own_variables(self, store: Any) -> None:
+        # In the saved format, a history is checked on loading and outlives changes to its arrays.
+        text = json.dumps([clipper.state_dict() for clipper in self._clippers])
+        store["clippers"] = np.frombuffer(text.encode(), np.uint8)
+        for key, variable in self._accumulated().items():
+            store[key] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = set(store.keys())
+        if "clippers" not in keys:
+            raise StateError(
+                "the file holds no ClippedOptimizer's state: load the weights before compile()"
+            )
+        try:
+            states = json.loads(np.asarray(store["clippers"]).tobytes())
+        except ValueError as error:
+            raise StateError(f"damaged state: the file's entry is not JSON: {error}") from None
+        if not isinstance(states, list) or len(states) != len(self._clippers):
+            raise StateError(f"the file's state is not that of {len(self._clippers)} clipper(s)")
+        for clipper, saved in zip(self._clippers, states, strict=True):
+            clipper.load_state_dict(saved)
+        for key, variable in self._accumulated().items():
+            if key in keys:  # An optimizer that was saved before its first step has none.
+                variable.assign(store[key])
+
+    def _accumulated(self) -> dict[str, Any]:
+        variables = self._accumulation.variables if self._accumulation else []
+        return {f"accumulated_{i}": variable for i, variable in enumerate(variables)}
+
+    def get_config(self) -> dict[str, Any]:
+        inner = keras.saving.serialize_keras_object(self.inner_optimizer)
+        inner["config"]["loss_scale_factor"] = self.loss_scale_factor
+        if self._accumulation:
+            self._accumulation.restore_settings(inner["config"])
+        rules = [to_json(clipper._rule) for clipper in self._clippers]
+        return {"name": self.name, "inner_optimizer": inner, "gradient_transformers": rules}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ClippedOptimizer":
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            inner = keras.saving.deserialize_keras_object(config["inner_optimizer"])
+            return cls(inner, from_json(config["gradient_transformers"]), config["name"])
+
+    def __repr__(self) -> str:
+        inner = type(self.inner_optimizer).__name__
+        return f"{type(self).__name__}({inner}, {list(self._clippers)!r})"
+
+
+def _check_inner(optimizer: Any) -> None:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(
+            f"inner_optimizer must be a Keras 3 optimizer such as Adam(), got {optimizer!r}"
+        )
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        raise ValueError(
+            "the rules would see scaled gradients: write LossScaleOptimizer(ClippedOptimizer(...))"
+        )
+    if isinstance(optimizer, ClippedOptimizer):
+        raise ValueError("list all the rules in one ClippedOptimizer's gradient_transformers")
+    for setting in ("clipnorm", "global_clipnorm", "clipvalue"):
+        if (value := getattr(optimizer, setting)) is not None:
+            warn(f"the optimizer's own {setting}={value} clips again after the rules: remove it")
+    _check_parts(optimizer)
+
+
+def _check_parts(optimizer: Any) -> None:
+    if any(part.gradient_accumulation_steps for part in getattr(optimizer, "optimizers", ())):
+        raise ValueError(
+            "gradient_accumulation_steps inside a MultiOptimizer would accumulate after clipping: "
+            "wrap each of its optimizers instead"
+        )
+
+
+def _checked_clippers(given: Any) -> list[GradientTransformer]:
+    if not isinstance(given, (list, tuple)) or not given:
+        raise ValueError(
+            "gradient_transformers must be a list such as [clipcore_keras.autoclip(10)], "
+            f"got {given!r}"
+        )
+    clippers = [c if isinstance(c, GradientTransformer) else GradientTransformer(c) for c in given]
+    for clipper in clippers:
+        if clipper._is_taken or clippers.count(clipper) > 1:
+            raise ValueError(
+                f"{clipper!r} is in use already, and its history lives in one optimizer's "
+                "variables: pass a new one, or copy.copy() of it to continue that history"
+            )
+    return clippers

@@ -1,0 +1,118 @@
+"""The command line: arguments in, a report or one line of error out."""
+
+import argparse
+import io
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from clipcore._cli import _output, _plot
+from clipcore._cli._progress import progress_bar
+from clipcore._cli._rule_text import default_rules, parse_rule
+from clipcore._cli._summary import summarize
+from clipcore._cli._text import render
+from clipcore._errors import ClipWarning
+from clipcore._logs import read_log
+from clipcore._replay import check_replayable, replay_with_progress
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="clipcore", description="Gradient clipping that picks its own threshold."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    replay = commands.add_parser(
+        "replay",
+        help="try clipping rules on a training log",
+        description="Try clipping rules on the gradient norms in a training log.",
+        epilog="The norms must be from before clipping. A replay cannot show how training would "
+        "have changed.",
+    )
+    replay.add_argument(
+        "log",
+        metavar="LOG",
+        help="trainer_state.json, CSV, TSV, JSON Lines, TensorBoard events, console text or one "
+        "number a line, up to 1 GB; a checkpoint's or run's folder; or - for standard input",
+    )
+    replay.add_argument(
+        "--rule",
+        action="append",
+        help=f'such as "zclip(z_thresh=3)"; repeat it to compare. Default: '
+        f"{', '.join(default_rules())}",
+    )
+    replay.add_argument("--column", metavar="NAME", help="the column or field with the norm")
+    replay.add_argument(
+        "--plot", metavar="FILE", type=Path, help="draw a .png, .svg, .pdf or .jpg picture"
+    )
+    replay.add_argument("--json", action="store_true", help="print the report as JSON")
+    replay.add_argument(
+        "--save-state",
+        metavar="FILE",
+        type=Path,
+        help="write the one --rule's state as JSON, for load_state_dict",
+    )
+    return parser
+
+
+def _replay(options: argparse.Namespace) -> str:
+    if options.save_state and len(options.rule or ()) != 1:
+        raise ValueError("--save-state needs exactly one --rule, whose state it saves")
+    rules = [(" ".join(text.split()), parse_rule(text)) for text in options.rule or default_rules()]
+    for _, rule in rules:
+        check_replayable(rule)
+    if options.plot:
+        _plot.check_plot(options.plot)
+    log = read_log(options.log, options.column)
+    _output.check_targets(filter(None, [options.plot, options.save_state]), log.files)
+
+    replays = []
+    for number, (text, rule) in enumerate(rules, 1):
+        with progress_bar(f"{number}/{len(rules)} {text}") as progress:
+            replays.append((text, replay_with_progress(rule, log.norms, progress)))
+    summary = summarize(log, replays)
+
+    files = {}
+    if options.save_state:
+        files[options.save_state] = _json(replays[0][1].state_dict()).encode() + b"\n"
+    if options.plot:
+        figure = _plot.draw(log, [replay for _, replay in replays], summary)
+        files[options.plot] = _plot.picture(figure, options.plot)
+    _output.write_all(files)
+    return _json(summary) if options.json else render(summary)
+
+
+def _json(data: object) -> str:
+    return json.dumps(data, indent=2, allow_nan=False)
+
+
+def _tell(kind: str, message: object) -> None:
+    print(f"clipcore: {kind}: {message}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A log's names may not fit the console's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", ClipWarning)
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            print(_replay(options), flush=True)
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, FloatingPointError, OSError) as error:
+        _tell("error", error)
+        return 2
+    except MemoryError:
+        _tell("error", "out of memory; pass only the lines of the log that have a norm")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,37 @@
+"""Writing the command's files whole or not at all."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+
+def check_targets(targets: Iterable[Path], sources: Iterable[Path]) -> None:
+    """Fail before the work is done, not after."""
+    taken = {os.path.realpath(source): "the log itself" for source in sources}
+    for target in targets:
+        real = Path(os.path.realpath(target))
+        if str(real) in taken:
+            raise ValueError(f"cannot write {target}: it is {taken[str(real)]}")
+        if not real.parent.is_dir():
+            raise ValueError(f"cannot write {target}: there is no folder {target.parent}")
+        if target.exists() and not target.is_file():
+            raise ValueError(f"cannot write {target}: it is a folder or a device, not a file")
+        taken[str(real)] = "given for both --plot and --save-state"
+
+
+def write_all(contents: Mapping[Path, bytes]) -> None:
+    """No file is replaced until every one is on the disk under another name."""
+    drafts: dict[Path, Path] = {}
+    try:
+        for target, data in contents.items():
+            real = Path(os.path.realpath(target))
+            drafts[real] = real.with_name(f".clipcore-{os.getpid()}-{len(drafts)}.tmp")
+            drafts[real].write_bytes(data)
+        for target, draft in drafts.items():
+            draft.replace(target)
+    except OSError as error:
+        raise ValueError(f"cannot write {target}: {error.strerror or error}") from None
+    finally:
+        for draft in drafts.values():
+            if draft.exists():
+                draft.unlink()

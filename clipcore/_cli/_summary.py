@@ -1,0 +1,118 @@
+"""The figures that the command reports, as strict JSON data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from clipcore._logs import Log
+from clipcore._replay import Replay
+from clipcore._stateful import MAX_SKIPPED_IN_A_ROW
+from clipcore._types import Array
+
+RECENT = 50
+"""A spike is measured against the median of this many norms before it."""
+
+_CAVEATS = [
+    "A replay cannot show how training would have changed: a clipped step alters every later norm.",
+    "It needs norms from before clipping.",
+]
+
+
+def summarize(log: Log, replays: Sequence[tuple[str, Replay]]) -> dict[str, Any]:
+    usual, finite = _recent_medians(log.norms), np.isfinite(log.norms)
+    rules, notes = [], [*log.notes, *_doubts(log)]
+    for text, replay in replays:
+        spikes = replay.skipped & finite
+        rules.append(
+            {
+                "rule": text,
+                "clipped_steps": int(replay.clipped.sum()),
+                "clipped_share": float(replay.clipped.mean()),
+                "skipped_spikes": int(spikes.sum()),
+                "longest_run": _longest_run(replay.clipped | spikes),
+                "worst_spike": _worst_spike(log, replay.clipped_norm, usual),
+            }
+        )
+        if _longest_run(replay.skipped) >= MAX_SKIPPED_IN_A_ROW:
+            notes.append(
+                f"{text} skips {MAX_SKIPPED_IN_A_ROW} steps in a row, at which training raises."
+            )
+    return {
+        "source": log.source,
+        "format": log.form,
+        "column": log.column,
+        "count": len(log.norms),
+        "first_step": None if log.steps is None else int(log.steps[0]),
+        "last_step": None if log.steps is None else int(log.steps[-1]),
+        "step_spacing": log.spacing,
+        "evenly_spaced": None if log.spacing is None else log.even,
+        "nonfinite": int((~finite).sum()),
+        "worst_spike": _worst_spike(log, log.norms, usual),
+        "rules": rules,
+        "notes": [*notes, *_CAVEATS],
+    }
+
+
+def _doubts(log: Log) -> list[str]:
+    """What makes this log a poor stand-in for the norms of training."""
+    doubts = []
+    if log.spacing is None:
+        doubts.append(
+            "The step spacing is unknown, so each norm counts as one step. If the log holds only "
+            "every nth step, or one norm an epoch, spikes in between are missed."
+        )
+    elif log.spacing > 1:
+        doubts.append(
+            f"The log holds only one step in {log.spacing:,}. Spikes in between are missed, and "
+            f"windows, averages, warm-ups and runs span {log.spacing:,} times as many steps as "
+            "they would in training."
+        )
+    finite = log.norms[np.isfinite(log.norms)]
+    if zeros := int((finite == 0).sum()):
+        doubts.append(f"Norms of 0 enter no history, and the log has {zeros:,}.")
+    peak = finite.max(initial=0)
+    at_peak = int((finite >= peak * (1 - 1e-5)).sum())
+    if peak and at_peak >= max(5, len(finite) / 20):
+        doubts.append(
+            f"{at_peak:,} norms equal the largest, {peak:.4g}: they may be from after clipping."
+        )
+    return doubts
+
+
+def _longest_run(flags: Array) -> int:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    return int((edges[1::2] - edges[::2]).max(initial=0))
+
+
+def _recent_medians(norms: Array) -> Array:
+    """NaN for the first positive, finite norm, and for those that are not both."""
+    seen = np.isfinite(norms) & (norms > 0)
+    values = norms[seen]
+    medians = np.full(len(values), np.nan)
+    with np.errstate(over="ignore"):
+        for i in range(1, min(RECENT, len(values))):
+            medians[i] = np.median(values[:i])
+        # In blocks, since the median copies its windows.
+        for start in range(RECENT, len(values), block := 10_000):
+            before = values[start - RECENT : min(start + block, len(values)) - 1]
+            medians[start : start + block] = np.median(sliding_window_view(before, RECENT), axis=1)
+    usual = np.full(len(norms), np.nan)
+    usual[seen] = medians
+    return usual
+
+
+def _worst_spike(log: Log, after: Array, usual: Array) -> dict[str, Any] | None:
+    if np.isnan(usual).all():
+        return None
+    with np.errstate(over="ignore"):
+        ratios = np.minimum(after / usual, np.finfo(float).max)
+    i = int(np.nanargmax(ratios))
+    return {
+        "ratio": float(ratios[i]),
+        "index": i,
+        "step": None if log.steps is None else int(log.steps[i]),
+        "norm": float(log.norms[i]),
+        "clipped_norm": float(after[i]),
+    }

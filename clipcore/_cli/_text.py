@@ -1,0 +1,62 @@
+"""The summary as text for a terminal."""
+
+import textwrap
+from typing import Any
+
+from clipcore._cli._summary import RECENT
+
+
+def render(summary: dict[str, Any]) -> str:
+    facts = {
+        "Log": f"{summary['source']} ({summary['format']})",
+        "Column": summary["column"],
+        "Norms": f"{summary['count']:,}, of which {summary['nonfinite']:,} non-finite",
+        "Steps": _steps(summary),
+        "Worst spike": _spike(summary["worst_spike"]),
+    }
+    rows = [("Rule", "Clipped", "Longest run", "Worst spike let through")]
+    for rule in summary["rules"]:
+        run = f"{rule['longest_run']:,}"
+        rows.append((rule["rule"], acted(rule, summary["count"]), run, _spike(rule["worst_spike"])))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    notes = [f"A spike's size is its ratio to the median of the {RECENT} logged norms before it."]
+    return "\n".join(
+        [
+            *(f"{name:<13}{value}" for name, value in facts.items()),
+            "",
+            *(f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}" for a, b, c, d in rows),
+            "",
+            *(
+                textwrap.fill(f"- {n}", 100, subsequent_indent="  ")
+                for n in notes + summary["notes"]
+            ),
+        ]
+    )
+
+
+def acted(rule: dict[str, Any], count: int) -> str:
+    """On how many steps a rule acted."""
+    steps = rule["skipped_spikes"] or rule["clipped_steps"]
+    return f"{'skipped ' * bool(rule['skipped_spikes'])}{steps:,} ({steps / count:.2%})"
+
+
+def _steps(summary: dict[str, Any]) -> str:
+    parts = []
+    if summary["first_step"] is not None:
+        parts.append(f"{summary['first_step']:,} to {summary['last_step']:,}")
+    if spacing := summary["step_spacing"]:
+        every = "every step" if spacing == 1 else f"every {spacing:,} steps"
+        parts.append(every if summary["evenly_spaced"] else f"mostly {every}")
+    return ", ".join(parts) or "unknown"
+
+
+def _spike(spike: dict[str, Any] | None) -> str:
+    if spike is None:
+        return "too few norms"
+    place = (
+        f"norm no. {spike['index'] + 1:,}" if spike["step"] is None else f"step {spike['step']:,}"
+    )
+    size = f"norm {spike['norm']:.4g}"
+    if spike["clipped_norm"] != spike["norm"]:
+        size += f" -> {spike['clipped_norm']:.4g}"
+    return f"{spike['ratio']:.4g}x at {place} ({size})"

@@ -1,0 +1,170 @@
+"""`clipcore.replay` against training itself, and against NumPy's own statistics."""
+
+import json
+import math
+import re
+import warnings
+
+import numpy as np
+import pytest
+
+import clipcore
+from clipcore import replay
+
+
+class HalfOfTheLargest(clipcore.Criterion):
+    def init(self, xp, groups):
+        return {"recent": xp.zeros((groups, 3))}
+
+    def step(self, xp, state, x):
+        recent = xp.concat([state["recent"][:, 1:], x[:, None]], axis=1)
+        limit = xp.max(recent, axis=1) / 2
+        return limit, limit, {"recent": recent}
+
+
+RULES = [
+    clipcore.clip_norm(1.0),
+    clipcore.clip_norm(math.inf),
+    clipcore.clip_norm(HalfOfTheLargest()),
+    clipcore.no_op(),
+    clipcore.autoclip(10),
+    clipcore.autoclip(90, window=30, include_current=False, interpolation="nearest"),
+    clipcore.autoclip(50, window=150, warmup_steps=120, warmup_clip=clipcore.clip_norm(0.9)),
+    clipcore.autoclip(50, warmup_steps=120, warmup_clip=clipcore.no_op(), norm_type="inf"),
+    clipcore.ema_clip(warmup_clip=1.1, learn_from="inliers"),
+    clipcore.ema_clip(response=lambda score, threshold: threshold + 0 * score),
+    clipcore.zclip(),
+    clipcore.zclip(max_norm=None, estimator="drytorch", response="mean", eps=0),
+    clipcore.zclip(max_norm=None, warmup_clip=clipcore.clip_norm(0.5)),
+    clipcore.spike_guard(),
+]
+
+
+def spiky(count):
+    rng = np.random.default_rng(0)
+    return rng.lognormal(0, 0.3, count) * np.where(rng.random(count) < 0.03, 40, 1)
+
+
+def with_holes():
+    norms = spiky(341)
+    norms[[0, 1, 50, 112, 113, 114, 226, 340]] = [np.nan, 0, np.inf, 0, np.nan, 0, 0, np.inf]
+    return norms
+
+
+def train(rule, norms):
+    clipper, seen = clipcore.Clipper(rule), []
+    with warnings.catch_warnings(action="ignore"):
+        for norm in norms:
+            clipper([np.array([norm])])
+            seen.append(clipper.metrics())
+    return clipper, {key: np.array([step[key] for step in seen]) for key in seen[0]}
+
+
+@pytest.mark.parametrize("norms", [spiky(211), with_holes()], ids=["clean", "holes"])
+@pytest.mark.parametrize("rule", RULES, ids=range(len(RULES)))
+def test_it_equals_training(rule, norms):
+    clipper, seen = train(rule, norms)
+    result, good = replay(rule, norms), np.isfinite(norms)
+    np.testing.assert_allclose(result.limit, seen.get("limit", math.inf), rtol=1e-12)
+    np.testing.assert_allclose(result.clipped_norm[good], seen["clipped_norm"][good], rtol=1e-12)
+    np.testing.assert_array_equal(result.clipped.cumsum(), seen["clipped_steps"])
+    np.testing.assert_array_equal(result.skipped, ~good)
+
+    saved, expected = result.state_dict(), clipper.state_dict()
+    if not good.all():  # NumPy's clipper has no optimizer, so it keeps what training skips.
+        expected["metrics"] |= {"skipped_steps": 4, "clipped_norm": 0.0}
+    ours, theirs = ({k: float(v) for k, v in s.pop("metrics").items()} for s in (saved, expected))
+    assert ours == pytest.approx(theirs, rel=1e-12)
+    history = expected.pop("history")
+    for key, values in saved.pop("history").items():
+        np.testing.assert_allclose(values, history.pop(key), rtol=1e-12)
+    assert (saved, history) == (expected, {})
+
+
+@pytest.mark.parametrize("policy", ["keep", "zero"])
+def test_bad_steps_follow_the_rules_policy(policy):
+    rule, norms = clipcore.autoclip(50, nonfinite=policy), [1.0, math.inf, 3.0, math.nan]
+    clipper, seen = train(rule, norms)
+    result = replay(rule, norms)
+    np.testing.assert_array_equal(result.clipped_norm, seen["clipped_norm"])
+    assert result.state_dict() == clipper.state_dict()
+
+
+@pytest.mark.parametrize("rule", [clipcore.zclip(max_norm=None), clipcore.spike_guard()])
+def test_extreme_norms_equal_training(rule):
+    norms = [1e-300] * 30 + [1e300, 1e-300, 1e300, 5.0]
+    expected = train(rule, norms)[1]["clipped_norm"]
+    np.testing.assert_allclose(replay(rule, norms).clipped_norm, expected, rtol=1e-12)
+
+
+def test_raise_names_the_position():
+    with pytest.raises(FloatingPointError, match="position 1"):
+        replay(clipcore.zclip(nonfinite="raise"), [1.0, math.nan])
+
+
+def test_autoclip_is_numpys_percentile():
+    norms = spiky(450)
+    expected = [np.percentile(norms[max(i - 59, 0) : i + 1], 75) for i in range(len(norms))]
+    np.testing.assert_allclose(replay(clipcore.autoclip(75, window=60), norms).limit, expected)
+
+
+def test_skip_spikes_reports_skipped_steps():
+    norms = spiky(450)
+    windows = [norms[max(i - 40, 0) : i] for i in range(10, len(norms))]
+    limit = np.array([math.inf] * 10 + [w.mean() + 3 * w.std(ddof=1) for w in windows])
+    result = replay(clipcore.skip_spikes(3, window=40, warmup_steps=10), norms)
+    np.testing.assert_allclose(result.limit, limit)
+    np.testing.assert_array_equal(result.skipped, norms > limit)
+    np.testing.assert_array_equal(result.clipped_norm, np.where(norms > limit, 0, norms))
+    saved = result.state_dict()
+    assert saved["metrics"]["skipped_steps"] == (norms > limit).sum() > 0
+    assert saved["metrics"]["clipped_steps"] == 0
+    assert saved["history"] == {"seen": [450], "norms": [norms[-40:].tolist()]}
+
+
+def test_every_adapter_resumes_with_no_warm_up(make_each):
+    rule = clipcore.ema_clip(r_thresh=1.5)
+    clipper = make_each(rule)
+    clipper.load_state_dict(json.loads(json.dumps(replay(rule, [2.0] * 20).state_dict())))
+    assert clipper.feed([100.0]) == pytest.approx([3.0])
+
+
+def test_no_norms_give_a_fresh_state():
+    result = replay(clipcore.zclip(), [])
+    assert result.limit.shape == result.clipped.shape == (0,)
+    assert result.state_dict() == clipcore.Clipper(clipcore.zclip()).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason"),
+    [
+        (clipcore.zclip(scope="tensor"), "scope='tensor' needs the norm of each tensor"),
+        (clipcore.autoclip(scope="shared"), "scope='shared' needs the norm of each tensor"),
+        (clipcore.skip_spikes(exclude="head"), "exclude needs"),
+        (clipcore.agc(), "weight norms of each unit"),
+        (clipcore.clip_value(1), "each element"),
+        (clipcore.standardize(), "each element"),
+        (clipcore.normalize(), "normalize needs the norm of each tensor"),
+        (clipcore.zclip(warmup_clip=clipcore.agc()), "in warmup_clip, agc needs"),
+        (clipcore.zclip(warmup_clip=clipcore.clip_norm(1, norm_type=1)), "a second norm"),
+    ],
+)
+def test_a_rule_that_needs_more_is_refused(rule, reason):
+    with pytest.raises(ValueError, match=re.escape(reason)):
+        replay(rule, [1.0])
+
+
+@pytest.mark.parametrize(
+    ("norms", "cause"),
+    [
+        ([1.0, -2.0], "-2.0 at position 1"),
+        ([[1.0, 2.0]], "shape (1, 2)"),
+        ([1.0, [2.0]], "flat sequence"),
+        ([1.0, None], "real numbers"),
+        ("train.log", "got str"),
+        ([1j], "complex"),
+    ],
+)
+def test_bad_norms_are_refused(norms, cause):
+    with pytest.raises((TypeError, ValueError), match=re.escape(cause)):
+        replay(clipcore.zclip(), norms)

@@ -1,0 +1,46 @@
+"""Keras on two PyTorch processes, which `fit` joins with DDP."""
+
+import datetime
+
+import keras
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from keras import distribution
+
+import clipcore
+from clipcore_keras import ClippedOptimizer
+from keras_ import by_hand
+from keras_.by_hand import RULES, X, assert_same, poisoned
+from keras_.models import compiled, sgd
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_data_parallel_with_a_nan_on_one_rank(name):
+    x, y = (torch.tensor(a).reshape(-1, 2, 2, 2)[:, dist.get_rank()] for a in (X, poisoned(2)))
+    with distribution.DataParallel(auto_shard_dataset=False).scope():
+        model = compiled(ClippedOptimizer(sgd(), [RULES[name]]))
+        with pytest.warns(UserWarning, match="the step was skipped"):
+            model.fit((batch for batch in zip(x, y, strict=True)), shuffle=False, verbose=0)
+    assert_same(model.get_weights(), by_hand.train(by_hand.reference(name), poisoned(2))[0])
+    states = [None, None]
+    dist.all_gather_object(states, model.optimizer.gradient_transformers[0].state_dict())
+    assert states[0] == states[1]
+
+
+def test_sharded_variables_are_refused_on_every_rank():
+    mesh = distribution.DeviceMesh((1, 2), ["batch", "model"], distribution.list_devices())
+    layouts = distribution.LayoutMap(mesh)
+    layouts["kernel"] = (None, "model")
+    with distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+        kernel = keras.Variable(np.zeros((2, 2), "f"), name="kernel")
+        with pytest.raises(ValueError, match="'kernel' is sharded"):
+            ClippedOptimizer(sgd(), [clipcore.autoclip()]).build([kernel])

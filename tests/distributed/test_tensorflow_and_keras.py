@@ -1,0 +1,49 @@
+"""Each engine gives the answer of one process on the whole batch."""
+
+import contextlib
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+from keras_.launch import keras_on, run_cases
+
+HERE = Path(__file__).parent
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def test_mirrored_strategy(tmp_path, subtests):
+    environment = {"KERAS_BACKEND": "tensorflow", "NOT_INSTALLED": "jax torch"}
+    run_cases(HERE / "tensorflow_strategy_cases.py", [environment], tmp_path, subtests)
+
+
+def test_two_workers(tmp_path, subtests):
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
+    environments = [
+        {
+            "KERAS_BACKEND": "tensorflow",
+            "NOT_INSTALLED": "jax torch",
+            "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}),
+        }
+        for i in range(2)
+    ]
+    run_cases(HERE / "tensorflow_strategy_cases.py", environments, tmp_path, subtests)
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_keras_distributions(backend, tmp_path, subtests):
+    if backend == "jax":
+        settings = [{"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}]
+    else:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
+        settings = [{**group, "WORLD_SIZE": "2", "RANK": str(rank)} for rank in range(2)]
+    environments = [{**keras_on(backend), **own} for own in settings]
+    run_cases(HERE / f"keras_{backend}_cases.py", environments, tmp_path, subtests)

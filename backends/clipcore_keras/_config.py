@@ -19,6 +19,13 @@ from clipcore._skip_spikes import SkipSpikes
 from clipcore._spike_guard import LogZStat
 
 _OWN = "clipcore>"
+# All of clipcore that a file may name: presets, criteria and responses.
+_BUILT_IN = {
+    _OWN + name: value
+    for name in clipcore.__all__
+    if (value := getattr(clipcore, name)).__module__
+    in ("clipcore._presets", "clipcore._moving", "clipcore._windowed", "clipcore._responses")
+}
 
 
 def to_json(value: Any) -> Any:
@@ -96,15 +103,12 @@ def _settings_of(value: Any) -> dict[str, Any]:
 
 
 def _name_of(definition: Any) -> str:
-    if getattr(clipcore, definition.__name__, None) is definition:
-        return f"{_OWN}{definition.__name__}"
-    return str(keras.saving.get_registered_name(definition))
+    own = f"{_OWN}{definition.__name__}"
+    return own if _BUILT_IN.get(own) is definition else keras.saving.get_registered_name(definition)
 
 
 def _named(name: str) -> Any:
-    if name.startswith(_OWN) and name.removeprefix(_OWN) in clipcore.__all__:
-        return getattr(clipcore, name.removeprefix(_OWN))
-    if (found := keras.saving.get_registered_object(name)) is None:
+    if (found := _BUILT_IN.get(name) or keras.saving.get_registered_object(name)) is None:
         raise ValueError(
             f"a saved rule needs {name!r}: import the module that registers it with "
             "keras.saving.register_keras_serializable(), or pass it in custom_objects"

@@ -26,12 +26,8 @@ class Engine(abc.ABC):
         """Run one clipper. Returns the gradients, and a flag that lets the optimizer step."""
 
     @abc.abstractmethod
-    def when(self, flag: Any, action: Action, touched: Variables, *, usual: bool = False) -> None:
-        """Run `action` if `flag` is set.
-
-        `touched` holds every variable that it reads or writes. `usual` says that the flag is
-        nearly always set.
-        """
+    def when(self, flag: Any, action: Action, touched: Variables) -> None:
+        """Run `action` if `flag` is set. `touched` holds every variable that it reads or writes."""
 
     def check_policy(self, policy: Policy) -> None:
         """Refuse a policy that can never be honoured here."""

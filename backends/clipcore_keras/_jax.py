@@ -1,7 +1,7 @@
 """Keras on JAX, where a step is a pure function and the compiler handles sharding."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,11 +26,51 @@ def _cond(flag: Any, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
     return chosen
 
 
+class _Scaled(NamedTuple):
+    """A product that is traced where it is used: in the update's branch, where it can fuse."""
+
+    shape: tuple[int, ...]
+    compute: Callable[[], Array]
+
+
+def _array(grad: Tensor) -> Array:
+    if isinstance(grad, _Scaled):
+        return grad.compute()
+    return None if grad is None else jnp.asarray(grad)
+
+
 class _JaxBackend(Backend):
     """`clipcore_jax` has the like, but needs optax."""
 
+    _doubt: Any = None
+
+    def stored(self, tensor: Tensor) -> Array:
+        return _array(tensor)
+
+    def dense(self, tensor: Tensor) -> Array:
+        return _array(tensor)
+
+    def some_element(self, values: Array) -> Array:
+        return jnp.max(values)  # Indexing could gather a sharded array.
+
+    def _multiplied(self, grad: Tensor, factors: Array) -> Tensor:
+        return _Scaled(grad.shape, lambda: Backend._multiplied(self, grad, factors))
+
     def branch(self, flag: Any, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
-        return _cond(flag, if_set, if_clear)
+        self._doubt = flag
+        chosen = _cond(flag, if_set, if_clear)
+        self._doubt = None
+        return chosen
+
+    def careful_norm(self, pieces: Iterable[Array], p: Any) -> Array:
+        def norm() -> Array:
+            return Backend.careful_norm(self, pieces, p)
+
+        if self._doubt is None:
+            return norm()
+        # XLA allocates a branch's scratch memory at every step, taken or not. With a branch for
+        # each tensor that is the size of the largest gradient, not of them all.
+        return _cond(self._doubt, norm, lambda: jnp.zeros((), self.dtype))
 
 
 class JaxEngine(Engine):
@@ -57,7 +97,7 @@ class JaxEngine(Engine):
         self, clipper: GradientTransformer, grads: list[Tensor], variables: Variables
     ) -> tuple[list[Tensor], Any]:
         state = clipper._native_state().map(lambda variable: variable.value)
-        arrays = [None if grad is None else jnp.asarray(grad) for grad in grads]
+        arrays = [*map(_array, grads)]
         ops = _JaxBackend(jnp, state.readings.dtype)
         outcome = clipper._step(ops, state, arrays, [variable.value for variable in variables])
         if not _is_traced(outcome.skip):
@@ -66,7 +106,10 @@ class JaxEngine(Engine):
             )
         return outcome.grads, ~outcome.skip[0]
 
-    def when(self, flag: Any, action: Action, touched: Variables, *, usual: bool = False) -> None:
+    def update(self, optimizer: Any, grads: list[Tensor], variables: Variables) -> None:
+        super().update(optimizer, [*map(_array, grads)], variables)
+
+    def when(self, flag: Any, action: Action, touched: Variables) -> None:
         if not _is_traced(flag):
             return _cond(flag, action, lambda: None)
         old = [variable.value for variable in touched]
@@ -76,9 +119,7 @@ class JaxEngine(Engine):
                 action()
             return [scope.get_current_value(variable) for variable in touched]
 
-        if usual:  # A selection fuses with the update, where a branch would copy every variable.
-            new = [jnp.where(flag, a, b) for a, b in zip(changed(), old, strict=True)]
-        else:
-            new = _cond(flag, changed, lambda: old)
+        # Selecting old or new values instead makes XLA copy the optimizer's slots at every step.
+        new = _cond(flag, changed, lambda: old)
         for variable, value in zip(touched, new, strict=True):
             variable.assign(value)

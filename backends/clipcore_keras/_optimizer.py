@@ -139,7 +139,7 @@ class ClippedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         if proceed is None:
             update()
         else:
-            engine.when(proceed, update, [*weights, *inner.variables], usual=True)
+            engine.when(proceed, update, [*weights, *inner.variables])
 
     # What Keras's trainers and callbacks ask of an optimizer is the stock optimizer's.
 

@@ -76,7 +76,7 @@ class TensorFlowEngine(Engine):
         stop = outcome.skip | outcome.bad if policy == "raise" else outcome.skip
         return clipped, ~stop[0]
 
-    def when(self, flag: Any, action: Action, touched: Variables, *, usual: bool = False) -> None:
+    def when(self, flag: Any, action: Action, touched: Variables) -> None:
         if not can_merge():
             tf.cond(flag, action, lambda: None)
             return

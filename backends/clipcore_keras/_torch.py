@@ -7,7 +7,9 @@ import torch
 from clipcore._types import Array, Tensor
 from clipcore_keras._engine import Action, Engine, Variables
 from clipcore_keras._transformer import GradientTransformer
-from clipcore_torch._dispatch import HostBackend, TorchBackend, backend_for, quietly
+from clipcore_torch._backend import TorchBackend
+from clipcore_torch._dispatch import backend_for, quietly
+from clipcore_torch._host import HostBackend
 
 
 class TorchEngine(Engine):
@@ -55,6 +57,6 @@ class TorchEngine(Engine):
         clipper._witness(clipper._policy, bad=bad, skipped=skipped)
         return outcome.grads, not skipped
 
-    def when(self, flag: Any, action: Action, touched: Variables, *, usual: bool = False) -> None:
+    def when(self, flag: Any, action: Action, touched: Variables) -> None:
         if flag:
             action()

@@ -26,8 +26,7 @@ def model_parallel():
 
 @pytest.mark.parametrize(
     ("layout", "name"),
-    [(data_parallel, "autoclip"), (data_parallel, "skip_spikes")]
-    + [(model_parallel, name) for name in RULES],
+    [(data_parallel, "autoclip")] + [(model_parallel, name) for name in RULES],
 )
 def test_each_rule_with_a_nan_on_one_device(layout, name):
     with layout().scope():

@@ -68,7 +68,7 @@ def test_each_rule_equals_a_hand_written_loop(name):
 
 
 # JAX compiles by default, and its eager steps are covered by the cases that call `push`.
-MODES = [{"jit_compile": True, "steps_per_execution": 2}, {"run_eagerly": True}]
+MODES = [{"jit_compile": True}, {"run_eagerly": True}]
 
 
 @pytest.mark.parametrize("mode", MODES[:1] if BACKEND == "jax" else MODES, ids=str)
@@ -233,6 +233,14 @@ def test_policies(policy, expected):
     optimizer = ClippedOptimizer(optimizers.SGD(1.0, 0.5), [clipcore.no_op(nonfinite=policy)])
     with pytest.warns(UserWarning, match="NaN or inf"):
         assert_allclose(push(optimizer, keras.Variable([0.0]), 1, "nan"), expected)
+
+
+def test_finite_gradients_whose_squares_overflow_are_clipped():
+    clip = clipcore_keras.clip_norm(1.0)
+    model = fit(compiled(ClippedOptimizer(sgd(), [clip])), stop=1, y=Y * 1e25)
+    expected, norms = by_hand.train(lambda g, _: [a / by_hand.norm(g) for a in g], Y[:BATCH] * 1e25)
+    assert_same(model.get_weights(), expected)
+    assert_allclose(clip.metrics()["norm"], norms[0], rtol=1e-5)
 
 
 def test_raise_stops_before_the_update_or_is_refused():

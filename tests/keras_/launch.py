@@ -38,6 +38,7 @@ def run_cases(cases, environments, folder, subtests, timeout=600):
         for report in reports[: len(processes)]:
             print(report.with_suffix(".log").read_text())
 
+    assert all(report.exists() for report in reports), f"exit codes {codes}"
     for rank, report in enumerate(reports):
         for case in ElementTree.parse(report).iter("testcase"):
             with subtests.test(case.get("name"), rank=rank):
@@ -62,4 +63,5 @@ if __name__ == "__main__":
     os.environ.pop("PYTEST_ADDOPTS", None)
     import pytest
 
-    sys.exit(pytest.main(["-v", "--tb=short", "--noconftest", "-pno:cacheprovider", *sys.argv[1:]]))
+    options = ["--noconftest", "-pno:cacheprovider", "-oaddopts=", "--import-mode=importlib"]
+    sys.exit(pytest.main(["-v", "--tb=short", *options, *sys.argv[1:]]))

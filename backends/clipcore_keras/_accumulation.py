@@ -57,7 +57,7 @@ class Accumulation:
 
     def build(self, owner: Any, weights: Variables) -> None:
         self._weights = weights
-        self._count = owner.add_variable((), dtype="int", name="micro_batches")
+        self._count = owner.add_variable((), dtype="int", aggregation="none", name="micro_batches")
         self._sums = [owner.add_variable_from_reference(weight, "sum") for weight in weights]
         self.variables = [self._count, *self._sums]
 

@@ -40,6 +40,7 @@ class GradientTransformer(StatefulClipper):
                 array.shape,
                 lambda shape, dtype: keras.ops.convert_to_tensor(array, dtype),
                 dtype=dtype,
+                aggregation="none",  # Every replica computes the same value for its own copy.
                 name=f"{prefix}_{name}",
             )
 

@@ -399,6 +399,18 @@ def test_a_run_resumes_exactly_from_the_middle_of_an_accumulation(tmp_path):
     assert everything(pickle.loads(pickle.dumps(resumed))) == straight
 
 
+@only_on("tensorflow")
+def test_a_tensorflow_checkpoint_carries_the_history(tmp_path):
+    import tensorflow as tf
+
+    first, second = (ClippedOptimizer(optimizers.SGD(1.0), [clipcore.autoclip(0)]) for _ in "12")
+    push(first, trained := keras.Variable([0.0]), 2)
+    second.build([weight := keras.Variable([0.0])])
+    path = tf.train.Checkpoint(optimizer=first, weight=trained).write(str(tmp_path / "checkpoint"))
+    tf.train.Checkpoint(optimizer=second, weight=weight).read(path).assert_consumed()
+    assert (push(second, weight, 8), int(second.iterations.numpy())) == (-2 - 2, 2)
+
+
 def test_format_1_in_a_keras_file_still_loads():
     """One weight, SGD at a rate of 1 with 2 micro-batches, after means of 1 and 3 and then a 20."""
     model = keras.saving.load_model(FORMAT_1 / "model.keras")

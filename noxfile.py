@@ -9,6 +9,17 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+PARALLEL = ["--numprocesses=auto", "--maxprocesses=4"]
+# Each demo's extra, and the dependency group that pins its framework.
+DEMOS = {
+    "torch": ("torch", "torch"),
+    "jax": ("jax", "jax"),
+    "tensorflow": ("tensorflow", "tensorflow"),
+    "keras": ("keras", "tensorflow"),
+    "lightning": ("lightning", "torch"),
+    "transformers": ("transformers", "torch"),
+    "accelerate": ("accelerate", "torch"),
+}
 
 
 def group(*names):
@@ -28,14 +39,44 @@ def tests(session):
     """Run mypy and pytest, which both need every framework. Arguments go to pytest."""
     session.install("--editable", ".[demo]", *group("dev"))
     session.run("mypy")
-    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", *session.posargs)
+    session.run("pytest", *PARALLEL, *session.posargs)
+
+
+@nox.session
+def oldest(session):
+    """Run the tests on the lower bounds in pyproject.toml. Arguments go to pytest."""
+    project = PROJECT["project"]
+    extras = project["optional-dependencies"].values()
+    bounded = {
+        *project["dependencies"],
+        *(requirement for extra in extras for requirement in extra),
+    }
+    pins = sorted(requirement.replace(">=", "==") for requirement in bounded)
+    session.install("--editable", ".", *pins, *group("testing"))
+    session.run("pytest", *PARALLEL, *session.posargs)
 
 
 @nox.session
 def demo(session):
-    """Train on digits with corrupt batches: `-- --framework torch|jax|tensorflow`."""
+    """Train on digits with corrupt batches: `-- --framework NAME`."""
     parser = argparse.ArgumentParser(prog="demo")
-    parser.add_argument("--framework", choices=["torch", "jax", "tensorflow"], default="jax")
+    parser.add_argument("--framework", choices=DEMOS, default="jax")
     options, rest = parser.parse_known_args(session.posargs)
-    session.install("--editable", f".[demo,{options.framework}]", *group(options.framework))
+    extra, pins = DEMOS[options.framework]
+    session.install("--editable", f".[demo,{extra}]", *group(pins))
     session.run("python", f"examples/train_{options.framework}.py", *rest)
+
+
+@nox.session
+def bench(session):
+    """Time clipcore beside its peers, on an otherwise idle machine: `-- --help`."""
+    session.install("--editable", ".", *group("torch", "jax", "tensorflow"))
+    session.install("--no-deps", *group("peers"))
+    session.run("python", "-m", "speed", *session.posargs, env={"PYTHONPATH": "benchmarks"})
+
+
+@nox.session
+def study(session):
+    """Train small models with every rule. It resumes where it was stopped: `-- --help`."""
+    session.install("--editable", ".[demo]", *group("torch"))
+    session.run("python", "-m", "study", *session.posargs, env={"PYTHONPATH": "benchmarks"})

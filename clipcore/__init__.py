@@ -17,9 +17,11 @@ from clipcore._presets import (
     no_op,
     normalize,
     skip_spikes,
+    spike_guard,
     standardize,
     zclip,
 )
+from clipcore._replay import replay
 from clipcore._responses import max_clipping, mean_clipping, reciprocal_clipping
 from clipcore._rule import Rule
 from clipcore._windowed import Percentile
@@ -42,7 +44,9 @@ __all__ = [
     "no_op",
     "normalize",
     "reciprocal_clipping",
+    "replay",
     "skip_spikes",
+    "spike_guard",
     "standardize",
     "zclip",
 ]

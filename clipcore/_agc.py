@@ -93,13 +93,27 @@ class AGC(Rule):
     ) -> Applied:
         if step.params is None:
             raise ValueError("agc compares gradients with their weights: pass params as well")
-        xp = ops.xp
-        units = ops.units(step.grads, step.params, plan.reduced_axes, step.active)
-        ceilings = self.clipping * xp.maximum(units.weight_norms, self.eps)
-        over = units.active & (units.grad_norms > ceilings)
-        grads = step.grads
-        if ops.may_be_any(over):
-            factors = shrink_factors(xp, units.grad_norms, ceilings, over)
-            grads = ops.scale_units(grads, plan.reduced_axes, factors)
-        after = xp.where(over, ceilings, units.grad_norms)
-        return Applied(grads, ops.total(after, 2.0), over)
+        xp, count = ops.xp, len(step.grads)
+        grads, params, reduced = list(step.grads), step.params, plan.reduced_axes
+        batches = [slice(None)] if ops.joins_units else [slice(i, i + 1) for i in range(count)]
+        is_shared = step.active.shape[0] == 1
+        found = [
+            ops.units(grads[b], params[b], reduced[b], step.active if is_shared else step.active[b])
+            for b in batches
+        ]
+        weights = ops.together([units.weight_norms for units in found])
+        norms = ops.together([units.grad_norms for units in found])
+        totals, changed = [], []
+        for batch, units, weight_norms, grad_norms in zip(
+            batches, found, weights, norms, strict=True
+        ):
+            ceilings = self.clipping * xp.maximum(weight_norms, self.eps)
+            over = units.active & (grad_norms > ceilings)
+            if ops.may_be_any(over):
+                factors = shrink_factors(xp, grad_norms, ceilings, over)
+                grads[batch] = ops.scale_units(grads[batch], reduced[batch], factors)
+            total, flag = ops.after_units(grads[batch], xp.where(over, ceilings, grad_norms), over)
+            totals.append(total)
+            changed.append(flag)
+        total = totals[0] if len(totals) == 1 else ops.total(xp.concat(totals), 2.0)
+        return Applied(grads, total, xp.concat(changed))

@@ -5,7 +5,7 @@ their values, and any of the rest where its framework has a faster way.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from clipcore._numerics import filled_like, narrowed, root, shrink_factors, vector_norm
@@ -31,8 +31,18 @@ def unit_shape(shape: Sequence[int], reduced: Axes) -> tuple[int, ...]:
     return tuple(1 if axis in reduced else length for axis, length in enumerate(shape))
 
 
+def doubtful(xp: Namespace, quick: Array) -> Array:
+    """Where float32 squares may have overflowed or vanished on the way to these 2-norms."""
+    # A zero beside ordinary norms is believed, or one idle tensor would slow every step.
+    faint = (quick < 1e-15) & ((quick > 0) | (xp.max(quick) == 0))
+    return faint | ~(quick < 1e19)
+
+
 class Backend:
     """Lists of gradients keep a place for every tensor, with None where there is nothing to do."""
+
+    joins_units = True
+    """Whether AGC takes the units of all tensors as one vector, which saves small operations."""
 
     def __init__(self, xp: Namespace, dtype: Any) -> None:
         self.xp = xp
@@ -69,6 +79,10 @@ class Backend:
         narrow = self.xp.finfo(values.dtype).bits < 32
         return self.xp.astype(values, self.xp.float32) if narrow else values
 
+    def pieces(self, values: Array) -> Sequence[Array]:
+        """Views that cover `values`, where working on them in turn saves memory."""
+        return [values]
+
     def any(self, flags: Array) -> Array:
         return self.xp.any(flags, keepdims=True)
 
@@ -83,22 +97,21 @@ class Backend:
 
         def each(norm: Callable[[Array], Array]) -> Array:
             zero = xp.zeros((), dtype=self.dtype)
-            return xp.stack([zero if _is_void(a) else self._scalar(norm(a)) for a in arrays])
+            return xp.stack([zero if is_void(a) else self._scalar(norm(a)) for a in arrays])
 
         def careful() -> Array:
-            return each(lambda a: vector_norm(xp, self.widened(a), p, self.dtype))
+            return each(lambda a: self.careful_norm(self.pieces(a), p))
 
         if not (isinstance(p, float) and p == 2):
             return careful()
         quick = root(xp, each(self._sum_of_squares), p)
-        return self.branch(self.any_doubtful(quick), careful, lambda: quick)
+        return self.branch(xp.any(doubtful(xp, quick)), careful, lambda: quick)
 
-    def any_doubtful(self, quick: Array) -> Array:
-        """Whether float32 squares may have overflowed or vanished on the way to these 2-norms."""
-        xp = self.xp
-        # A zero beside ordinary norms is believed, or one idle tensor would slow every step.
-        faint = (quick < 1e-15) & ((quick > 0) | (xp.max(quick) == 0))
-        return xp.any(faint | ~(quick < 1e19))
+    def careful_norm(self, pieces: Iterable[Array], p: Any) -> Array:
+        """The p-norm of all the pieces together, at any magnitude."""
+        xp, dtype = self.xp, self.dtype
+        norms = [self._scalar(vector_norm(xp, self.widened(a), p, dtype)) for a in pieces]
+        return norms[0] if len(norms) == 1 else vector_norm(xp, xp.stack(norms), p, dtype)[0]
 
     def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
         """Multiply by one factor, or by one for each tensor."""
@@ -126,16 +139,30 @@ class Backend:
     def moments(self, grads: Sequence[Tensor]) -> tuple[list[Array], Array, Array]:
         """Each tensor's mean, the 2-norm of its deviations from that, and its size."""
         xp = self.xp
-        means, deviations, sizes = [], [], []
-        for grad in grads:
-            values = xp.zeros(1) if _is_void(grad) else self.widened(self.stored(grad))
-            size = math.prod(values.shape)
-            # Measured from one of the elements, a constant tensor's deviations are exactly 0.
-            origin = values[(0,) * len(values.shape)]
-            means.append(origin + xp.sum((values - origin) / size))
-            deviations.append(self._scalar(vector_norm(xp, values - means[-1], 2.0, self.dtype)))
-            sizes.append(xp.full((), float(size), dtype=self.dtype))
-        return means, xp.stack(deviations), xp.stack(sizes)
+        sizes = [0 if is_void(grad) else math.prod(self.stored(grad).shape) for grad in grads]
+        arrays = [self.stored(g) if n else xp.zeros(1) for g, n in zip(grads, sizes, strict=True)]
+        # Measured from one of the elements, a constant tensor's deviations are exactly 0.
+        origins = self.together([self.widened(self.some_element(array)) for array in arrays])
+
+        def around(centers: Sequence[Array], i: int) -> Iterable[Array]:
+            return (self.widened(piece) - centers[i] for piece in self.pieces(arrays[i]))
+
+        means = self.together(
+            [
+                origins[i] + xp.sum(xp.stack([xp.sum(a / max(n, 1)) for a in around(origins, i)]))
+                for i, n in enumerate(sizes)
+            ]
+        )
+        deviations = [self.careful_norm(around(means, i), 2.0) for i in range(len(grads))]
+        counts = [xp.full((), float(size), dtype=self.dtype) for size in sizes]
+        return means, xp.stack(deviations), xp.stack(counts)
+
+    def together(self, results: list[Array]) -> list[Array]:
+        """Marks results that a compiler should finish as one batch, to merge their collectives."""
+        return results
+
+    def some_element(self, values: Array) -> Array:
+        return values[(0,) * len(values.shape)]
 
     def center_and_scale(
         self, grads: Sequence[Tensor], means: Sequence[Array], factors: Array, active: Array
@@ -152,7 +179,7 @@ class Backend:
         active: Array,
     ) -> Units:
         xp = self.xp
-        present = [i for i, grad in enumerate(grads) if not _is_void(grad)]
+        present = [i for i, grad in enumerate(grads) if not is_void(grad)]
         if not present:
             nothing = xp.zeros(1, dtype=self.dtype)
             return Units(nothing, nothing, nothing > 0)
@@ -166,7 +193,16 @@ class Backend:
     def unit_norms(self, values: Array, reduced: Axes) -> Array:
         """The 2-norms over the `reduced` axes, as a flat vector."""
         norms = vector_norm(self.xp, self.widened(values), 2.0, self.dtype, reduced)
+        return self.flattened(norms)
+
+    def flattened(self, norms: Array) -> Array:
         return self.xp.reshape(norms, (-1,))
+
+    def after_units(
+        self, grads: Sequence[Tensor], norms: Array, over: Array
+    ) -> tuple[Array, Array]:
+        """The global norm and whether anything changed, given each unit's after scaling."""
+        return self.total(norms, 2.0), self.any(over)
 
     def scale_units(
         self, grads: Sequence[Tensor], reduced: Sequence[Axes], factors: Array
@@ -174,7 +210,7 @@ class Backend:
         """Multiply by factors that are laid out as `units` lays out the norms."""
         scaled, start = list(grads), 0
         for i, grad in enumerate(grads):
-            if not _is_void(grad):
+            if not is_void(grad):
                 shape = unit_shape(grad.shape, reduced[i])
                 stop = start + math.prod(shape)
                 own = self.at_stored(grad, self.xp.reshape(factors[start:stop], shape))
@@ -201,7 +237,7 @@ class Backend:
     ) -> list[Tensor]:
         rewritten = list(grads)
         for i, grad in enumerate(grads):
-            if not _is_void(grad) and self.may_be_any(entry(active, i)):
+            if not is_void(grad) and self.may_be_any(entry(active, i)):
                 values = formula(i, self.widened(self.stored(grad)))
                 rewritten[i] = self._replaced(grad, entry(active, i), values)
         return rewritten
@@ -211,5 +247,5 @@ class Backend:
         return self.with_stored(grad, self.xp.where(flags, self.xp.astype(values, old.dtype), old))
 
 
-def _is_void(tensor: Tensor) -> bool:
+def is_void(tensor: Tensor) -> bool:
     return tensor is None or any(length == 0 for length in tensor.shape)

@@ -15,6 +15,8 @@ class Layout(NamedTuple):
     stable_names: bool = True
     """Whether saved state may be matched by name. TensorFlow renumbers its names on a rebuild."""
     outputs_first: bool = False
+    elsewhere: tuple[str, ...] = ()
+    """Names of the tensors on other pipeline stages, which a pattern may match instead."""
 
     def select(self, setting: str, pattern: str) -> set[int]:
         """The positions that `pattern` matches, of which there must be one."""
@@ -23,7 +25,9 @@ class Layout(NamedTuple):
         named += [(name, position) for name, (_, position) in zip(bare, named, strict=True)]
         if found := _names.select(pattern, named):
             return found
-        raise _names.no_match(setting, pattern, bare)
+        if _names.select(pattern, [(name, 0) for name in self.elsewhere]):
+            return set()
+        raise _names.no_match(setting, pattern, [*bare, *self.elsewhere])
 
     def describe(self, position: int) -> str:
         name = repr(self.names[position]) if self.names else f"at position {position}"

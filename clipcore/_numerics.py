@@ -1,6 +1,7 @@
 """Small numerical helpers that hold over the whole float range, under any `xp`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from clipcore._types import Array, Axes, Namespace
@@ -57,15 +58,21 @@ def vector_norm(xp: Namespace, x: Array, p: Any, dtype: Any, axes: Axes | None =
         # Not every back end's max carries a NaN along.
         has_nan = xp.any(xp.isnan(sizes), axis=axes, keepdims=True)
         return narrowed(xp, xp.where(has_nan, math.nan, peak), dtype)
+    return norm_from_peak(xp, sizes, peak, p, dtype, lambda a: xp.sum(a, axis=axes, keepdims=True))
+
+
+def norm_from_peak(
+    xp: Namespace, sizes: Array, peak: Array, p: Any, dtype: Any, summed: Callable[[Array], Array]
+) -> Array:
+    """`summed(sizes ** p) ** (1 / p)`, given the largest of the sizes in each sum."""
     is_max = None
     if not isinstance(p, float):  # A traced p may turn out to be inf.
         is_max = p == math.inf
         p = xp.astype(xp.where(is_max, 1, p), sizes.dtype)
-
     tiny = float(xp.finfo(sizes.dtype).smallest_normal)
     # XLA divides by multiplying with the reciprocal, which therefore has to be a normal number.
     unit = xp.where(peak > 0, xp.minimum(xp.maximum(peak, tiny), 1 / tiny), 1.0)
-    sums = narrowed(xp, xp.sum((sizes / unit) ** p, axis=axes, keepdims=True), dtype)
+    sums = narrowed(xp, summed((sizes / unit) ** p), dtype)
     norms = narrowed(xp, unit, dtype) * root(xp, sums, p)
     if is_max is not None:
         norms = xp.where(is_max, peak, norms)

@@ -1,5 +1,6 @@
 """The NumPy adapter, which is also the reference for the others."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -23,6 +24,15 @@ class NumPyBackend(Backend):
 
     def may_be_any(self, flags: Array) -> bool:
         return bool(np.count_nonzero(flags))
+
+    def any(self, flags: Array) -> Array:
+        return flags if len(flags) == 1 else np.array([self.may_be_any(flags)])
+
+    def total(self, norms: Array, p: Any) -> Array:
+        # One call in the usual case, where the general form takes twenty.
+        if p == 2 and 1e-200 < (squares := norms.dot(norms)) < 1e200:
+            return np.array([math.sqrt(squares)])
+        return super().total(norms, p)
 
     def widened(self, values: Array) -> Array:
         return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)

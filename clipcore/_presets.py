@@ -119,7 +119,7 @@ def spike_guard(
     >>> import clipcore
     >>> clipper = clipcore.Clipper(clipcore.spike_guard())
     >>> [round(clipper([[norm]])[0].item(), 1) for norm in (1.0, 1.0, 100.0, 1.1)]
-    [1.0, 1.0, 1.2, 1.1]
+    [1.0, 1.0, 1.0, 1.1]
     """
     criterion = LogZStat(_settings.decay("alpha", alpha), _settings.positive("z_thresh", z_thresh))
     return _norm_rule(criterion, scope, norm_type, max_norm, None, exclude, nonfinite)

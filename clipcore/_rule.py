@@ -64,7 +64,7 @@ class Rule(abc.ABC):
 
     def _plan(self, layout: Layout) -> Plan:
         excluded = {i for pattern in self.exclude for i in layout.select("exclude", pattern)}
-        if excluded and len(excluded) == len(layout.shapes):
+        if excluded and len(excluded) == len(layout.shapes) and not layout.elsewhere:
             warn(f"exclude={self.exclude!r} covers every tensor, so nothing is clipped")
         return Plan(excluded=tuple(sorted(excluded)))
 

@@ -31,7 +31,7 @@ def _json_number(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
-def _identity(rule: Rule) -> dict[str, Any]:
+def identity(rule: Rule) -> dict[str, Any]:
     """What must be the same for a history to mean the same."""
     criterion = rule._name if rule._criterion is None else type(rule._criterion).__name__
     return {
@@ -48,7 +48,7 @@ def dump(rule: Rule, snapshot: Snapshot) -> dict[str, Any]:
     found = metrics(np, state.counts, state.readings)
     return {
         "format": FORMAT,
-        **_identity(rule),
+        **identity(rule),
         "names": None if names is None else list(names),
         "shapes": shapes if rule._per_tensor else None,
         "metrics": {name: _json_number(value.item()) for name, value in found.items()},
@@ -69,7 +69,7 @@ def parse(rule: Rule, saved: object) -> Snapshot:
             f"the state has format {version}, newer than this clipcore's {FORMAT}: upgrade clipcore"
         )
     require_keys("the state", saved, _KEYS)
-    for key, own in _identity(rule).items():
+    for key, own in identity(rule).items():
         if saved[key] != own:
             raise StateError(f"the state has {key} {saved[key]!r}, but this rule has {own!r}")
 

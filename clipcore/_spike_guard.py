@@ -14,6 +14,7 @@ from clipcore._types import Array, History, Namespace
 _PRIOR_STD = 0.5
 _PRIOR_WEIGHT = 3
 _MIN_STD = 0.1
+_MAX_STD = 0.45
 _MAX_FALL = math.log(10)
 _MAX_SURPRISE = 2.0
 
@@ -38,12 +39,13 @@ class LogZStat(Criterion):
         seen, std, log_x = state["seen"], state["log_std"], xp.log(x)
         started = seen > 0
         mean = xp.where(started, state["log_mean"], log_x)
-        deviation, margin = log_x - mean, self.z_thresh * std
+        deviation, reach = log_x - mean, self.z_thresh * std
+        margin = xp.minimum(reach, self.z_thresh * _MAX_STD)
         boundary = xp.where(started, xp.exp(mean + margin), math.inf)
-        target = xp.exp(mean + margin * margin / xp.maximum(deviation, margin))
+        target = xp.exp(mean + xp.maximum(2 * margin - xp.maximum(deviation, margin), 0.0))
 
         count, floor = xp.astype(seen, x.dtype), 1 - self.alpha
-        lesson = xp.minimum(xp.maximum(deviation, -_MAX_FALL), margin)
+        lesson = xp.minimum(xp.maximum(deviation, -_MAX_FALL), reach)
         surprise = xp.minimum(xp.abs(deviation), _MAX_SURPRISE * std)
         rate = xp.maximum(1 / (count + _PRIOR_WEIGHT), floor)
         variance = std * std + rate * (surprise * surprise - std * std)

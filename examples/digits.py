@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import clipcore
 
-RULES = {"no clipping": clipcore.no_op(), "autoclip": clipcore.autoclip(50)}
+RULES = {"no clipping": clipcore.no_op(), "spike_guard": clipcore.spike_guard()}
 
 
 def compare(framework, train):

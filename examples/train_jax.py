@@ -24,7 +24,7 @@ def loss_of(params, x, y):
 
 def train(rule, batches, test_x):
     params = {"hidden": layer(0, 64, 128), "head": layer(1, 128, 10)}
-    tx = optax.chain(clipcore_jax.transform(rule), optax.sgd(0.1, momentum=0.9))
+    tx = clipcore_jax.wrap(optax.sgd(0.1, momentum=0.9), rule)
     opt_state = tx.init(params)
 
     @jax.jit

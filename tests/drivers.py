@@ -129,7 +129,7 @@ class TorchAccelerator(Torch):
     def call(self, params):
         from clipcore_torch._backend import EagerBackend
 
-        with mock.patch("clipcore_torch._clipper.backend_for", EagerBackend):
+        with mock.patch("clipcore_torch._dispatch.backend_for", EagerBackend):
             return self.clipper(params)
 
 

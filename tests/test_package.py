@@ -16,7 +16,12 @@ import pytest
 import clipcore
 
 ROOT = Path(__file__).parents[1]
-ADAPTERS = {"clipcore_torch": "torch", "clipcore_jax": "jax", "clipcore_tensorflow": "tensorflow"}
+ADAPTERS = {
+    "clipcore_torch": "torch",
+    "clipcore_jax": "jax",
+    "clipcore_tensorflow": "tensorflow",
+    "clipcore_keras": "keras",
+}
 PRESETS = [
     name
     for name in clipcore.__all__
@@ -37,7 +42,7 @@ def test_an_import_loads_only_its_own_framework(package, framework):
         return set(run(sys.executable, "-c", code).split())
 
     found = loaded(package)
-    if framework == "tensorflow":  # It imports JAX by itself, where that is installed.
+    if framework in ("tensorflow", "keras"):  # These import others, where those are installed.
         found -= loaded(framework) - {framework}
     assert found == ({framework} if framework else set())
 
@@ -76,6 +81,9 @@ def test_the_wheel(tmp_path):
     assert all(f"{package}/py.typed" in names for package in packages)
 
     python = use_outside_the_checkout(wheel, tmp_path)
+    assert "spike_guard" in run(
+        python, "-m", "clipcore", "replay", "-", input="1\n2\n", cwd=tmp_path
+    )
     for adapter, extra in ADAPTERS.items():
         done = subprocess.run(
             [python, "-c", f"import {adapter}"], capture_output=True, cwd=tmp_path

@@ -7,6 +7,7 @@ require("clipcore_jax", "jax", "jax", "optax")
 
 from clipcore_jax._state import load_state_dict, metrics, state_dict
 from clipcore_jax._transform import transform
+from clipcore_jax._wrap import wrap
 
 clip_norm = native(clipcore.clip_norm, transform)
 autoclip = native(clipcore.autoclip, transform)
@@ -35,5 +36,6 @@ __all__ = [
     "standardize",
     "state_dict",
     "transform",
+    "wrap",
     "zclip",
 ]

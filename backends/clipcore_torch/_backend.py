@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from clipcore._backend import Backend, entry
+from clipcore._numerics import filled_like
 from clipcore_torch._namespace import TorchNamespace
 
 Grads = Sequence[Tensor | None]
@@ -15,6 +16,10 @@ Grads = Sequence[Tensor | None]
 
 def statistics_dtype(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
+
+
+def factor_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32).to_real()
 
 
 class TorchBackend(Backend):
@@ -94,13 +99,34 @@ class EagerBackend(TorchBackend):
 
     def scale(self, grads: Grads, factors: Tensor) -> list[Any]:
         for (device, dtype), (positions, values) in self.grouped(grads).items():
-            own = factors.to(device, torch.promote_types(dtype, torch.float32).to_real())
+            own = factors.to(device, factor_dtype(dtype))
             if len(own) == 1 and own.dtype == dtype:
                 torch._foreach_mul_(values, own[0])
                 continue
+            # On a device a 0-d factor would be rounded to a 16-bit gradient's dtype, where 1e-8
+            # is 0. One with an axis is not.
+            each = own.expand(len(grads)).split(1)
+            with_axis = [value if value.ndim else value[None] for value in values]
+            torch._foreach_mul_(with_axis, [each[position] for position in positions])
+        return list(grads)
+
+    def unit_norms(self, values: Tensor, reduced: tuple[int, ...]) -> Any:
+        if not reduced:
+            return super().unit_norms(values, reduced)
+        wide = torch.promote_types(values.dtype, torch.float32)
+        norms = torch.linalg.vector_norm(values, dim=reduced, dtype=wide)
+        return norms.reshape(-1).to(self.device, self.dtype)
+
+    def clamp(self, grads: Grads, limit: Any, active: Tensor) -> list[Any]:
+        bounds = torch.where(active, filled_like(self.xp, self.xp.zeros(1), limit), math.inf)
+        for (device, dtype), (positions, values) in self.grouped(grads).items():
+            highs = bounds.to(device, dtype.to_real())
+            lows = -highs
             for position, value in zip(positions, values, strict=True):
-                # On a device, a 0-d factor is rounded to a 16-bit gradient's dtype.
-                value.mul_(entry(own, position).reshape([1] * value.ndim))
+                if dtype.is_complex:
+                    super().clamp([value], limit, entry(active, position)[None])
+                elif self.may_be_any(entry(active, position)):
+                    value.clamp_(entry(lows, position), entry(highs, position))
         return list(grads)
 
     def zero(self, grads: Grads, flag: Tensor) -> list[Any]:
@@ -111,8 +137,7 @@ class EagerBackend(TorchBackend):
         return list(grads)
 
     def _multiplied(self, grad: Tensor, factors: Tensor) -> Tensor:
-        wide = torch.promote_types(grad.dtype, torch.float32).to_real()
-        self.stored(grad).mul_(factors.to(grad.device, wide))
+        self.stored(grad).mul_(factors.to(grad.device, factor_dtype(grad.dtype)))
         return grad
 
     def grouped(

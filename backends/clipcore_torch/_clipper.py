@@ -4,22 +4,31 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from clipcore._layout import Layout
 from clipcore._rule import Rule
+from clipcore._sharded import refuse_unknown_units
 from clipcore._state import State, cast_state, metrics
 from clipcore._stateful import StatefulClipper
 from clipcore._step import NONFINITE_MESSAGE, Outcome, clip_step, resolve_policy
 from clipcore._types import Array, Policy
+from clipcore_torch._attach import Attachment
 from clipcore_torch._backend import TorchBackend, statistics_dtype
-from clipcore_torch._cpu import HostBackend
-from clipcore_torch._dispatch import backend_for, home_device, quietly, returned_norm
+from clipcore_torch._call import Call, distributed_call, is_distributed, local_call
+from clipcore_torch._collectives import set_up_stages
+from clipcore_torch._dispatch import quietly, returned_norm
+from clipcore_torch._host import HostBackend
 from clipcore_torch._parameters import Listed, Parameters, gradients, listed
 
 
 class Clipper(StatefulClipper):
     """Applies a rule to parameters' gradients, in place.
+
+    Args:
+        rule: A rule from `clipcore`.
+        process_group: Ranks that hold different tensors, such as pipeline stages. DDP, FSDP and
+            DTensors need none.
 
     >>> import torch
     >>> import clipcore_torch
@@ -30,9 +39,11 @@ class Clipper(StatefulClipper):
     (tensor(5.), tensor([0.6000, 0.8000]))
     """
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, process_group: Any = None) -> None:
         super().__init__(rule)
         self._device = torch.device("cpu")
+        self._process_group = process_group
+        self._settled: tuple[Layout, torch.device] | None = None
 
     def __call__(self, parameters: Parameters) -> Tensor:
         """Clip one step's gradients, and return their global norm before clipping.
@@ -43,10 +54,10 @@ class Clipper(StatefulClipper):
         """
         policy = resolve_policy(self._rule, "call clip.attach(optimizer) once instead")
         found = listed(parameters)
-        grads = gradients(found.params)
-        if not grads:
+        if not found.params and self._process_group is None:
+            gradients([])
             return torch.zeros(())
-        outcome = self._clip(found, grads, policy)
+        outcome = self._clip(found, policy)
         if torch.compiler.is_compiling():
             if policy == "raise":
                 torch._assert_async(~outcome.bad[0], NONFINITE_MESSAGE)
@@ -55,27 +66,69 @@ class Clipper(StatefulClipper):
         norm: Tensor = outcome.norm
         return norm
 
+    def attach(
+        self, optimizer: torch.optim.Optimizer, model: nn.Module | None = None
+    ) -> Attachment:
+        """Clip inside every `optimizer.step()`, until the returned handle's `remove()`.
+
+        Here `nonfinite="auto"` skips a bad step. `model` gives the parameters their names, and
+        is needed under FSDP1.
+        """
+        return Attachment(self, optimizer, model)
+
     def metrics(self) -> dict[str, Any]:
         """The last step's readings and the counts, as numbers; as tensors in compiled code."""
-        if not torch.compiler.is_compiling():
-            return super().metrics()
+        return self._metric_tensors() if torch.compiler.is_compiling() else super().metrics()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._process_group is not None:
+            raise TypeError("a process group cannot be pickled: save state_dict() instead")
+        return super().__reduce__()
+
+    def _metric_tensors(self) -> dict[str, Tensor]:
         xp = TorchBackend(self._device).xp
         return metrics(xp, self._state.counts.clone(), self._state.readings)
 
-    def _clip(self, found: Listed, grads: list[Tensor | None], policy: Policy) -> Outcome:
-        layout = found.layout() if self._rule._needs_layout else Layout(())
-        device = home_device(found.params)
-        _prepare(self, tuple(layout), device)
+    def _clip(self, found: Listed, policy: Policy) -> Outcome:
+        if is_distributed(found, self._process_group):
+            outcome: Outcome = self._clip_distributed(found, policy)
+            return outcome
+        call = local_call(found, self._rule._needs_layout)
+        if self._settled is not None:
+            self._settled = None
+        _prepare(self, tuple(call.layout), call.device)
         # Reading these makes torch.compile guard on them, and so prepare again if they change.
-        assert self._layout == layout
-        assert self._device == device
+        assert self._layout == call.layout
+        assert self._device == call.device
+        return self._step(call, policy)
 
-        ops = backend_for(device)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _clip_distributed(self, found: Listed, policy: Policy) -> Outcome:
+        call = distributed_call(found, self._process_group)
+
+        def set_up(layout: Layout) -> None:
+            assert call.sharding is not None
+            why = "in FSDP1's flat shards: use FSDP2 (fully_shard), or unit_axis=None"
+            refuse_unknown_units(self._rule._plan(layout), layout, call.sharding, why)
+            _prepare(self, tuple(layout), call.device)
+
+        if not self._rule._needs_layout:
+            _prepare(self, tuple(Layout(())), call.device)
+        elif self._settled != (call.layout, call.device):
+            if self._process_group is None:
+                set_up(call.layout)
+            else:
+                set_up_stages(call.layout, self._process_group, set_up)
+            self._settled = (call.layout, call.device)
+        return self._step(call, policy)
+
+    def _step(self, call: Call, policy: Policy) -> Outcome:
+        ops, grads = call.ops, call.grads
         on_host = isinstance(ops, HostBackend)
         state = self._views if on_host else self._state
         with torch.no_grad(), quietly(ops):
-            outcome = clip_step(ops, self._rule, self._plan, policy, state, grads, found.params)
-            norm = returned_norm(ops, outcome.norm, grads)
+            outcome = clip_step(ops, self._rule, self._plan, policy, state, grads, call.weights)
+            norm = returned_norm(ops, outcome.norm, call.weights)
             _overwrite(state, outcome.state, on_host)
         return outcome._replace(norm=norm)
 

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from clipcore._backend import Backend
 from clipcore._numerics import narrowed
-from clipcore_torch._backend import EagerBackend, Grads, TorchBackend
-from clipcore_torch._cpu import CpuBackend, HostBackend
+from clipcore_torch._backend import EagerBackend, TorchBackend
+from clipcore_torch._cpu import CpuBackend
+from clipcore_torch._host import HostBackend
+
+_HOST = HostBackend(CpuBackend())
 
 
 def home_device(params: Sequence[Tensor]) -> torch.device:
@@ -25,7 +28,7 @@ def home_device(params: Sequence[Tensor]) -> torch.device:
 def backend_for(device: torch.device) -> Backend:
     if torch.compiler.is_compiling():
         return TorchBackend(device)
-    return HostBackend(CpuBackend()) if device.type == "cpu" else EagerBackend(device)
+    return _HOST if device.type == "cpu" else EagerBackend(device)
 
 
 def quietly(ops: Backend) -> contextlib.AbstractContextManager[Any]:
@@ -33,9 +36,10 @@ def quietly(ops: Backend) -> contextlib.AbstractContextManager[Any]:
     return np.errstate(all="ignore") if isinstance(ops, HostBackend) else contextlib.nullcontext()
 
 
-def returned_norm(ops: Backend, norm: Any, grads: Grads) -> Tensor:
-    """The norm as a 0-d tensor: float32, unless a gradient is in double precision."""
-    is_double = any(g is not None and g.dtype in (torch.float64, torch.complex128) for g in grads)
+def returned_norm(ops: Backend, norm: Any, weights: Sequence[Tensor]) -> Tensor:
+    """The norm as a 0-d tensor: float32, unless a parameter is in double precision."""
+    dtypes = {weight.dtype for weight in weights}
+    is_double = torch.float64 in dtypes or torch.complex128 in dtypes
     if isinstance(ops, HostBackend):
         return torch.from_numpy(narrowed(np, norm, np.float64 if is_double else np.float32))[0]
     found: Tensor = narrowed(ops.xp, norm, ops.dtype if is_double else torch.float32)

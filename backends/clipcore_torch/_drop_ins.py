@@ -10,8 +10,10 @@ from clipcore import _settings
 from clipcore._norm_rule import NormRule
 from clipcore._rule import Plan
 from clipcore._step import measure
-from clipcore_torch._dispatch import backend_for, home_device, quietly, returned_norm
-from clipcore_torch._parameters import Parameters, gradients, listed
+from clipcore_torch._call import Call, distributed_call, is_distributed, local_call
+from clipcore_torch._dispatch import quietly, returned_norm
+from clipcore_torch._parameters import Parameters, listed
+from clipcore_torch._sharding import is_dtensor
 
 
 def clip_grad_norm_(
@@ -28,11 +30,9 @@ def clip_grad_norm_(
     """
     limit = _settings.limit("max_norm", max_norm)
     rule = NormRule(limit, norm_type=_settings.norm_type(norm_type))
-    params = listed(parameters).params
-    grads = gradients(params)
+    ops, _, grads, weights, _, _ = _call(parameters)
     if not grads:
         return torch.zeros(())
-    ops = backend_for(home_device(params))
     with torch.no_grad(), quietly(ops):
         step, norm = measure(ops, rule, Plan(), grads, None)
         if error_if_nonfinite and not step.active[0]:
@@ -41,7 +41,7 @@ def clip_grad_norm_(
                 "clipped; error_if_nonfinite=False leaves them as they are"
             )
         rule._apply(ops, Plan(), step, {}, math.inf)
-        return returned_norm(ops, norm, grads)
+        return returned_norm(ops, norm, weights)
 
 
 def clip_grad_value_(
@@ -52,7 +52,15 @@ def clip_grad_value_(
     As in PyTorch, an inf is clipped and a NaN stays. `foreach` is accepted for compatibility.
     """
     limit: Any = _settings.limit("clip_value", clip_value)
-    params = listed(parameters).params
-    ops = backend_for(home_device(params))
+    found = listed(parameters)
+    # Flat shards can be clamped as they are, without knowing their group.
+    call = _call(found.params) if any(map(is_dtensor, found.params)) else local_call(found, False)
     with torch.no_grad():
-        ops.clamp(gradients(params), limit, ops.xp.ones(1, dtype=ops.xp.bool))
+        call.ops.clamp(call.grads, limit, call.ops.xp.ones(1, dtype=call.ops.xp.bool))
+
+
+def _call(parameters: Parameters) -> Call:
+    found = listed(parameters)
+    return (
+        distributed_call(found, None) if is_distributed(found, None) else local_call(found, False)
+    )

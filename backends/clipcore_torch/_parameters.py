@@ -18,6 +18,7 @@ class Listed(NamedTuple):
     params: list[Tensor]
     names: list[str] | None
     aliases: list[tuple[str, int]]
+    modules: list[nn.Module]
 
     def layout(self) -> Layout:
         shapes = tuple([tuple([int(n) for n in param.shape]) for param in self.params])
@@ -26,39 +27,53 @@ class Listed(NamedTuple):
 
 
 def listed(parameters: Parameters) -> Listed:
-    params: list[Tensor] = []
-    names: list[str] = []
-    _collect(parameters, params, names)
-    is_named = len(names) == len(params)
+    every = Listed([], [], [], [])
+    _collect(parameters, every)
+    params, modules = every.params, every.modules
+    names = every.names if every.names and len(every.names) == len(params) else None
     if len({id(param) for param in params}) == len(params):
-        return Listed(params, names if is_named else None, [])
+        return Listed(params, names, [], modules)
     firsts, slots = first_listings([id(param) for param in params])
     distinct = [params[i] for i in firsts]
-    if not is_named:
-        return Listed(distinct, None, [])
+    if names is None:
+        return Listed(distinct, None, [], modules)
     aliases = [(names[i], slot) for i, slot in enumerate(slots) if firsts[slot] != i]
-    return Listed(distinct, [names[i] for i in firsts], aliases)
+    return Listed(distinct, [names[i] for i in firsts], aliases, modules)
 
 
-def _collect(item: Any, params: list[Tensor], names: list[str]) -> None:
+def named_by(model: nn.Module, found: Listed, *, with_names: bool) -> Listed:
+    """`found` with the names that it has in `model`. Any other parameter is named by position."""
+    if not with_names:
+        return found._replace(modules=[model])
+    own = {id(param) for param in found.params}
+    pairs = [pair for pair in model.named_parameters(remove_duplicate=False) if id(pair[1]) in own]
+    known = {id(param) for _, param in pairs}
+    pairs += [(str(i), param) for i, param in enumerate(found.params) if id(param) not in known]  # type: ignore[misc]
+    return listed(pairs)._replace(modules=[model])
+
+
+def _collect(item: Any, into: Listed) -> None:
+    params, names = into.params, into.names
+    assert names is not None
     if isinstance(item, Tensor):
         params.append(item)
     elif isinstance(item, nn.Module):
-        _collect(item.named_parameters(remove_duplicate=False), params, names)
+        into.modules.append(item)
+        _collect(item.named_parameters(remove_duplicate=False), into)
     elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
         names.append(item[0])
-        _collect(item[1], params, names)
+        _collect(item[1], into)
     elif isinstance(item, Mapping) and "params" in item:
         names.extend(item.get("param_names", ()))
-        _collect(item["params"], params, names)
+        _collect(item["params"], into)
     elif isinstance(item, Mapping):
-        _collect(item.items(), params, names)
+        _collect(item.items(), into)
     elif isinstance(item, Iterable) and not isinstance(item, str):
         for child in item:
             if isinstance(child, Tensor):  # The usual case, without the cost of a call.
                 params.append(child)
             else:
-                _collect(child, params, names)
+                _collect(child, into)
     else:
         raise TypeError(
             "expected tensors, modules, named parameters or an optimizer's param_groups, got "

@@ -1,0 +1,86 @@
+"""Clipping around an optimizer, which lets a step be skipped whole."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from clipcore._rule import Rule
+from clipcore._step import resolve_policy
+from clipcore_jax._state import ClipcoreState
+from clipcore_jax._transform import AxisName, Clipping
+
+
+class WrappedState(NamedTuple):
+    """Like `ClipcoreState`, its structure is part of users' checkpoints."""
+
+    clip_state: ClipcoreState
+    inner_state: Any
+
+
+@dataclass(frozen=True)
+class _Wrapping:
+    clipping: Clipping
+    optimizer: Any
+
+    @property
+    def rule(self) -> Rule:
+        return self.clipping.rule
+
+    def init(self, params: Any) -> WrappedState:
+        return WrappedState(self.clipping.start(params), self.optimizer.init(params))
+
+    def update(
+        self, updates: Any, state: WrappedState, params: Any = None, **extra_args: Any
+    ) -> tuple[Any, WrappedState]:
+        policy = resolve_policy(self.rule, None)
+        grads, clip_state, outcome = self.clipping.clip(policy, updates, state.clip_state, params)
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        updates, inner = optimizer.update(grads, state.inner_state, params, **extra_args)
+        if policy == "skip" or self.rule._skips_spikes:
+            skip = outcome.skip[0]
+            inner = jax.tree.map(
+                lambda old, new: jnp.where(skip, old, new), state.inner_state, inner
+            )
+            updates = jax.tree.map(lambda update: _unless(skip, update), updates)
+        return updates, WrappedState(clip_state, inner)
+
+
+def _unless(skip: jax.Array, update: Any) -> Any:
+    if update.dtype == jax.dtypes.float0:
+        return update
+    # Adding -0.0 changes no bit of a weight. Adding 0.0 would turn -0.0 into 0.0.
+    return jnp.where(skip, -jnp.zeros((), update.dtype), update)
+
+
+def wrap(
+    optimizer: optax.GradientTransformation,
+    rule: Rule | optax.GradientTransformation,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Like chaining the rule before `optimizer`, but able to skip a step.
+
+    On a skipped step the updates are zero and the optimizer's state stays as it was. Here
+    `nonfinite="auto"` skips a bad step, and `skip_spikes` works.
+
+    Args:
+        optimizer: Any optax transformation.
+        rule: A rule from `clipcore`, or a transformation from this package.
+        axis_name: As in `transform`.
+
+    >>> import jax.numpy as jnp, optax
+    >>> import clipcore, clipcore_jax
+    >>> tx = clipcore_jax.wrap(optax.adam(1e-3), clipcore.spike_guard())
+    >>> updates, state = tx.update(jnp.array([jnp.nan]), tx.init(jnp.zeros(1)))
+    >>> bool(updates == 0), int(clipcore_jax.metrics(state)["skipped_steps"])
+    (True, 1)
+    """
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"wrap takes an optax optimizer and then a rule, got {optimizer!r} first")
+    given = getattr(getattr(rule, "update", None), "__self__", None)
+    if isinstance(given, Clipping):
+        rule, axis_name = given.rule, given.axis_name if axis_name is None else axis_name
+    wrapping = _Wrapping(Clipping(rule, axis_name), optimizer)
+    return optax.GradientTransformationExtraArgs(wrapping.init, wrapping.update)

@@ -1,0 +1,60 @@
+"""What the trainers' callbacks share: they attach a clipper to the trainer's optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from clipcore._errors import warn
+from clipcore._rule import Rule
+from clipcore_torch._attach import Attachment
+from clipcore_torch._clipper import Clipper
+
+
+class AttachingCallback:
+    def __init__(self, rule: Rule | Clipper) -> None:
+        self._clipper = rule if isinstance(rule, Clipper) else Clipper(rule)
+        self._attachment: Attachment | None = None
+        self._label = "clip"
+
+    def metrics(self) -> dict[str, Any]:
+        return self._clipper.metrics()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._clipper.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._clipper.load_state_dict(state_dict)
+
+    def reset(self) -> None:
+        self._clipper.reset()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._clipper._rule!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_attachment": None}
+
+    def _attach(self, optimizer: Optimizer, model: nn.Module, callbacks: Sequence[object]) -> None:
+        self._detach()
+        self._attachment = self._clipper.attach(optimizer, model)
+        ours = [callback for callback in callbacks if isinstance(callback, AttachingCallback)]
+        number = ours.index(self) + 1 if self in ours else 1
+        self._label = "clip" if number == 1 else f"clip_{number}"
+
+    def _detach(self) -> None:
+        if self._attachment is not None:
+            self._attachment.remove()
+            self._attachment = None
+
+    def _labelled(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"{self._label}/{name}": value for name, value in metrics.items()}
+
+
+def warn_of_own_clipping(setting: str, value: float | None, off: str) -> None:
+    if value is not None and value > 0:
+        warn(
+            f"the trainer's {setting}={value} clips first, and hides spikes from clipcore: "
+            f"set {setting}={off}"
+        )

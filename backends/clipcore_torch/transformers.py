@@ -1,0 +1,89 @@
+"""clipcore in Hugging Face's `Trainer`."""
+
+import inspect
+from typing import Any
+
+from clipcore._adapter import require
+
+require("clipcore_torch.transformers", "transformers", "transformers")
+
+from transformers.trainer_callback import CallbackHandler, TrainerCallback
+
+from clipcore._errors import warn
+from clipcore_torch._attach import DEEPSPEED_REFUSAL
+from clipcore_torch._callback import AttachingCallback, warn_of_own_clipping
+from clipcore_torch._clipper import Clipper
+
+__all__ = ["ClipCallback"]
+
+
+class _StateWhenSaved:
+    """Turns into the clipper's current state when the Trainer copies its own, to save it.
+
+    `ExportableState` would not do: the Trainer restores such a callback by building a new one
+    from JSON arguments, which cannot hold a user's criterion or clipper.
+    """
+
+    def __init__(self, clipper: Clipper) -> None:
+        self._clipper = clipper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._clipper.state_dict(),)
+
+
+def _calling_handler() -> CallbackHandler | None:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(handler := frame.f_locals.get("self"), CallbackHandler):
+            return handler
+        frame = frame.f_back
+    return None
+
+
+class ClipCallback(AttachingCallback, TrainerCallback):
+    """Clips once each optimizer step, logs the metrics, and keeps its history in checkpoints.
+
+    Set `max_grad_norm=0` in the `TrainingArguments`, or the Trainer clips to 1 first.
+
+    Args:
+        rule: A rule from `clipcore`, or a `clipcore_torch.Clipper`, which is then used itself.
+    """
+
+    @property
+    def _key(self) -> str:
+        return f"clipcore/{self._label}"
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.deepspeed or getattr(args, "deepspeed_plugin", None):
+            raise ValueError(DEEPSPEED_REFUSAL)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_init_end(args, state, control)
+        if "lomo" in args.optim or "layerwise" in args.optim:
+            raise ValueError(
+                f"optim={args.optim.value!r} updates weights during backward, before any global "
+                "norm exists, so nothing would be clipped"
+            )
+        warn_of_own_clipping("max_grad_norm", args.max_grad_norm, "0")
+        callbacks = []
+        # Loggers come before users' callbacks, and would miss the metrics. The Trainer passes
+        # neither itself nor its list, so the only way to go first is through the caller.
+        if handler := _calling_handler():
+            callbacks = sorted(handler.callbacks, key=lambda c: not isinstance(c, ClipCallback))
+            handler.callbacks = callbacks
+        else:
+            warn("ClipCallback could not move ahead of the loggers, which may miss its metrics")
+        self._attach(kwargs["optimizer"], kwargs["model"], callbacks)
+        if isinstance(saved := state.stateful_callbacks.get(self._key), dict):
+            self.load_state_dict(saved)
+        state.stateful_callbacks[self._key] = _StateWhenSaved(self._clipper)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"]:
+            metrics = self._labelled(self.metrics())
+            kwargs["logs"].update(metrics)
+            state.log_history[-1].update(metrics)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.stateful_callbacks[self._key] = self.state_dict()
+        self._detach()

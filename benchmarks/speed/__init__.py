@@ -1,0 +1,1 @@
+"""Times clipcore beside its peers. docs/performance.md has the method and the results."""

@@ -1,0 +1,57 @@
+"""Interleaved timing, and what the suites share."""
+
+import sys
+import time
+
+import numpy as np
+
+import clipcore
+
+SHAPES_22M = [(512, 2048), (2048, 512), (512, 1536), (512, 512), (512,), (2048,)] * 7
+
+
+def wanted(title):
+    return sys.argv[1] in title
+
+
+def wall_clock(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def full_window(norm, window=10_000):
+    """Saved state of `autoclip` whose window is full of norms near `norm`."""
+    saved = clipcore.Clipper(clipcore.autoclip(window=window)).state_dict()
+    norms = norm * np.random.default_rng(0).uniform(0.9, 1.1, window)
+    saved["history"] = {"seen": [window], "norms": [norms.tolist()]}
+    return saved
+
+
+def compare(title, entries, rounds, before=None, clock=wall_clock, memory=None, warm_up=3):
+    """Time the entries in turn, round after round. Ratios are to each entry that is not ours."""
+    times = {name: [] for name in entries}
+    rng = np.random.default_rng(0)
+    for _ in range(warm_up + rounds):
+        for name in rng.permutation(list(entries)):  # No entry always inherits the same cache.
+            if before:
+                before()
+            times[name].append(clock(entries[name]))
+    quartiles = {n: np.percentile(t[warm_up:], [25, 50, 75]) * 1e3 for n, t in times.items()}
+    peers = [name for name in entries if not name.startswith("clipcore")]
+    print(f"\n{title}")
+    for name, (low, median, high) in quartiles.items():
+        line = f"  {name:<26}{median:10.3f} ms ±{(high - low) / 2 / median:4.0%}"
+        if memory:
+            if before:
+                before()
+            line += f"  memory +{memory(name):6.2%}"
+        if name not in peers:
+            line += "".join(f"  {median / quartiles[peer][1]:.2f}x {peer}" for peer in peers)
+        print(line, flush=True)
+
+
+def first_calls(title, entries):
+    print(f"\n{title}")
+    for name, function in entries.items():
+        print(f"  {name:<26}{wall_clock(function):10.1f} s", flush=True)

@@ -1,0 +1,62 @@
+"""JAX: a jitted Adam step, bare and with clipping."""
+
+import jax
+import numpy as np
+import optax
+
+import clipcore_jax
+from speed.harness import SHAPES_22M, compare, first_calls, full_window, wanted
+
+
+def random(shapes):
+    rng = np.random.default_rng(0)
+    return [jax.device_put(rng.standard_normal(shape, np.float32)) for shape in shapes]
+
+
+class Step:
+    def __init__(self, tx, grads, saved=None):
+        def step(params, state, grads):
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        self.grads, params = grads, [grad + 1 for grad in grads]
+        state = tx.init(params)
+        if saved:
+            state = clipcore_jax.load_state_dict(clipcore_jax.autoclip(), state, saved)
+        self.carry = params, state
+        self.compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*self.carry, grads).compile()
+
+    def __call__(self):
+        self.carry = jax.block_until_ready(self.compiled(*self.carry, self.grads))
+
+    def temporary_share(self):
+        return self.compiled.memory_analysis().temp_size_in_bytes / sum(
+            g.nbytes for g in self.grads
+        )
+
+
+print(f"\njax {jax.__version__} on {jax.default_backend()}")
+if wanted(title := "JAX, Adam step on 22M parameters, clipping"):
+    grads, adam = random(SHAPES_22M), optax.adam(1e-3)
+    steps = {
+        "clipcore autoclip": Step(
+            optax.chain(clipcore_jax.autoclip(), adam), grads, full_window(1)
+        ),
+        "clipcore wrap": Step(
+            clipcore_jax.wrap(adam, clipcore_jax.autoclip()), grads, full_window(1)
+        ),
+        "bare Adam": Step(adam, grads),
+        "clip_by_global_norm": Step(optax.chain(optax.clip_by_global_norm(1), adam), grads),
+    }
+    compare(title, steps, 41, memory=lambda name: steps[name].temporary_share())
+
+if wanted(title := "JAX, compile time for 1,000 tensors"):
+    grads = random([(2048,)] * 1000)
+    clips = {
+        "clipcore autoclip": clipcore_jax.autoclip(),
+        "clip_by_global_norm": optax.clip_by_global_norm(1),
+    }
+    first_calls(
+        title,
+        {n: lambda tx=tx: jax.jit(tx.update)(grads, tx.init(grads)) for n, tx in clips.items()},
+    )

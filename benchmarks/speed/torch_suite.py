@@ -1,0 +1,169 @@
+"""PyTorch: clipcore beside `clip_grad_norm_`, ZClip, drytorch, timm and a single read."""
+
+import importlib.util
+import runpy
+import sys
+import tracemalloc
+from pathlib import Path
+
+import torch
+from drytorch.lib.gradient_ops import HistClipper, ParamHistClipper
+from torch import nn
+from zclip import ZClip
+
+import clipcore_torch
+from speed.harness import compare, full_window, wall_clock, wanted
+
+DEVICE = torch.device(sys.argv[2])
+# Importing timm needs torchvision, which this one file of it does not.
+TIMM = runpy.run_path(str(Path(importlib.util.find_spec("timm").origin).parent / "utils/agc.py"))
+
+
+def transformer(width, layers, vocabulary, context):
+    block = [(3 * width, width), (3 * width,), (width, width), (4 * width, width), (4 * width,)]
+    block += [(width, 4 * width), *[(width,)] * 6]
+    return [(vocabulary, width), (context, width), *block * layers, (width,), (width,)]
+
+
+GPT2, SMALL = transformer(768, 12, 50257, 1024), transformer(64, 2, 1200, 64)
+
+
+class Model:
+    def __init__(self, shapes, dtype=torch.float32, layout=torch.contiguous_format):
+        def random(shape):
+            return torch.randn(shape, device=DEVICE).to(dtype, memory_format=layout)
+
+        self.params = [nn.Parameter(random(shape)) for shape in shapes]
+        self.original = [random(shape) for shape in shapes]
+        for param, grad in zip(self.params, self.original, strict=True):
+            param.grad = grad.clone()
+        self.grads = [param.grad for param in self.params]
+        self.module = nn.ParameterList(self.params)
+        self.norm = exact_norm(self.grads)
+
+    def restore(self):
+        torch._foreach_copy_(self.grads, self.original)
+
+
+def exact_norm(grads):
+    return sum(grad.double().square().sum().item() for grad in grads) ** 0.5
+
+
+def device_clock(function):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def peak_bytes(function):
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - held
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()  # For NumPy's and Python's share.
+        function()
+        outside = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return outside + torch.tensor([0, *changes]).cumsum(0).max().item()
+
+
+def run(title, model, ours, peers, rounds, clips=False):
+    entries = {f"clipcore {n}": lambda c=clip: c(model.params) for n, clip in ours.items()}
+    entries.update(peers)
+    for _ in range(30):  # Past every warm-up.
+        for function in entries.values():
+            if clips:
+                model.restore()
+            function()
+    before = {name: clip.metrics() for name, clip in ours.items()}
+    compare(
+        title,
+        entries,
+        rounds,
+        before=model.restore if clips else None,
+        clock=device_clock if DEVICE.type == "cuda" else wall_clock,
+        memory=lambda name: peak_bytes(entries[name]) / sum(g.nbytes for g in model.grads),
+    )
+    for name, clip in ours.items():
+        steps, clipped = (clip.metrics()[k] - before[name][k] for k in ("steps", "clipped_steps"))
+        assert clipped == (steps if clips else 0), f"{name} clipped {clipped} of {steps} steps"
+
+
+def autoclip(norm, window=10_000):
+    clip = clipcore_torch.autoclip(window=window)
+    clip.load_state_dict(full_window(norm, window))
+    return clip
+
+
+def global_case(title, shapes, rounds, clips=False, window=10_000, with_peers=False, **options):
+    if not wanted(title):
+        return
+    model = Model(shapes, **options)
+    limit = model.norm * (0.5 if clips else 2)
+    ours = {"zclip": clipcore_torch.zclip(max_norm=limit), "autoclip": autoclip(limit, window)}
+    peers = {
+        "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(model.params, limit),
+        "one read": lambda: [grad.sum() for grad in model.grads],
+    }
+    if with_peers:
+        zclip, drytorch = ZClip(max_grad_norm=limit), HistClipper(warmup_clip_strategy=list)
+        peers["ZClip"] = lambda: zclip.step(model.module)
+        peers["drytorch"] = lambda: drytorch(model.params)
+    run(title, model, ours, peers, rounds, clips)
+
+
+def per_tensor_case(title, count):
+    if wanted(title):
+        model, drytorch = Model([(2048,)] * count), ParamHistClipper(warmup_clip_strategy=list)
+        ours = {"zclip": clipcore_torch.zclip(max_norm=None, scope="tensor")}
+        run(title, model, ours, {"drytorch": lambda: drytorch(model.params)}, 30)
+
+
+def agc_case(title):
+    if wanted(title):
+        model = Model(GPT2)
+        timm = {"timm": lambda: TIMM["adaptive_clip_grad"](model.params, 0.01)}
+        run(title, model, {"agc": clipcore_torch.agc()}, timm, 9, clips=True)
+
+
+def accuracy(title):
+    if not wanted(title):
+        return
+    print(f"\n{title}")
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        model = Model(GPT2, dtype)
+        for values in ("random", "constant"):
+            if values == "constant":
+                for grad in model.grads:
+                    grad.fill_(0.01)
+            exact = exact_norm(model.grads)
+            ours = clipcore_torch.no_op()(model.params).item()
+            theirs = nn.utils.get_total_norm(model.grads).item()
+            errors = f"clipcore {abs(ours / exact - 1):.0e}, torch {abs(theirs / exact - 1):.0e}"
+            print(f"  {dtype}, {values}: {errors}", flush=True)
+
+
+torch.manual_seed(0)
+print(f"torch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} threads")
+global_case("GPT-2 124M, float32, no clipping", GPT2, 21, with_peers=True)
+global_case("GPT-2 124M, float32, clipping", GPT2, 21, clips=True)
+global_case("GPT-2 124M, bfloat16, no clipping", GPT2, 21, dtype=torch.bfloat16)
+global_case("28 tensors, 180k elements", SMALL, 1000, with_peers=True)
+global_case("28 tensors, window 100,000", SMALL, 300, window=100_000)
+for count in (100, 1000, 10_000):
+    global_case(
+        f"{count:,} tensors of 2,048, global", [(2048,)] * count, 60, with_peers=count == 1000
+    )
+    per_tensor_case(f"{count:,} tensors of 2,048, per tensor", count)
+convolutions = [(512, 512, 3, 3)] * 8 + [(64, 64, 3, 3)] * 8
+global_case("channels last, clipping", convolutions, 21, clips=True, layout=torch.channels_last)
+agc_case("agc, GPT-2 124M")
+accuracy("accuracy: the norm's relative error on GPT-2 124M")

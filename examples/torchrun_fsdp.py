@@ -1,0 +1,38 @@
+"""Clip a sharded model: `torchrun --standalone --nproc-per-node 2 examples/torchrun_fsdp.py DIR`.
+
+It runs on the CPU, and saves a checkpoint in DIR that loads at any world size.
+"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import clipcore_torch
+from digits import batches
+
+dist.init_process_group("gloo")
+rank, ranks = dist.get_rank(), dist.get_world_size()
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+clip = clipcore_torch.spike_guard()
+clip.attach(optimizer, model)  # The shards' process groups are found from the parameters.
+
+images, labels = load_digits(return_X_y=True)
+for x, y in batches((images / 16).astype("float32"), labels, steps=100):
+    optimizer.zero_grad()
+    logits = model(torch.tensor(x[rank::ranks]))
+    nn.functional.cross_entropy(logits, torch.tensor(y[rank::ranks])).backward()
+    optimizer.step()
+
+print(f"rank {rank}: {clip.metrics()}\n", end="", flush=True)
+dcp.save({"model": model.state_dict(), "clip": clip}, checkpoint_id=sys.argv[1])
+dist.destroy_process_group()

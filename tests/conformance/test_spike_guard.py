@@ -1,0 +1,91 @@
+"""What `spike_guard()` promises with no arguments. The usual level of the norms is 1."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import clipcore
+import drivers
+
+
+def calm(steps, noise=0.1, seed=0):
+    return np.exp(noise * np.random.default_rng(seed).standard_normal(steps))
+
+
+def with_spikes(norms, positions, size):
+    norms = norms.copy()
+    norms[positions] = size
+    return norms
+
+
+LATER = 110 + 5 * np.arange(19)
+STREAMS = {
+    **{f"early {step}": with_spikes(calm(210), [step], 100) for step in (2, 3, 10, 19)},
+    "after a huge one": with_spikes(with_spikes(calm(210), [105], 1000), LATER, 20),
+    **{
+        f"rise {factor} {noise}": calm(210, noise) * np.repeat([1, factor], [150, 60])
+        for factor in (2, 10)
+        for noise in (0, 0.1)
+    },
+    "fall": with_spikes(calm(210) * np.repeat([10, 1], [109, 101]), [209], 5),
+    "first": with_spikes(with_spikes(calm(210), [0], 1000), [100], 5),
+    "calm": calm(210),
+    "noisy": calm(210, 0.5),
+}
+
+
+def check(out):
+    clipped = {name: out[name] < norms * 0.99999 for name, norms in STREAMS.items()}
+    for step in (2, 3, 10, 19):
+        assert 0.5 < out[f"early {step}"][step] <= 5
+    assert out["after a huge one"][LATER].max() <= 3
+    for name in STREAMS:
+        if name.startswith("rise"):
+            assert clipped[name][150]
+            assert not clipped[name][190:].any()
+    assert max(out["fall"][209], out["first"][100]) < 1.5
+    assert max(clipped["calm"].mean(), clipped["noisy"].mean()) <= 0.03
+
+
+def run(make, scope, scale=1.0):
+    """Per tensor, all streams run side by side. Otherwise one after the other."""
+    rule, norms = clipcore.spike_guard(scope=scope), np.array(list(STREAMS.values())) * scale
+    clip = make(rule)
+    if scope == "tensor":
+        rows = [clip(list(step[:, None].astype("f"))) for step in norms.T]
+        return dict(zip(STREAMS, np.array(rows)[..., 0].T / scale, strict=True))
+    out = {}
+    for name, stream in zip(STREAMS, norms, strict=True):
+        clip.load_state_dict(clipcore.Clipper(rule).state_dict())
+        out[name] = np.array(clip.feed(stream)) / scale
+    return out
+
+
+@drivers.only([d for d in drivers.ALL if d not in (drivers.Jax, drivers.TensorFlow)])
+def test_promises_per_tensor(make):
+    check(run(make, "tensor"))
+
+
+@pytest.mark.parametrize("scope", ["global", "shared"])
+def test_promises_in_the_other_scopes(make_each, scope):
+    check(run(make_each, scope))
+
+
+def test_the_scale_of_the_loss_changes_no_decision(make_each):
+    usual = list(run(drivers.NumPy, "tensor").values())
+    for scale in (1e-8, 1e8):
+        assert_allclose(list(run(make_each, "tensor", scale).values()), usual, rtol=2e-4)
+
+
+@pytest.mark.parametrize("noise", [0.1, 0.5])
+def test_long_calm_runs_are_rarely_clipped(noise):
+    rng = np.random.default_rng(1)
+    for norms in (calm(5000, noise, seed=1), np.abs(rng.normal(1, noise, 5000))):
+        assert clipcore.replay(clipcore.spike_guard(), norms).clipped.mean() <= 0.03
+
+
+def test_the_first_steps_by_hand(make_each):
+    # After one norm the variance is 2/3 of the prior's 0.5², and after two equal ones 1/2.
+    margin = 2.5 * (0.25 / 2) ** 0.5
+    out = make_each(clipcore.spike_guard()).feed([1, 1, np.exp(1.5 * margin)])
+    assert_allclose(out, [1, 1, np.exp(0.5 * margin)], rtol=1e-5)

@@ -1,0 +1,156 @@
+"""Runs on four logical CPU devices. Each case compares one layout with NumPy on whole arrays."""
+
+import os
+
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_allclose
+
+import clipcore
+import clipcore_jax
+from cases import CASES, RULES, build, case, run_cases
+
+SHAPES = {"0.w": (4, 60), "1.w": (60, 8), "2.bias": (6,), "3.w": (12, 12), "4.bias": (8,)}
+SPECS = {"0.w": P("x", "y"), "1.w": P(None, "x"), "2.bias": P(), "3.w": P("y"), "4.bias": P("x")}
+WITHOUT_UNITS = [text for text in RULES if not text.startswith("agc")]
+
+
+def mesh(kind=AxisType.Auto):
+    return jax.make_mesh((2, 2), ("x", "y"), axis_types=(kind, kind))
+
+
+def arrays(seed, scale=1):
+    rng = np.random.default_rng(seed)
+    return {name: scale * rng.normal(size=shape).astype("f") for name, shape in SHAPES.items()}
+
+
+def placed(tree, on):
+    return {name: jax.device_put(a, NamedSharding(on, SPECS[name])) for name, a in tree.items()}
+
+
+def check(text, tx, update, place=lambda tree: tree, join=np.asarray, spread=lambda state: state):
+    params, reference = arrays(9), clipcore.Clipper(build(text))
+    state = spread(tx.init(params))
+    for step, scale in enumerate([1, 1, 1, 50, 1]):
+        grads = arrays(step, scale)
+        if step == 4:
+            grads["0.w"][-1, -1] = np.nan
+        found, state = update(place(grads), state, place(params))
+        for name, wanted in reference(grads, params).items():
+            assert_allclose(join(found[name]), wanted, rtol=1e-4, atol=1e-6, err_msg=text)
+        for name, wanted in reference.metrics().items():
+            if np.isfinite(wanted):
+                assert_allclose(clipcore_jax.metrics(state)[name], wanted, rtol=1e-4, err_msg=text)
+    return state
+
+
+def collectives(update, *arguments):
+    """The kind of each collective in the compiled program, and its largest array's size."""
+    program = update.lower(*arguments).compile().as_text()
+    found = re.findall(
+        r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute)\S*\(", program
+    )
+    sizes = [re.findall(r"\[([\d,]*)\]", types) for types, _ in found]
+    return [
+        (kind, max(int(np.prod([int(n) for n in s.split(",") if n])) for s in shapes))
+        for (_, kind), shapes in zip(found, sizes, strict=True)
+    ]
+
+
+def under_jit(on):
+    for text in RULES:
+        tx = clipcore_jax.transform(build(text))
+        update = jax.jit(tx.update)
+        check(text, tx, update, lambda tree: placed(tree, on))
+        small = placed(arrays(0), on)
+        large = {**small, **{f"{name}_{i}": a + i for name, a in small.items() for i in (1, 2)}}
+        few, many = (collectives(update, g, tx.init(g), g) for g in (small, large))
+        assert {kind for kind, _ in many} == {"all-reduce"}, (text, many)
+        assert len(many) == len(few), (text, len(few), len(many))
+        assert max(size for _, size in many) <= (60 if text.startswith("agc") else len(large)), text
+
+
+@case
+def sharded_arrays_under_jit():
+    under_jit(mesh())
+
+
+@case
+def explicitly_sharded_arrays_under_jit():
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        under_jit(mesh(AxisType.Explicit))
+
+
+def shard_mapped(tx, specs=SPECS):
+    return jax.jit(
+        jax.shard_map(tx.update, mesh=mesh(), in_specs=(specs, P(), specs), out_specs=(specs, P()))
+    )
+
+
+@case
+def shard_map_with_sharded_and_replicated_gradients():
+    for text in WITHOUT_UNITS:
+        tx = clipcore_jax.transform(build(text), axis_name=("x", "y"))
+        state = check(text, tx, shard_mapped(tx))
+        clipcore.Clipper(build(text)).load_state_dict(clipcore_jax.state_dict(tx, state))
+
+
+@case
+def shard_map_collectives_do_not_grow():
+    tx = clipcore_jax.transform(clipcore.spike_guard(scope="tensor"), axis_name="x")
+
+    def count(tensors):
+        grads = [jnp.ones(4)] * tensors
+        return len(collectives(shard_mapped(tx, P("x")), grads, tx.init(grads), grads))
+
+    assert count(2) == count(20) == 2
+
+
+@case
+def units_of_shards_are_refused():
+    tx, grads = clipcore_jax.transform(clipcore.agc(), axis_name="x"), {"w": jnp.ones((2, 8))}
+    with pytest.raises(ValueError, match=r"units of tensor 'w'.*under jit"):
+        shard_mapped(tx, P("x"))(grads, tx.init(grads), grads)
+
+
+@case
+def pmap_over_shards():
+    def cut(tree):
+        return {name: a.reshape(2, len(a) // 2, *a.shape[1:]) for name, a in tree.items()}
+
+    for text in WITHOUT_UNITS:
+        tx = clipcore_jax.transform(build(text), axis_name="i")
+        check(
+            text,
+            tx,
+            jax.pmap(tx.update, "i"),
+            cut,
+            np.concatenate,
+            lambda state: jax.tree.map(lambda a: jnp.stack([a, a]), state),
+        )
+
+
+@case
+def summed_replicas_are_clipped_and_observed_once():
+    tx = clipcore_jax.wrap(optax.sgd(1), clipcore.autoclip(max_norm=1), axis_name="x")
+
+    def step(grad, state):
+        return tx.update(jax.lax.psum(grad, "x"), state)
+
+    step = jax.shard_map(step, mesh=mesh(), in_specs=(P("x"), P()), out_specs=P())
+    updates, state = jax.jit(step)(jnp.array([10.0, -9.0]), tx.init(jnp.zeros(1)))
+    assert updates.tolist() == [-1]
+    assert clipcore_jax.state_dict(tx, state)["history"]["norms"] == [[1]]
+
+
+if __name__ == "__main__":
+    run_cases(CASES)

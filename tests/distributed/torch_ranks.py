@@ -1,0 +1,349 @@
+"""Runs on four ranks. Each case compares one layout with NumPy on the whole model."""
+
+import datetime
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from numpy.testing import assert_allclose
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import ShardingStrategy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import clipcore
+import clipcore_torch
+from cases import CASES, RULES, build, case, folder, run_cases
+
+MESHES = {}
+
+
+def mesh(*shape):
+    if shape not in MESHES:
+        MESHES[shape] = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[: len(shape)])
+    return MESHES[shape]
+
+
+def network(blocks=1):
+    """Sizes of 5 and 2 over four ranks leave uneven and empty shards."""
+    torch.manual_seed(0)
+    sizes = [(3, 8), (8, 5), (5, 2)] + [(2, 2)] * (3 * blocks - 3)
+    return nn.Sequential(*(nn.Linear(*size) for size in sizes))
+
+
+def backward(model, step):
+    model.zero_grad()
+    rows = torch.randn(4, 3, generator=torch.Generator().manual_seed(step))
+    (model(rows).square().sum() * (50 if step == 3 else 1)).backward()
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().numpy().copy()
+
+
+def gathered(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "c10d" in function.namespace and "wait" not in str(function):
+            self.sizes.append(sum(t.numel() for t in torch.utils._pytree.tree_leaves(args[0])))
+        return function(*args, **(kwargs or {}))
+
+
+def grads_of(model):
+    return [whole(param.grad) for param in model.parameters()]
+
+
+def check(wrap, rules=RULES, read=grads_of, run=backward, nan_spreads=True):
+    model, plain = wrap(network()), network()
+    for text in rules:
+        clip, reference = clipcore_torch.Clipper(build(text)), clipcore.Clipper(build(text))
+        for step in range(4):
+            run(model, step)
+            backward(plain, step)
+            named = dict(plain.named_parameters())
+            expected = reference(
+                {name: whole(p.grad) for name, p in named.items()},
+                {name: whole(p) for name, p in named.items()},
+            )
+            clip(model)
+            for found, wanted in zip(read(model), expected.values(), strict=True):
+                assert_allclose(
+                    found, wanted, rtol=2e-4, atol=1e-5 * abs(wanted).max(), err_msg=text
+                )
+            assert clip.metrics() == pytest.approx(reference.metrics(), rel=1e-4), text
+        if nan_spreads:
+            run(model, 0)
+            if dist.get_rank() == 1:
+                grad = next(p.grad for p in model.parameters() if p.grad is not None)
+                (grad.to_local() if isinstance(grad, DTensor) else grad).view(-1)[0] = math.nan
+            assert not clip(model).isfinite(), text
+        states = gathered(clip.state_dict())
+        assert all(state == states[0] for state in states), text
+        assert tensors_in(states[0]) == tensors_in(reference.state_dict()), text
+
+
+def tensors_in(saved):
+    return dict(zip(saved["names"] or (), saved["shapes"] or (), strict=True))
+
+
+def collectives(model, text):
+    clip = clipcore_torch.Clipper(build(text))
+    backward(model, 0)
+    with Collectives() as seen:
+        clip(model)
+    return seen.sizes
+
+
+def check_cost(wrap):
+    small, large = wrap(network()), wrap(network(4))
+    for text in RULES:
+        sizes = collectives(large, text)
+        assert 0 < len(sizes) == len(collectives(small, text)), text
+        assert "agc" in text or max(sizes) <= len(list(large.parameters())), text
+
+
+@case
+def ddp():
+    check(nn.parallel.DistributedDataParallel, nan_spreads=False)
+    model = nn.parallel.DistributedDataParallel(network())
+    assert [collectives(model, text) for text in RULES] == [[]] * len(RULES)
+
+
+@case
+def ddp_clips_the_sum_of_replicas():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    model(torch.tensor([[10.0, -9.0, 0.0, 0.0][dist.get_rank()] * 4])).backward()
+    clip = clipcore_torch.autoclip(max_norm=1)
+    assert (clip(model), model.module.weight.grad) == (1, 1)
+    assert clip.state_dict()["history"]["seen"] == [1]
+
+
+def fsdp2_on(*shape):
+    return lambda model: fully_shard(model, mesh=mesh(*shape))
+
+
+@case
+def fsdp2():
+    check(fsdp2_on(4))
+    check_cost(fsdp2_on(4))
+    assert len(collectives(fsdp2_on(4)(network()), "spike_guard()")) == 1
+
+
+@case
+def hsdp():
+    check(fsdp2_on(2, 2))
+    check_cost(fsdp2_on(2, 2))
+
+
+def tensor_parallel(model, on):
+    return parallelize_module(model, on, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+
+
+@case
+def tensor_parallelism_beside_plain_tensors():
+    check(lambda model: tensor_parallel(model, mesh(4)))
+    check_cost(lambda model: tensor_parallel(model, mesh(4)))
+
+
+@case
+def fsdp2_with_tensor_parallelism_on_mixed_meshes():
+    def wrap(model):
+        return fully_shard(tensor_parallel(model, mesh(2, 2)["tp"]), mesh=mesh(2, 2)["dp"])
+
+    check(wrap)
+    check_cost(wrap)
+
+
+def placed(values, placements, grad=None):
+    param = nn.Parameter(distribute_tensor(torch.zeros(len(values)), mesh(4), placements))
+    param.grad = (
+        distribute_tensor(torch.tensor(values), mesh(4), placements) if grad is None else grad
+    )
+    return param
+
+
+@case
+def known_answers():
+    assert clipcore_torch.clip_grad_norm_([placed([3.0, 4.0], [Shard(0)])], 1) == 5
+    assert clipcore_torch.clip_grad_norm_([placed([3.0], [Replicate()])], 1) == 3
+    huge = placed([1e20] * 100, [Shard(0)])
+    assert_allclose(clipcore_torch.clip_grad_norm_([huge], 1), 1e21, rtol=1e-6)
+    clipcore_torch.clip_grad_value_([huge], 0.05)
+    assert_allclose(whole(huge.grad), 0.05, rtol=1e-6)
+
+
+@case
+def partial_gradients_share_a_collective():
+    def run(count):
+        local = torch.tensor([[10.0, -9.0, 1.0, 0.0][dist.get_rank()]])
+        grads = [DTensor.from_local(local.clone(), mesh(4), [Partial()]) for _ in range(count)]
+        params = [placed([0.0], [Replicate()], grad) for grad in grads]
+        with Collectives() as seen:
+            norm = clipcore_torch.clip_norm(1, scope="tensor")(params)
+        assert (norm, whole(params[0].grad)) == (2 * count**0.5, 1)
+        return len(seen.sizes)
+
+    assert run(1) == run(9)
+
+
+@case
+def gradients_missing_on_some_ranks():
+    for rule in (clipcore.autoclip(scope="tensor", max_norm=1), clipcore.agc(1, eps=1)):
+        cut, copied = placed([3.0, 0.0, 0.0, 0.0], [Shard(0)]), placed([4.0], [Replicate()])
+        own = [cut.grad.to_local(), copied.grad.to_local()]
+        if dist.get_rank() > 0:
+            cut.grad = copied.grad = None
+        clip = clipcore_torch.Clipper(rule)
+        assert clip([cut, copied]) == 5
+        assert dist.get_rank() > 0 or own == [1, 1]
+        assert gathered(clip.state_dict()) == [clip.state_dict()] * 4
+
+
+def stage_of(model):
+    """Three stages hold a layer each, and the fourth nothing."""
+    return [(n, p) for n, p in model.named_parameters() if n.startswith(str(dist.get_rank()))]
+
+
+@case
+def pipeline_stages():
+    for text in RULES:
+        model, rule = network(), build(text)
+        clip, reference = clipcore_torch.Clipper(rule, dist.group.WORLD), clipcore.Clipper(rule)
+        for step in range(5):
+            backward(model, step)
+            if step == 4:
+                model[1].bias.grad[0] = math.nan
+            named = dict(model.named_parameters())
+            expected = reference(
+                {name: whole(p.grad) for name, p in named.items()},
+                {name: whole(p) for name, p in named.items()},
+            )
+            clip(stage_of(model))
+            for name, param in stage_of(model):
+                assert_allclose(param.grad, expected[name], rtol=1e-4, atol=1e-6, err_msg=text)
+            wanted = reference.metrics()
+            if step == 4:
+                wanted = {key: value for key, value in wanted.items() if "norm" not in key}
+            assert {key: clip.metrics()[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
+
+
+@case
+def pipeline_stages_of_sharded_tensors():
+    stages, shards = mesh(2, 2)["dp"], mesh(2, 2)["tp"]
+    param = nn.Parameter(distribute_tensor(torch.zeros(2), shards, [Shard(0)]))
+    values = torch.tensor([[1.0, 2.0], [2.0, 4.0]][stages.get_local_rank()])
+    param.grad = distribute_tensor(values, shards, [Shard(0)])
+    assert clipcore_torch.Clipper(clipcore.no_op(), stages.get_group())(param) == 5
+    with pytest.raises(ValueError, match="counted twice"):
+        clipcore_torch.Clipper(clipcore.no_op(), dist.group.WORLD)(param)
+
+
+@case
+def a_mistake_on_one_stage_raises_on_all():
+    model = network()
+    backward(model, 0)
+    for rule, cause in [
+        (clipcore.agc(unit_axis={"1.weight": 5}), "distinct axes"),
+        (clipcore.no_op(exclude="absent"), "matches no tensor"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            clipcore_torch.Clipper(rule, dist.group.WORLD)(stage_of(model))
+
+
+def fsdp1_with(strategy, original, **options):
+    def wrap(model):
+        options.update(sharding_strategy=strategy, use_orig_params=original, device_id=CPU)
+        model[1] = FSDP(model[1], **options)
+        return FSDP(model, **options)
+
+    return wrap
+
+
+CPU = torch.device("cpu")
+
+
+def read_fsdp1(model):
+    """The whole gradients, gathered by putting them in the weights' place for a moment."""
+    params = list(model.parameters())
+    kept = [param.detach().clone() for param in params]
+    with torch.no_grad():
+        for param in params:
+            param.copy_(torch.zeros_like(param) if param.grad is None else param.grad)
+        state = model.state_dict()
+        grads = [whole(state[name]) for name in network().state_dict()]
+        for param, old in zip(model.parameters(), kept, strict=True):
+            param.copy_(old)
+    return grads
+
+
+FLAT_RULES = [text for text in RULES if not text.startswith("agc")]
+
+
+@case
+def fsdp1():
+    for original in (True, False):
+        wrap = fsdp1_with(ShardingStrategy.FULL_SHARD, original)
+        check(wrap, FLAT_RULES, read_fsdp1)
+    check_model = wrap(network())
+    backward(check_model, 0)
+    with pytest.raises(ValueError, match="FSDP2"):
+        clipcore_torch.agc()(check_model)
+    with pytest.raises(ValueError, match="pass the module itself"):
+        clipcore_torch.no_op()(check_model.parameters())
+
+
+@case
+def fsdp1_unsharded_and_hybrid():
+    check(fsdp1_with(ShardingStrategy.NO_SHARD, False), RULES[:1] + RULES[6:7], read_fsdp1)
+    check(fsdp1_with(ShardingStrategy.NO_SHARD, True), RULES[3:4], read_fsdp1)
+    hybrid = fsdp1_with(ShardingStrategy.HYBRID_SHARD, True, device_mesh=mesh(2, 2))
+    check(hybrid, RULES[:4], read_fsdp1)
+
+
+@case
+def every_rank_skips_the_step_that_one_finds_bad():
+    for wrap in (fsdp2_on(4), fsdp1_with(ShardingStrategy.FULL_SHARD, True)):
+        model = wrap(network())
+        optimizer, clip = (
+            torch.optim.AdamW(model.parameters()),
+            clipcore_torch.zclip(scope="tensor"),
+        )
+        clip.attach(optimizer, model)
+        backward(model, 0)
+        if dist.get_rank() == 0:
+            grad = next(model.parameters()).grad
+            (grad.to_local() if isinstance(grad, DTensor) else grad).fill_(math.inf)
+        optimizer.step()
+        assert (clip.metrics()["skipped_steps"], len(optimizer.state)) == (1, 0)
+
+
+@case
+def a_distributed_checkpoint():
+    model, clip = fsdp2_on(4)(network()), clipcore_torch.autoclip(scope="tensor")
+    for step in range(3):
+        backward(model, step)
+        clip(model)
+    dcp.save({"clip": clip}, checkpoint_id=folder() / "checkpoint")
+    resumed = clipcore_torch.autoclip(scope="tensor")
+    dcp.load({"clip": resumed}, checkpoint_id=folder() / "checkpoint")
+    assert resumed.state_dict() == clip.state_dict()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    run_cases(CASES)
+    dist.destroy_process_group()

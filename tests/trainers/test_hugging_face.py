@@ -1,0 +1,102 @@
+import json
+
+import accelerate
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+import clipcore
+import clipcore_torch
+from clipcore_torch.transformers import ClipCallback
+from torch_training import RULE, adamw, batches, by_hand, loss_of, make_model
+from trainer_runs import hugging_face_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
+
+
+def trained(*arguments, resume=None, **options):
+    trainer = hugging_face_trainer(*arguments, **options)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def test_it_equals_a_hand_written_loop_and_survives_a_nan(tmp_path):
+    data, clipper = batches(nan_at=[5]), clipcore_torch.Clipper(RULE)
+    trainer = trained(tmp_path, data, [ClipCallback(clipper)], report_to=["tensorboard"])
+    weights, norms = by_hand(data)
+    assert_close(list(trainer.model.parameters()), weights)
+    assert_close(clipper.state_dict()["history"]["norms"], [norms], rtol=1e-4, atol=0)
+    assert trainer.state.log_history[-2]["clip/skipped_steps"] == 1
+    events = EventAccumulator(str(next(tmp_path.rglob("events.*")))).Reload()
+    assert [event.value for event in events.Scalars("train/clip/steps")] == list(range(1, 13))
+
+
+def test_no_op_equals_no_callback_and_clipping_does_not(tmp_path):
+    plain, measured, clipped = (
+        trained(tmp_path, batches(), callbacks).model.net[0].weight
+        for callbacks in ([], [ClipCallback(clipcore.no_op())], [ClipCallback(RULE)])
+    )
+    assert torch.equal(plain, measured)
+    assert not torch.allclose(plain, clipped, atol=1e-3)
+
+
+@pytest.mark.parametrize("restore", [False, True])
+def test_two_callbacks_resume_from_the_trainers_checkpoint(tmp_path, restore):
+    def callbacks():
+        per_tensor = clipcore.spike_guard(scope="tensor", exclude="net.2")
+        return [ClipCallback(per_tensor), ClipCallback(RULE)]
+
+    straight, resumed, half = callbacks(), callbacks(), tmp_path / "a/checkpoint-6"
+    expected = trained(tmp_path / "a", batches(), straight)
+    saved = json.loads((half / "trainer_state.json").read_text())["stateful_callbacks"]
+    assert saved["clipcore/clip"]["metrics"]["steps"] == 6
+    assert saved["clipcore/clip_2"]["criterion"] == "Percentile"
+    flag = {"restore_callback_states_from_checkpoint": restore}
+    trainer = trained(tmp_path / "b", batches(), resumed, resume=str(half), **flag)
+    assert_close(trainer.model.state_dict(), expected.model.state_dict(), rtol=0, atol=0)
+    assert [c.state_dict() for c in resumed] == [c.state_dict() for c in straight]
+
+
+def test_it_can_join_a_run_that_began_without_it(tmp_path):
+    trained(tmp_path, batches(), [])
+    callback = ClipCallback(clipcore.skip_spikes(warmup_steps=2))
+    trained(tmp_path, batches(), [callback], resume=str(tmp_path / "checkpoint-6"))
+    assert callback.metrics()["steps"] == 6
+
+
+def test_the_trainers_own_clipping_warns(tmp_path):
+    with pytest.warns(UserWarning, match="max_grad_norm=1.0"):
+        trained(tmp_path, batches(1), [ClipCallback(RULE)], max_grad_norm=1.0)
+
+
+def test_deepspeed_is_refused(tmp_path):
+    trainer = hugging_face_trainer(tmp_path, batches(1), [])
+    trainer.args.deepspeed = "config.json"  # Its constructor would need the deepspeed package.
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        ClipCallback(RULE).on_init_end(trainer.args, trainer.state, trainer.control)
+
+
+def test_a_plain_accelerate_loop(tmp_path):
+    def run(data, resume=False):
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, clip = make_model(), clipcore_torch.Clipper(RULE)
+        model, optimizer = accelerator.prepare(model, adamw(model))
+        clip.attach(optimizer, model)
+        accelerator.register_for_checkpointing(clip)
+        if resume:
+            accelerator.load_state(tmp_path)
+        for batch in data.reshape(-1, 2, 5):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+        accelerator.save_state(tmp_path)
+        return model, clip
+
+    accelerate.state.GradientState._reset_state()  # A global that earlier Trainers leave behind.
+    data = batches(nan_at=[8])
+    run(data[:6])
+    model, clip = run(data[6:], resume=True)
+    assert_close(list(model.parameters()), by_hand(data)[0])
+    assert clip.metrics()["steps"] == 12

@@ -1,0 +1,80 @@
+import csv
+import pickle
+
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from torch.testing import assert_close
+
+import clipcore
+import clipcore_torch
+from clipcore_torch.lightning import ClipCallback
+from torch_training import RULE, adamw, batches, by_hand
+from trainer_runs import lightning_run
+
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
+
+
+def fused(model):
+    return torch.optim.AdamW(model.parameters(), 0.05, fused=True)
+
+
+@pytest.mark.parametrize(("build", "scaled"), [(adamw, False), (adamw, True), (fused, True)])
+def test_it_equals_a_hand_written_loop_and_survives_a_nan(tmp_path, build, scaled):
+    data, clipper = batches(nan_at=[5]), clipcore_torch.Clipper(RULE)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    plugins = [MixedPrecision("16-mixed", "cpu", scaler)] if scaled else []
+    model, _ = lightning_run(tmp_path, data, [ClipCallback(clipper)], build, plugins=plugins)
+    weights, norms = by_hand(data, build)
+    assert_close(list(model.parameters()), weights)
+    assert not torch.allclose(weights[0], by_hand(data, build, clip=False)[0][0], atol=1e-3)
+    assert_close(clipper.state_dict()["history"]["norms"], [norms], rtol=1e-4, atol=0)
+    assert scaler.get_scale() == (512 if scaled else 1024)
+    with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
+        logged = [float(row["clip/norm"]) for row in csv.DictReader(file)]
+    assert_close(logged[:5] + logged[6:], norms, rtol=1e-4, atol=0)
+
+
+def test_no_op_equals_no_callback(tmp_path):
+    plain, _ = lightning_run(tmp_path / "a", batches(), [])
+    measured, _ = lightning_run(tmp_path / "b", batches(), [ClipCallback(clipcore.no_op())])
+    assert_close(measured.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_two_callbacks_resume_from_the_trainers_checkpoint(tmp_path):
+    def callbacks():
+        per_tensor = clipcore.spike_guard(scope="tensor", exclude="net.2")
+        return [ClipCallback(per_tensor), pickle.loads(pickle.dumps(ClipCallback(RULE)))]
+
+    data, straight, resumed = batches(), callbacks(), callbacks()
+    expected, trainer = lightning_run(tmp_path / "a", data, straight)
+    assert {"clip/norm", "clip_2/limit"} <= set(trainer.logged_metrics)
+    lightning_run(tmp_path / "b", data[:6], callbacks())[1].save_checkpoint(tmp_path / "half")
+    model, _ = lightning_run(tmp_path / "c", data[6:], resumed, resume=tmp_path / "half")
+    assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert [c.state_dict() for c in resumed] == [c.state_dict() for c in straight]
+
+
+def test_the_key_of_saved_checkpoints_stays():
+    assert ClipCallback(RULE).state_key == "clipcore('Percentile', 'global', 2.0)"
+
+
+def test_skip_spikes(tmp_path):
+    callback, data = ClipCallback(clipcore.skip_spikes(warmup_steps=3)), batches(4)
+    model, _ = lightning_run(tmp_path, data, [callback])
+    assert_close(list(model.parameters()), by_hand(data[:3], clip=False)[0])
+    assert callback.metrics()["skipped_steps"] == 1
+
+
+def test_the_trainers_own_clipping_warns(tmp_path):
+    with pytest.warns(UserWarning, match="gradient_clip_val=0.5"):
+        lightning_run(tmp_path, batches(1), [ClipCallback(RULE)], gradient_clip_val=0.5)
+
+
+def test_deepspeed_is_refused(tmp_path):
+    _, trainer = lightning_run(tmp_path, batches(1), [])
+    # Its constructor needs the deepspeed package, which the refusal does not.
+    trainer._accelerator_connector.strategy = DeepSpeedStrategy.__new__(DeepSpeedStrategy)
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        ClipCallback(RULE).setup(trainer, None, "fit")

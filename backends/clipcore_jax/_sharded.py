@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from clipcore._backend import Units
 from clipcore._sharded import ShardedBackend, Sharding, Split
-from clipcore_jax._backend import JaxBackend
+from clipcore._xla import XlaBackend
 
 
 def varying_axes(array: Any) -> frozenset[Hashable]:
@@ -32,7 +32,7 @@ def sharding_of(grads: Sequence[Any], axes: Sequence[Hashable]) -> Sharding:
 
 class NamedAxesBackend(ShardedBackend):
     def __init__(self, dtype: Any, sharding: Sharding) -> None:
-        super().__init__(JaxBackend(dtype), sharding, squares_fit=False)
+        super().__init__(XlaBackend(jax, dtype), sharding, squares_fit=False)
 
     def flags(self, mask: tuple[bool, ...]) -> jax.Array:
         return jnp.array(mask)

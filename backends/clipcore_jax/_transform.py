@@ -15,7 +15,7 @@ from clipcore._sharded import refuse_unknown_units
 from clipcore._stateful import checked_rule
 from clipcore._step import Outcome, clip_step, resolve_policy
 from clipcore._types import Policy
-from clipcore_jax._backend import JaxBackend
+from clipcore._xla import XlaBackend
 from clipcore_jax._sharded import NamedAxesBackend, sharding_of
 from clipcore_jax._state import ClipcoreState, initial, packed, unpacked
 from clipcore_jax._trees import as_gradient, is_none, layout_of
@@ -78,7 +78,7 @@ class Clipping:
 
     def _prepare(self, dtype: Any, grads: list[Any], layout: Layout | None) -> tuple[Backend, Plan]:
         if self.axis_name is None:
-            return JaxBackend(dtype), Plan() if layout is None else self.rule._plan(layout)
+            return XlaBackend(jax, dtype), Plan() if layout is None else self.rule._plan(layout)
         is_several = isinstance(self.axis_name, (tuple, list))
         sharding = sharding_of(grads, self.axis_name if is_several else [self.axis_name])  # type: ignore[arg-type]
         plan = Plan()

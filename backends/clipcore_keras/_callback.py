@@ -12,7 +12,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
     """Adds the metrics to each epoch's logs, as `clip/norm` and so on.
 
     List it before the callbacks that write the logs. Clippers after the first have the prefixes
-    `clip_1/`, `clip_2/` and so on.
+    `clip_2/`, `clip_3/` and so on.
 
     Args:
         per_batch: Add them to each batch's logs too, for which the host waits for every step.
@@ -41,7 +41,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         for i, clipper in enumerate(self._clippers()):
             before, self._last[i] = self._last[i], clipper.metrics()
             if logs is not None:
-                prefix = f"clip_{i}" if i else "clip"
+                prefix = f"clip_{i + 1}" if i else "clip"
                 logs.update({f"{prefix}/{key}": value for key, value in self._last[i].items()})
             clipper._catch_up(before, self._last[i])
 

@@ -9,6 +9,7 @@ import keras
 
 from clipcore._backend import Backend
 from clipcore._types import Array, Policy, Tensor
+from clipcore._xla import XlaBackend, cond
 from clipcore_keras._engine import Action, Engine, Variables
 from clipcore_keras._transformer import GradientTransformer
 
@@ -17,13 +18,6 @@ T = TypeVar("T")
 
 def _is_traced(flag: Any) -> bool:
     return isinstance(flag, jax.core.Tracer)
-
-
-def _cond(flag: Any, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
-    if not _is_traced(flag):
-        return (if_set if flag else if_clear)()
-    chosen: T = jax.lax.cond(flag, if_set, if_clear)
-    return chosen
 
 
 class _Scaled(NamedTuple):
@@ -39,9 +33,7 @@ def _array(grad: Tensor) -> Array:
     return None if grad is None else jnp.asarray(grad)
 
 
-class _JaxBackend(Backend):
-    """`clipcore_jax` has the like, but needs optax."""
-
+class _JaxBackend(XlaBackend):
     _doubt: Any = None
 
     def stored(self, tensor: Tensor) -> Array:
@@ -50,15 +42,12 @@ class _JaxBackend(Backend):
     def dense(self, tensor: Tensor) -> Array:
         return _array(tensor)
 
-    def some_element(self, values: Array) -> Array:
-        return jnp.max(values)  # Indexing could gather a sharded array.
-
     def _multiplied(self, grad: Tensor, factors: Array) -> Tensor:
         return _Scaled(grad.shape, lambda: Backend._multiplied(self, grad, factors))
 
     def branch(self, flag: Any, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
         self._doubt = flag
-        chosen = _cond(flag, if_set, if_clear)
+        chosen = cond(jax, flag, if_set, if_clear)
         self._doubt = None
         return chosen
 
@@ -70,7 +59,7 @@ class _JaxBackend(Backend):
             return norm()
         # XLA allocates a branch's scratch memory at every step, taken or not. With a branch for
         # each tensor that is the size of the largest gradient, not of them all.
-        return _cond(self._doubt, norm, lambda: jnp.zeros((), self.dtype))
+        return cond(jax, self._doubt, norm, lambda: jnp.zeros((), self.dtype))
 
 
 class JaxEngine(Engine):
@@ -98,7 +87,7 @@ class JaxEngine(Engine):
     ) -> tuple[list[Tensor], Any]:
         state = clipper._native_state().map(lambda variable: variable.value)
         arrays = [*map(_array, grads)]
-        ops = _JaxBackend(jnp, state.readings.dtype)
+        ops = _JaxBackend(jax, state.readings.dtype)
         outcome = clipper._step(ops, state, arrays, [variable.value for variable in variables])
         if not _is_traced(outcome.skip):
             clipper._witness(
@@ -111,7 +100,7 @@ class JaxEngine(Engine):
 
     def when(self, flag: Any, action: Action, touched: Variables) -> None:
         if not _is_traced(flag):
-            return _cond(flag, action, lambda: None)
+            return cond(jax, flag, action, lambda: None)
         old = [variable.value for variable in touched]
 
         def changed() -> list[Array]:
@@ -120,6 +109,6 @@ class JaxEngine(Engine):
             return [scope.get_current_value(variable) for variable in touched]
 
         # Selecting old or new values instead makes XLA copy the optimizer's slots at every step.
-        new = _cond(flag, changed, lambda: old)
+        new = cond(jax, flag, changed, lambda: old)
         for variable, value in zip(touched, new, strict=True):
             variable.assign(value)

@@ -324,7 +324,7 @@ def test_metrics_reach_the_loggers(tmp_path):
     norms = by_hand.train(by_hand.median_clip())[1]
     assert_allclose([logs["clip/norm"] for logs in batches[:STEPS]], norms, rtol=1e-4)
     assert_allclose(history["clip/limit"][0], np.median(norms), rtol=1e-4)
-    assert history["clip/steps"] == history["clip_1/steps"] == [STEPS, 2 * STEPS]
+    assert history["clip/steps"] == history["clip_2/steps"] == [STEPS, 2 * STEPS]
     rows = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
     assert [float(row["clip/norm"]) for row in rows] == history["clip/norm"]
     if BACKEND == "tensorflow":

@@ -52,7 +52,8 @@ def oldest(session):
         *(requirement for extra in extras for requirement in extra),
     }
     pins = sorted(requirement.replace(">=", "==") for requirement in bounded)
-    session.install("--editable", ".", *pins, *group("testing"))
+    session.install("uv")  # pip takes very long to find old releases that fit together.
+    session.run_install("uv", "pip", "install", "--editable", ".", *pins, *group("testing"))
     session.run("pytest", *PARALLEL, *session.posargs)
 
 

@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from clipcore._criterion import Criterion, guarded_step
 from clipcore._numerics import filled_like, narrowed, root, shrink_factors, vector_norm
-from clipcore._types import Array, Axes, Namespace, Tensor
+from clipcore._types import Array, Axes, History, Namespace, Tensor
 
 T = TypeVar("T")
 
@@ -57,6 +58,11 @@ class Backend:
         """`if_set()` must give the right result either way; `if_clear()` is a shortcut."""
         return if_set() if self.may_be_any(flag) else if_clear()
 
+    def step(
+        self, criterion: Criterion, history: History, x: Array
+    ) -> tuple[Array, Array, History]:
+        return guarded_step(criterion, self.xp, history, x)
+
     def is_sparse(self, tensor: Tensor) -> bool:
         return False
 
@@ -95,17 +101,28 @@ class Backend:
         xp = self.xp
         arrays = [None if grad is None else self.stored(grad) for grad in grads]
 
-        def each(norm: Callable[[Array], Array]) -> Array:
-            zero = xp.zeros((), dtype=self.dtype)
-            return xp.stack([zero if is_void(a) else self._scalar(norm(a)) for a in arrays])
-
-        def careful() -> Array:
-            return each(lambda a: self.careful_norm(self.pieces(a), p))
+        def each(norm: Callable[[int, Array], Array]) -> Array:
+            zero, pairs = xp.zeros((), dtype=self.dtype), enumerate(arrays)
+            return xp.stack([zero if is_void(a) else self._scalar(norm(i, a)) for i, a in pairs])
 
         if not (isinstance(p, float) and p == 2):
-            return careful()
-        quick = root(xp, each(self._sum_of_squares), p)
-        return self.branch(xp.any(doubtful(xp, quick)), careful, lambda: quick)
+            return each(lambda _, a: self.careful_norm(self.pieces(a), p))
+        quick = root(xp, each(lambda _, a: self._sum_of_squares(a)), p)
+
+        def rescaled() -> Array:
+            # Powers of two that bring the squares back into the range of their dtype.
+            is_double = xp.finfo(self.dtype).bits > 32
+            steps = [2.0**600 if is_double and self._is_double(a) else 2.0**90 for a in arrays]
+            step = xp.asarray(steps, dtype=self.dtype)
+            faint, huge = quick < step**-0.55, ~(quick < step**0.7)
+            factors = xp.where(faint, step, xp.where(huge, 1 / step, 1.0))
+            sums = each(
+                lambda i, a: self._sum_of_squares(self._product(self.widened(a), factors[i]))
+            )
+            norms = xp.minimum(root(xp, sums, p) / factors, float(xp.finfo(self.dtype).max))
+            return xp.where(xp.isfinite(sums), norms, sums)
+
+        return self.branch(xp.any(doubtful(xp, quick)), rescaled, lambda: quick)
 
     def careful_norm(self, pieces: Iterable[Array], p: Any) -> Array:
         """The p-norm of all the pieces together, at any magnitude."""
@@ -216,6 +233,9 @@ class Backend:
                 own = self.at_stored(grad, self.xp.reshape(factors[start:stop], shape))
                 scaled[i], start = self._multiplied(grad, own), stop
         return scaled
+
+    def _is_double(self, values: Array | None) -> bool:
+        return values is not None and bool(self.xp.finfo(self.widened(values).dtype).bits > 32)
 
     def _sum_of_squares(self, values: Array) -> Array:
         sizes = self.xp.abs(self.widened(values))

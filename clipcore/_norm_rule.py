@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from clipcore._backend import Backend
-from clipcore._criterion import Criterion, guarded_step
+from clipcore._criterion import Criterion
 from clipcore._layout import Layout
 from clipcore._numerics import filled_like, shrink_factors
 from clipcore._rule import Applied, Measured, Plan, Rule, restored, without
@@ -18,8 +18,8 @@ def observe(
     """Run the criterion on the groups that have a norm. The others keep their state."""
     xp, idle = ops.xp, x == 0
     if not ops.may_be_any(idle):
-        return guarded_step(criterion, xp, history, x)
-    boundary, target, learned = guarded_step(criterion, xp, history, xp.where(idle, 1.0, x))
+        return ops.step(criterion, history, x)
+    boundary, target, learned = ops.step(criterion, history, xp.where(idle, 1.0, x))
     masked = {
         key: xp.where(xp.reshape(idle, (-1,) + (1,) * (len(old.shape) - 1)), old, learned[key])
         for key, old in history.items()

@@ -7,13 +7,15 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from clipcore._backend import Backend
+from clipcore._criterion import Criterion, guarded_step
 from clipcore._errors import warn
 from clipcore._layout import Layout, first_listings
 from clipcore._rule import Rule
+from clipcore._scalars import SCALAR_XP, runs_on_scalars
 from clipcore._state import State
 from clipcore._stateful import StatefulClipper
 from clipcore._step import clip_step, resolve_policy
-from clipcore._types import Array, Tensor
+from clipcore._types import Array, History, Tensor
 
 K = TypeVar("K")
 
@@ -23,7 +25,16 @@ class NumPyBackend(Backend):
         super().__init__(np, np.float64)
 
     def may_be_any(self, flags: Array) -> bool:
-        return bool(np.count_nonzero(flags))
+        return bool(flags if flags.size == 1 else np.count_nonzero(flags))
+
+    def step(
+        self, criterion: Criterion, history: History, x: Array
+    ) -> tuple[Array, Array, History]:
+        if x.shape != (1,) or not runs_on_scalars(criterion):
+            return super().step(criterion, history, x)
+        scalars = {key: array[0] for key, array in history.items()}
+        boundary, target, scalars = guarded_step(criterion, SCALAR_XP, scalars, x[0])
+        return boundary[None], target[None], {key: value[None] for key, value in scalars.items()}
 
     def any(self, flags: Array) -> Array:
         return flags if len(flags) == 1 else np.array([self.may_be_any(flags)])

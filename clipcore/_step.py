@@ -64,11 +64,14 @@ def clip_step(
     xp = ops.xp
     step, norm = measure(ops, rule, plan, grads, params)
     bad = ~step.active
-    last_limit = decoded(xp, state.readings[2:]) if rule._has_limit else math.inf
+    last_limit = math.inf
+    if rule._has_limit and ops.may_be_any(step.total == 0):  # Only an idle step repeats it.
+        last_limit = decoded(xp, state.readings[2:])
     applied = rule._apply(ops, plan, step, state.history, last_limit)
     clipped = restored(applied.grads, grads, plan.excluded)
 
-    skip = bad if policy == "skip" else xp.zeros_like(bad)
+    never = bad & step.active
+    skip = bad if policy == "skip" else never
     if applied.spike is not None:
         skip = skip | applied.spike
     after = applied.total
@@ -77,7 +80,7 @@ def clip_step(
         if policy == "zero":
             clipped = ops.zero(clipped, bad)
 
-    events = xp.concat([xp.ones_like(bad), ops.any(applied.changed), bad, skip])
+    events = xp.concat([~never, ops.any(applied.changed), bad, skip])
     counts = state.counts + xp.astype(events & (state.counts < MAX_COUNT), state.counts.dtype)
     readings = xp.concat([norm, after, applied.limit] if rule._has_limit else [norm, after])
     history = state.history if applied.history is None else applied.history

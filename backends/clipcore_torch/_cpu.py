@@ -31,12 +31,13 @@ class CpuBackend(EagerBackend):
         return _pieces(values, range(values.ndim))
 
     def norms(self, grads: Grads, p: Any) -> Any:
-        with np.errstate(all="ignore"):
-            if p == 2:
-                norms = np.sqrt([self._squares(grad) for grad in grads])
-                redo = [] if norms.min() > 1e-15 and norms.max() < 1e19 else _doubted(norms)
-            else:
-                norms, redo = np.zeros(len(grads)), list(range(len(grads)))
+        if p == 2:
+            with np.errstate(all="ignore"):
+                squares = self._sums_of_squares(grads)
+            norms = np.sqrt(squares)
+            redo = [] if min(squares) > 1e-30 and sum(squares) < 1e38 else _doubted(norms)
+        else:
+            norms, redo = np.zeros(len(grads)), list(range(len(grads)))
         for position in redo:
             grad = grads[position]
             if grad is not None and (values := self.stored(grad)).numel():
@@ -46,13 +47,20 @@ class CpuBackend(EagerBackend):
                     norms[position] = self.careful_norm(self.pieces(values), p).item()
         return torch.from_numpy(norms)
 
-    def _squares(self, grad: Tensor | None) -> float:
-        if grad is None:
-            return 0.0
-        is_plain = type(grad) is Tensor and grad.layout is torch.strided
-        if is_plain and grad.dtype is torch.float32 and (size := grad.numel()) < _PIECE:
-            array = grad.numpy().ravel("K")
-            return float(array.dot(array)) if size <= _BLAS_ROW else _blas_squares(array)
+    def _sums_of_squares(self, grads: Grads) -> list[float]:
+        sums, float32, strided = [], torch.float32, torch.strided
+        for grad in grads:  # With many small tensors this loop is most of the step.
+            is_plain = type(grad) is Tensor and grad.dtype is float32 and grad.layout is strided
+            if grad is None:
+                sums.append(0.0)
+            elif not is_plain or (size := grad.numel()) >= _PIECE:
+                sums.append(self._threaded_squares(grad))
+            else:
+                flat = grad.numpy().ravel("K")
+                sums.append(float(flat.dot(flat)) if size <= _BLAS_ROW else _blas_squares(flat))
+        return sums
+
+    def _threaded_squares(self, grad: Tensor) -> float:
         values = self.stored(grad)
         flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
         if flat.is_contiguous() and flat.element_size() >= 4:
@@ -133,10 +141,12 @@ def _pieces(values: Tensor, axes: Sequence[int], like: Tensor | None = None) -> 
 
 
 def _blas_squares(flat: Array) -> float:
-    whole = len(flat) - len(flat) % _BLAS_ROW
-    rows, rest = flat[:whole].reshape(-1, _BLAS_ROW), flat[whole:]
-    total: float = sum(np.vecdot(rows, rows).tolist())
-    return total + float(rest.dot(rest)) if len(rest) else total
+    total, whole = 0.0, len(flat) - len(flat) % _BLAS_ROW
+    if whole < len(flat):
+        flat, rest = flat[:whole], flat[whole:]
+        total = float(rest.dot(rest))
+    rows = flat.reshape(-1, _BLAS_ROW)
+    return float(sum(np.vecdot(rows, rows).tolist(), total))
 
 
 def _torch_squares(flat: Tensor) -> float:

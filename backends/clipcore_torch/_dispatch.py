@@ -41,6 +41,8 @@ def returned_norm(ops: Backend, norm: Any, weights: Sequence[Tensor]) -> Tensor:
     dtypes = {weight.dtype for weight in weights}
     is_double = torch.float64 in dtypes or torch.complex128 in dtypes
     if isinstance(ops, HostBackend):
-        return torch.from_numpy(narrowed(np, norm, np.float64 if is_double else np.float32))[0]
+        dtype = np.float64 if is_double else np.float32
+        fitting = norm.astype(dtype) if norm[0] < 1e38 else narrowed(np, norm, dtype)
+        return torch.from_numpy(fitting.reshape(()))
     found: Tensor = narrowed(ops.xp, norm, ops.dtype if is_double else torch.float32)
     return found[0]

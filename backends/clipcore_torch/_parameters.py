@@ -21,7 +21,9 @@ class Listed(NamedTuple):
     modules: list[nn.Module]
 
     def layout(self) -> Layout:
-        shapes = tuple([tuple([int(n) for n in param.shape]) for param in self.params])
+        shapes = tuple([tuple(param.shape) for param in self.params])
+        if torch.compiler.is_compiling():  # Sizes may be symbolic there.
+            shapes = tuple([tuple([int(n) for n in shape]) for shape in shapes])
         names = None if self.names is None else tuple(self.names)
         return Layout(shapes, names, tuple(self.aliases), outputs_first=True)
 

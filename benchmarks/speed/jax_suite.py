@@ -47,6 +47,7 @@ if wanted(title := "JAX, Adam step on 22M parameters, clipping"):
         ),
         "bare Adam": Step(adam, grads),
         "clip_by_global_norm": Step(optax.chain(optax.clip_by_global_norm(1), adam), grads),
+        "apply_if_finite": Step(optax.apply_if_finite(adam, 100), grads),
     }
     compare(title, steps, 41, memory=lambda name: steps[name].temporary_share())
 

@@ -5,16 +5,14 @@ It calls the rule as `clip_step` does, whose counting would cost more than the r
 
 import math
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from clipcore._moving import EMA, ZStat
 from clipcore._numpy import NumPyBackend
 from clipcore._rule import Measured, Plan, Rule
+from clipcore._scalars import SCALAR_XP, runs_on_scalars
 from clipcore._skip_spikes import SpikeWindow
-from clipcore._spike_guard import LogZStat
 from clipcore._state import initial_state
 from clipcore._types import Array, History, Tensor
 from clipcore._windowed import Percentile, Windowed
@@ -39,25 +37,10 @@ class _LoggedNorm(NumPyBackend):
         return [grads[0] * factors]
 
 
-def _where(flag: Array, if_set: Array, if_clear: Array) -> Array:
-    chosen = if_set if flag else if_clear
-    return np.float64(chosen) if type(chosen) is float else chosen
-
-
 class _OneNumber(_LoggedNorm):
-    """NumPy's scalars round as its arrays do, and their operators are ten times as fast."""
-
     def __init__(self) -> None:
         super().__init__()
-        quick = {
-            "where": _where,
-            "astype": lambda x, dtype: dtype.type(x),
-            "asarray": lambda x, dtype: dtype.type(x),
-            "full_like": lambda x, value: x.dtype.type(value),
-            "isfinite": math.isfinite,
-            "isnan": math.isnan,
-        }
-        self.xp = SimpleNamespace(**(vars(np) | quick))
+        self.xp = SCALAR_XP
 
     def may_be_any(self, flags: Array) -> bool:
         return bool(flags)
@@ -70,8 +53,7 @@ def observe(
     rows, history = _lanes(rule, norms)
     ops = _LoggedNorm()
     active: Array = np.ones(1, bool)
-    # These work element by element. A user's criterion, and a warm-up rule, may need the axis.
-    if type(rule._criterion) in (type(None), EMA, ZStat, LogZStat) and plan.warmup is None:
+    if (rule._criterion is None or runs_on_scalars(rule._criterion)) and plan.warmup is None:
         ops, rows, active = _OneNumber(), norms, np.True_
         history = {key: array[0] for key, array in history.items()}
 

@@ -11,12 +11,10 @@ from torch import Tensor
 from clipcore._backend import doubtful, entry
 from clipcore._types import Array, Axes
 from clipcore_torch._backend import EagerBackend, Grads, TorchBackend, factor_dtype
+from clipcore_torch._cpu_squares import sums_of_squares
 
-# A float32 sum of squares stays within 1e-6 only while it is short, so rows are summed on their
-# own and then combined in float64. BLAS keeps four times as many partial sums as PyTorch does.
-_BLAS_ROW, _TORCH_ROW = 2048, 512
 _PIECE = 2**18
-"""Elements in a temporary copy. From here on PyTorch's threads also repay its overhead."""
+"""Elements in a temporary copy."""
 _LONGEST_UNIT = 2**14
 
 
@@ -32,8 +30,7 @@ class CpuBackend(EagerBackend):
 
     def norms(self, grads: Grads, p: Any) -> Any:
         if p == 2:
-            with np.errstate(all="ignore"):
-                squares = self._sums_of_squares(grads)
+            squares = sums_of_squares(grads, self.stored)
             norms = np.sqrt(squares)
             redo = [] if min(squares) > 1e-30 and sum(squares) < 1e38 else _doubted(norms)
         else:
@@ -46,26 +43,6 @@ class CpuBackend(EagerBackend):
                 else:
                     norms[position] = self.careful_norm(self.pieces(values), p).item()
         return torch.from_numpy(norms)
-
-    def _sums_of_squares(self, grads: Grads) -> list[float]:
-        sums, float32, strided = [], torch.float32, torch.strided
-        for grad in grads:  # With many small tensors this loop is most of the step.
-            is_plain = type(grad) is Tensor and grad.dtype is float32 and grad.layout is strided
-            if grad is None:
-                sums.append(0.0)
-            elif not is_plain or (size := grad.numel()) >= _PIECE:
-                sums.append(self._threaded_squares(grad))
-            else:
-                flat = grad.numpy().ravel("K")
-                sums.append(float(flat.dot(flat)) if size <= _BLAS_ROW else _blas_squares(flat))
-        return sums
-
-    def _threaded_squares(self, grad: Tensor) -> float:
-        values = self.stored(grad)
-        flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-        if flat.is_contiguous() and flat.element_size() >= 4:
-            return _torch_squares(flat.view(-1))
-        return sum(_torch_squares(self.widened(piece).reshape(-1)) for piece in self.pieces(flat))
 
     def scale(self, grads: Grads, factors: Tensor) -> list[Any]:
         # A 0-d factor keeps its precision on the CPU, whatever the gradient's dtype.
@@ -91,13 +68,15 @@ class CpuBackend(EagerBackend):
         kept = [axis for axis in range(values.ndim) if axis not in reduced]
         if not kept:
             return self.norms([values], 2.0)
-        pieces = _pieces(values, kept[:1])
         if math.prod(values.shape[axis] for axis in reduced) <= _LONGEST_UNIT:
-            whole = values.element_size() >= 4
-            parts = (values,) if whole else (self.widened(piece) for piece in pieces)
-            quick = torch.cat([EagerBackend.unit_norms(self, part, reduced) for part in parts])
+            if values.element_size() >= 4:
+                quick = super().unit_norms(values, reduced)
+            else:
+                wide = map(self.widened, _pieces(values, kept[:1]))
+                quick = torch.cat([EagerBackend.unit_norms(self, part, reduced) for part in wide])
             if not _doubted(quick.numpy()):
                 return quick
+        pieces = _pieces(values, kept[:1])
         return torch.cat([TorchBackend.unit_norms(self, piece, reduced) for piece in pieces])
 
     def _multiplied(self, grad: Tensor, factors: Tensor) -> Tensor:
@@ -138,22 +117,3 @@ def _pieces(values: Tensor, axes: Sequence[int], like: Tensor | None = None) -> 
     axis = max(long, key=like.stride)
     parts = values.split(max(1, _PIECE * values.shape[axis] // values.numel()), axis)
     return [piece for part in parts for piece in _pieces(part, axes, like)]
-
-
-def _blas_squares(flat: Array) -> float:
-    total, whole = 0.0, len(flat) - len(flat) % _BLAS_ROW
-    if whole < len(flat):
-        flat, rest = flat[:whole], flat[whole:]
-        total = float(rest.dot(rest))
-    rows = flat.reshape(-1, _BLAS_ROW)
-    return float(sum(np.vecdot(rows, rows).tolist(), total))
-
-
-def _torch_squares(flat: Tensor) -> float:
-    whole = len(flat) - len(flat) % _TORCH_ROW
-    rows = torch.linalg.vector_norm(flat[:whole].view(-1, _TORCH_ROW), dim=1).numpy()
-    total = float(np.einsum("i,i->", rows, rows, dtype=np.float64))
-    if whole == len(flat):
-        return total
-    rest = float(torch.linalg.vector_norm(flat[whole:]))
-    return total + rest * rest

@@ -107,12 +107,12 @@ class NormRule(Rule):
     ) -> tuple[Measured, Array]:
         """Apply a stateless rule to the groups without a limit, and measure what it leaves."""
         included = without(step.grads, plan.excluded)
-        own = _measured(ops, included, step._replace(active=warming), rule._norm_type)
+        own = _measured(ops, included, step.params, warming, rule._norm_type)
         applied = rule._apply(ops, plan, own, {}, None)
         grads = restored(applied.grads, step.grads, plan.excluded)
-        return _measured(ops, grads, step, self.norm_type), applied.changed
+        return _measured(ops, grads, step.params, step.active, self.norm_type), applied.changed
 
 
-def _measured(ops: Backend, grads: list[Any], step: Measured, p: Any) -> Measured:
-    norms = ops.xp.where(step.active, ops.norms(grads, p), 0.0)
-    return Measured(grads, step.params, norms, ops.total(norms, p), step.active)
+def _measured(ops: Backend, grads: list[Any], params: Any, active: Array, p: Any) -> Measured:
+    norms = ops.xp.where(active, ops.norms(grads, p), 0.0)
+    return Measured(grads, params, norms, ops.total(norms, p), active)

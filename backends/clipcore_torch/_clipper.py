@@ -1,5 +1,6 @@
 """The stateful clipper for PyTorch."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from clipcore_torch._collectives import set_up_stages
 from clipcore_torch._dispatch import quietly, returned_norm
 from clipcore_torch._host import HostBackend
 from clipcore_torch._parameters import Listed, Parameters, gradients, listed
+
+_BY_ID: "weakref.WeakValueDictionary[int, Clipper]" = weakref.WeakValueDictionary()
 
 
 class Clipper(StatefulClipper):
@@ -42,6 +45,7 @@ class Clipper(StatefulClipper):
     def __init__(self, rule: Rule, process_group: Any = None) -> None:
         super().__init__(rule)
         self._device = torch.device("cpu")
+        _BY_ID[id(self)] = self
         self._process_group = process_group
         self._settled: tuple[Layout, torch.device] | None = None
 
@@ -96,7 +100,7 @@ class Clipper(StatefulClipper):
         call = local_call(found, self._rule._needs_layout)
         if self._settled is not None:
             self._settled = None
-        _prepare(self, tuple(call.layout), call.device)
+        _prepare(id(self), tuple(call.layout), call.device)
         # Reading these makes torch.compile guard on them, and so prepare again if they change.
         assert self._layout == call.layout
         assert self._device == call.device
@@ -110,10 +114,10 @@ class Clipper(StatefulClipper):
             assert call.sharding is not None
             why = "in FSDP1's flat shards: use FSDP2 (fully_shard), or unit_axis=None"
             refuse_unknown_units(self._rule._plan(layout), layout, call.sharding, why)
-            _prepare(self, tuple(layout), call.device)
+            _prepare(id(self), tuple(layout), call.device)
 
         if not self._rule._needs_layout:
-            _prepare(self, tuple(Layout(())), call.device)
+            _prepare(id(self), tuple(Layout(())), call.device)
         elif self._settled != (call.layout, call.device):
             if self._process_group is None:
                 set_up(call.layout)
@@ -130,7 +134,7 @@ class Clipper(StatefulClipper):
             outcome = clip_step(ops, self._rule, self._plan, policy, state, grads, call.weights)
             norm = returned_norm(ops, outcome.norm, call.weights)
             _overwrite(state, outcome.state, on_host)
-        return outcome._replace(norm=norm)
+        return Outcome(outcome.grads, outcome.state, norm, outcome.bad, outcome.skip)
 
     def _native_state(self) -> State:
         return self._state
@@ -155,8 +159,9 @@ def _overwrite(state: State, new: State, on_host: bool) -> None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _prepare(clipper: Clipper, layout: tuple[Any, ...], device: torch.device) -> None:
+def _prepare(key: int, layout: tuple[Any, ...], device: torch.device) -> None:
     """Build the state. torch.compile runs this while tracing, so step two needs no new trace."""
+    clipper = _BY_ID[key]  # Older releases of PyTorch pass only constants to such a function.
     if device != clipper._device:
         snapshot = clipper._snapshot()
         clipper._device = device

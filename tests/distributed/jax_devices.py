@@ -86,7 +86,8 @@ def sharded_arrays_under_jit():
 
 @case
 def explicitly_sharded_arrays_under_jit():
-    with jax.set_mesh(mesh(AxisType.Explicit)):
+    set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
+    with set_mesh(mesh(AxisType.Explicit)):
         under_jit(mesh(AxisType.Explicit))
 
 

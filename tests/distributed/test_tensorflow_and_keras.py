@@ -3,9 +3,11 @@
 import contextlib
 import json
 import socket
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from keras_.launch import keras_on, run_cases
 
@@ -42,6 +44,8 @@ def test_two_workers(tmp_path, subtests):
 def test_keras_distributions(backend, tmp_path, subtests):
     if backend == "jax":
         settings = [{"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}]
+    elif Version(version("keras")) < Version("3.16"):
+        pytest.skip("the oldest supported Keras has no distribution on PyTorch")
     else:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
         settings = [{**group, "WORLD_SIZE": "2", "RANK": str(rank)} for rank in range(2)]

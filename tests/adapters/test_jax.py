@@ -153,7 +153,7 @@ def test_integer_parameters_pass_through_and_integer_gradients_do_not():
 
 
 def test_x64():
-    enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+    enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
     with enable_x64(True):
         tx, grads = clipcore_jax.zclip(), [jnp.array([3e200, 4e200]), jnp.ones(1, jnp.float32)]
         updates, _ = jax.jit(tx.update)(grads, tx.init(grads))

@@ -26,7 +26,7 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install 'clipcore[plot]'") from None
+        raise ValueError("--plot needs the extra clipcore[plot]: pip install matplotlib") from None
 
 
 def picture(figure: "Figure", path: Path) -> bytes:

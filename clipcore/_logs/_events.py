@@ -33,7 +33,7 @@ def _rows(files: Sequence[bytes]) -> Iterator[Record]:
         from tensorboard.util.tensor_util import make_ndarray
     except ImportError:
         raise LogError(
-            "reading event files needs the tensorboard package: pip install 'clipcore[tensorboard]'"
+            "reading event files needs the extra clipcore[tensorboard]: pip install tensorboard"
         ) from None
 
     payloads = chain.from_iterable(_payloads(data, masked_crc32c) for data in files)

@@ -46,3 +46,11 @@ def by_hand(data, build=adamw, clip=True):
                 torch.nn.utils.clip_grad_norm_(model.parameters(), np.percentile(norms, 30))
             optimizer.step()
     return list(model.parameters()), norms
+
+
+def fully_shard(module, **options):
+    """FSDP2. Without this setting, older releases sum over gloo where they should average."""
+    from torch.distributed import fsdp
+
+    fsdp.fully_shard(module, **options).set_force_sum_reduction_for_comms(True)
+    return module

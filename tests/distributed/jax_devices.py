@@ -78,7 +78,8 @@ def under_jit(on):
         large = {**small, **{f"{name}_{i}": a + i for name, a in small.items() for i in (1, 2)}}
         few, many = (collectives(update, g, tx.init(g), g) for g in (small, large))
         assert {kind for kind, _ in many} == {"all-reduce"}, (text, many)
-        assert len(many) == len(few), (text, len(few), len(many))
+        if jax.__version_info__ >= (0, 10):  # The oldest release merges none on a CPU.
+            assert len(many) == len(few), (text, len(few), len(many))
         assert max(size for _, size in many) <= (60 if text.startswith("agc") else len(large)), text
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import ShardingStrategy, fully_shard
+from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import clipcore
 import clipcore_torch
 from cases import CASES, RULES, build, case, folder, run_cases
+from torch_training import fully_shard
 
 MESHES = {}
 

@@ -6,14 +6,13 @@ import os
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import clipcore_torch.lightning
 import clipcore_torch.transformers
 from cases import CASES, case, folder, run_cases
-from torch_training import RULE, batches, by_hand
+from torch_training import RULE, batches, by_hand, fully_shard
 from trainer_runs import hugging_face_trainer, lightning_run
 
 DATA = batches(nan_at=[5])

@@ -24,6 +24,7 @@ from keras_.by_hand import BATCH, RULES, SPIKE, STEPS, X, Y, assert_same, poison
 from keras_.models import TimesTheLast, compiled, fit, halfway, sgd, values
 
 BACKEND = keras.backend.backend()
+IS_OLDEST_KERAS = keras.__version__.startswith("3.10.")
 FORMAT_1 = Path(__file__).parents[1] / "data/format_1"
 optimizers = keras.optimizers
 
@@ -77,6 +78,8 @@ def test_a_nan_is_survived_in_each_mode(mode):
     if BACKEND == "torch":
         import torch
 
+        if IS_OLDEST_KERAS and "jit_compile" in mode:
+            pytest.skip("torch.compile fails in this Keras's own loss code")
         stance = torch.compiler.set_stance(force_backend="aot_eager")  # Needs no C++ compiler.
     warns = (
         pytest.warns(UserWarning, match="skipped") if "run_eagerly" in mode else bad_step_warning()
@@ -150,6 +153,8 @@ def test_every_stock_optimizer_gets_the_clipped_gradient():
     wrappers = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
     kinds = [k for k in kinds if isinstance(k, type) and issubclass(k, optimizers.Optimizer)]
     kinds = [kind for kind in kinds if kind.__name__ not in wrappers]
+    if IS_OLDEST_KERAS and BACKEND == "tensorflow":  # Its Muon fails there without clipcore too.
+        kinds.remove(optimizers.Muon)
     assert len(kinds) >= 12
     grad = keras.ops.array([[2.0, -2.0], [2.0, 2.0]])
     for kind in kinds:

@@ -70,6 +70,8 @@ def test_each_rule_equals_a_hand_written_loop(name):
 
 # JAX compiles by default, and its eager steps are covered by the cases that call `push`.
 MODES = [{"jit_compile": True}, {"run_eagerly": True}]
+if IS_OLDEST_KERAS and BACKEND == "torch":  # torch.compile fails in its own loss code.
+    MODES = MODES[1:]
 
 
 @pytest.mark.parametrize("mode", MODES[:1] if BACKEND == "jax" else MODES, ids=str)
@@ -78,8 +80,6 @@ def test_a_nan_is_survived_in_each_mode(mode):
     if BACKEND == "torch":
         import torch
 
-        if IS_OLDEST_KERAS and "jit_compile" in mode:
-            pytest.skip("torch.compile fails in this Keras's own loss code")
         stance = torch.compiler.set_stance(force_backend="aot_eager")  # Needs no C++ compiler.
     warns = (
         pytest.warns(UserWarning, match="skipped") if "run_eagerly" in mode else bad_step_warning()

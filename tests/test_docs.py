@@ -15,6 +15,8 @@ from clipcore._rules._rule import PRESETS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need packages that the default run lacks. The tests of their subjects run their code.
+RUN_ELSEWHERE = {"deepspeed.md", "recipes.md"}
 PACKAGES = ["clipcore", *sorted(path.name for path in (ROOT / "backends").glob("clipcore_*"))]
 
 
@@ -22,7 +24,10 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+WITH_CODE = [page for page in PAGES if blocks(page) and page.name not in RUN_ELSEWHERE]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # Tracing compilers read a function's source from its file.

@@ -21,6 +21,7 @@ from clipcore._rules._per_tensor import clip_value, no_op, normalize, standardiz
 from clipcore._rules._rule import Rule
 from clipcore._rules._skipping import skip_above, skip_spikes
 from clipcore._types import Array, Namespace
+from clipcore._version import __version__ as __version__
 
 _old_names.register()
 

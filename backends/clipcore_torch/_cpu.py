@@ -63,7 +63,7 @@ class CpuKernels(Kernels):
                     norms[position] = careful_norm(storage, storage.pieces(values), p)
         return norms
 
-    def unit_norms(self, tensor: Tensor, reduced: Axes) -> Array:
+    def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
         storage, values = self.storage, self.storage.dense(tensor)
         kept = [axis for axis in range(values.ndim) if axis not in reduced]
         if not kept:
@@ -76,7 +76,7 @@ class CpuKernels(Kernels):
                 quick = torch.cat([native_unit_norms(storage, piece, reduced) for piece in wide])
             if not unsafe_positions(quick.numpy()):
                 return quick.numpy()
-        careful, pieces = super().unit_norms, storage.pieces_along(values, kept[:1], values)
+        careful, pieces = super()._unit_norms_of, storage.pieces_along(values, kept[:1], values)
         return torch.cat([cast(Tensor, careful(piece, reduced)) for piece in pieces]).numpy()
 
     def vector(self, scalars: Sequence[Array]) -> Array:
@@ -101,7 +101,7 @@ class CpuKernels(Kernels):
                 _internals.foreach_mul_(members, factor)
         return list(grads)
 
-    def scale_units(self, grad: Tensor, factors: Array) -> Tensor:
+    def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
         if not self.arrays.may_be_any(factors != 1):
             return grad
         storage, values = self.storage, self.storage.stored(grad)

@@ -154,7 +154,7 @@ class ForeachKernels(Kernels):
                 norms[position] = norm
         return storage.xp.stack(norms)
 
-    def unit_norms(self, tensor: Tensor, reduced: Axes) -> Array:
+    def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
         return native_unit_norms(self.storage, self.storage.dense(tensor), reduced)
 
     def scale(self, grads: Grads, factors: Array) -> list[Tensor | None]:
@@ -170,7 +170,7 @@ class ForeachKernels(Kernels):
             _internals.foreach_mul_(with_axis, [each[position] for position in positions])
         return list(grads)
 
-    def scale_units(self, grad: Tensor, factors: Array) -> Tensor:
+    def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
         own = self.storage.at_stored(grad, factors)
         self.storage.stored(grad).mul_(own.to(factor_dtype(grad.dtype)))
         return grad

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from clipcore._numerics import NUMPY, filled_like, is_same, root, shrink_factors, vector_norm
 from clipcore._ops._arrays import Arrays
-from clipcore._ops._storage import Storage, careful_norm, is_empty, product
+from clipcore._ops._storage import Storage, careful_norm, is_empty, product, split_units
 from clipcore._types import Array, Axes, Namespace, Tensor
 
 Formula: TypeAlias = Callable[[int, Array], Array]
@@ -61,11 +61,13 @@ class Kernels:
         is_unsafe = xp.any(_is_unsafe(xp, norms))
         return self.arrays.branch(is_unsafe, lambda: self._rescaled(stored, norms), lambda: norms)
 
-    def unit_norms(self, tensor: Tensor, reduced: Axes) -> Array:
-        """The 2-norms over the `reduced` axes, as a flat vector."""
-        storage = self.storage
-        values = storage.widened(storage.dense(tensor))
-        return storage.collected(vector_norm(storage.xp, values, 2.0, storage.dtype, reduced))
+    def unit_norms(self, tensors: Sequence[Tensor], reduced: Sequence[Axes]) -> Array:
+        """The 2-norms over each tensor's `reduced` axes, all in one flat vector.
+
+        There is at least one tensor, and each has elements. Its units are in row-major order.
+        """
+        pairs = zip(tensors, reduced, strict=True)
+        return self.arrays.xp.concat([self._unit_norms_of(*pair) for pair in pairs])
 
     def vector(self, scalars: Sequence[Array]) -> Array:
         """A vector for the statistics, from numbers that were computed on the elements."""
@@ -78,9 +80,12 @@ class Kernels:
             for position, grad in enumerate(grads)
         ]
 
-    def scale_units(self, grad: Tensor, factors: Array) -> Tensor:
-        """Multiply by factors that broadcast against the dense gradient."""
-        return self._multiplied(grad, self.storage.at_stored(grad, factors))
+    def scale_units(
+        self, grads: Sequence[Tensor], reduced: Sequence[Axes], factors: Array
+    ) -> list[Tensor]:
+        """Multiply each unit by its factor. The arguments are laid out as for `unit_norms`."""
+        each = split_units(self.arrays.xp, factors, [grad.shape for grad in grads], reduced)
+        return [self._scale_units_of(*pair) for pair in zip(grads, each, strict=True)]
 
     def rewrite(self, grads: Sequence[Tensor], active: Array, formula: Formula) -> list[Tensor]:
         """Apply `formula` to the elements of the `active` tensors."""
@@ -148,6 +153,15 @@ class Kernels:
             return xp.astype(xp.where(factor > 0, scaled, -xp.zeros_like(scaled)), change.dtype)
 
         return [None if a is None else share(a, entry(factors, i)) for i, a in enumerate(changes)]
+
+    def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
+        storage = self.storage
+        values = storage.widened(storage.dense(tensor))
+        return storage.collected(vector_norm(storage.xp, values, 2.0, storage.dtype, reduced))
+
+    def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
+        """The factors broadcast against the dense gradient."""
+        return self._multiplied(grad, self.storage.at_stored(grad, factors))
 
     def _each(self, stored: Sequence[Tensor], measure: Formula) -> Array:
         storage = self.storage

@@ -72,7 +72,7 @@ def careful_norm(storage: Storage, pieces: Iterable[Array], p: float) -> Array:
 
 def is_empty(tensor: Tensor) -> bool:
     """Whether a tensor is missing, or has no elements."""
-    return tensor is None or any(length == 0 for length in tensor.shape)
+    return tensor is None or 0 in tensor.shape
 
 
 def unit_shape(shape: Sequence[int], reduced: Axes) -> tuple[int, ...]:
@@ -81,3 +81,15 @@ def unit_shape(shape: Sequence[int], reduced: Axes) -> tuple[int, ...]:
 
 def unit_count(shape: Sequence[int], reduced: Axes) -> int:
     return math.prod(unit_shape(shape, reduced))
+
+
+def split_units(
+    xp: Namespace, values: Array, shapes: Sequence[Sequence[int]], reduced: Sequence[Axes]
+) -> list[Array]:
+    """From one entry for each unit of these tensors, to an array that broadcasts against each."""
+    parts, start = [], 0
+    for shape in map(unit_shape, shapes, reduced):
+        stop = start + math.prod(shape)
+        parts.append(xp.reshape(values[start:stop], shape))
+        start = stop
+    return parts

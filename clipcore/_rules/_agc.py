@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from clipcore import _settings
 from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
@@ -10,12 +10,12 @@ from clipcore._engine._layout import Layout
 from clipcore._engine._state import State
 from clipcore._numerics import shrink_factors
 from clipcore._ops import Ops
-from clipcore._ops._kernels import entry
 from clipcore._ops._ranks import UnitNorms
-from clipcore._ops._storage import is_empty, unit_count, unit_shape
+from clipcore._ops._storage import is_empty, unit_count
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
 from clipcore._types import Array, Axes, Nonfinite, Tensor
 
+T = TypeVar("T")
 UnitAxis: TypeAlias = Literal["auto"] | int | tuple[int, ...] | None
 
 
@@ -145,29 +145,37 @@ class _BoundAGC(BoundRule):
                 )
 
     def apply(self, seen: Measured, state: State) -> Applied:
-        ops, gradients = seen.ops, seen.gradients
+        ops, gradients, weights = seen.ops, seen.gradients, seen.gradients.weights
         xp, ranks, grads = ops.xp, ops.ranks, gradients.elements(self.chosen)
-        assert gradients.weights is not None
-        norms = self._whole_unit_norms(ops, grads, gradients.weights)
+        assert weights is not None
         present = [i for i in self.positions if not is_empty(grads[i])]
         batches = [present] if ranks.can_join_units and present else [[i] for i in present]
-        grad_norms, weight_norms = [
-            ranks.merge_collectives([xp.concat([norms[i][which] for i in b]) for b in batches])
-            for which in (0, 1)
-        ]
+        axes: Sequence[Axes] = self.reduced
+        if ranks.has_shards:
+            axes = [_local_axes(*pair) for pair in zip(weights, self.reduced, strict=True)]
+            whole = self._whole_unit_norms(ops, grads, weights, axes)
+            norms = [[xp.concat([whole[i][side] for i in b]) for b in batches] for side in (0, 1)]
+        else:
+            norms = [
+                [ops.kernels.unit_norms(_at(b, tensors), _at(b, axes)) for b in batches]
+                for tensors in (grads, weights)
+            ]
 
-        totals, changed = [xp.zeros_like(seen.total)], [seen.total < 0]
-        for batch, sizes, weights in zip(batches, grad_norms, weight_norms, strict=True):
+        totals, changed = [], [seen.total < 0]
+        for batch, sizes, bases in zip(batches, *map(ranks.merge_collectives, norms), strict=True):
             active = seen.active
             if active.shape[0] > 1:
-                active = xp.concat(
-                    [xp.broadcast_to(entry(active, i), norms[i][0].shape) for i in batch]
-                )
-            ceilings = self.rule.clipping * xp.maximum(weights, self.rule.eps)
+                counts = {i: unit_count(grads[i].shape, axes[i]) for i in batch}
+                active = xp.concat([xp.broadcast_to(active[i], (n,)) for i, n in counts.items()])
+            ceilings = self.rule.clipping * xp.maximum(bases, self.rule.eps)
             over = active & (sizes > ceilings)
             if ops.arrays.may_be_any(over):
-                self._scale_units(ops, grads, batch, shrink_factors(xp, sizes, ceilings, over))
-            totals.append(ops.arrays.total(xp.where(over, ceilings, sizes), 2.0))
+                factors = shrink_factors(xp, sizes, ceilings, over)
+                scaled = ops.kernels.scale_units(_at(batch, grads), _at(batch, axes), factors)
+                for i, grad in zip(batch, scaled, strict=True):
+                    grads[i] = grad
+            if not ranks.has_shards:
+                totals.append(ops.arrays.total(xp.where(over, ceilings, sizes), 2.0))
             changed.append(ops.arrays.any(over))
         gradients.replace(self.chosen, grads)
 
@@ -175,38 +183,42 @@ class _BoundAGC(BoundRule):
         if ranks.has_shards:
             # Some units are on one rank and some on several, so measuring again is the simple way.
             return Applied(gradients.total(self.chosen, 2.0), any_changed)
-        total = totals[1] if len(batches) == 1 else ops.total(xp.concat(totals), 2.0)
-        return Applied(total, any_changed)
+        if len(totals) == 1:
+            return Applied(totals[0], any_changed)
+        return Applied(ops.total(xp.concat([xp.zeros_like(seen.total), *totals]), 2.0), any_changed)
 
     def _whole_unit_norms(
-        self, ops: Ops, grads: Sequence[Tensor], weights: Sequence[Tensor]
+        self, ops: Ops, grads: Sequence[Tensor], weights: Sequence[Tensor], axes: Sequence[Axes]
     ) -> UnitNorms:
-        def local(tensor: Tensor, position: int) -> Array:
-            shape = weights[position].shape
-            reduced = self._local_axes(shape, position)
-            if is_empty(tensor):
-                return ops.xp.zeros(unit_count(shape, reduced), dtype=ops.arrays.dtype)
-            return ops.kernels.unit_norms(tensor, reduced)
-
         # A rank without a gradient or a shard still joins in the sums of the others.
-        measured = [
-            i
+        counts = {
+            i: unit_count(weights[i].shape, axes[i])
             for i in self.positions
             if not is_empty(grads[i])
             or (weights[i] is not None and ops.ranks.cuts_units(i, self.reduced[i]))
-        ]
-        norms = {i: (local(grads[i], i), local(weights[i], i)) for i in measured}
-        return ops.ranks.join_units(norms, self.reduced)
+        }
+        of_grads, of_weights = (_local_norms(ops, each, axes, counts) for each in (grads, weights))
+        return ops.ranks.join_units({i: (of_grads[i], of_weights[i]) for i in counts}, self.reduced)
 
-    def _scale_units(self, ops: Ops, grads: list[Tensor], batch: list[int], factors: Array) -> None:
-        start = 0
-        for i in batch:
-            reduced = self._local_axes(grads[i].shape, i)
-            stop = start + unit_count(grads[i].shape, reduced)
-            own = ops.xp.reshape(factors[start:stop], unit_shape(grads[i].shape, reduced))
-            grads[i], start = ops.kernels.scale_units(grads[i], own), stop
 
-    def _local_axes(self, shape: Sequence[int], position: int) -> Axes:
-        """A tensor that is one unit may have been flattened for sharding, and have fewer axes."""
-        reduced = self.reduced[position]
-        return tuple(range(len(shape))) if len(reduced) >= len(shape) else reduced
+def _local_norms(
+    ops: Ops, tensors: Sequence[Tensor], axes: Sequence[Axes], counts: dict[int, int]
+) -> dict[int, Array]:
+    """By position, the norms of this rank's parts of the units, of which there are `counts`."""
+    dtype, start = ops.arrays.dtype, 0
+    norms = {i: ops.xp.zeros(n, dtype=dtype) for i, n in counts.items() if is_empty(tensors[i])}
+    if held := [i for i in counts if i not in norms]:
+        joined = ops.kernels.unit_norms(_at(held, tensors), _at(held, axes))
+        for i in held:
+            norms[i], start = joined[start : start + counts[i]], start + counts[i]
+    return norms
+
+
+def _local_axes(weight: Tensor, reduced: Axes) -> Axes:
+    """A tensor that is one unit may have been flattened for sharding, and have fewer axes."""
+    rank = 0 if weight is None else len(weight.shape)
+    return tuple(range(rank)) if len(reduced) >= rank else reduced
+
+
+def _at(positions: Sequence[int], items: Sequence[T]) -> list[T]:
+    return [items[i] for i in positions]

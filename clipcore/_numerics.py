@@ -36,7 +36,7 @@ def narrowed(xp: Namespace, values: Array, dtype: DType) -> Array:
         return values
     largest = float(xp.finfo(dtype).max)
     if float(xp.finfo(values.dtype).max) > largest:
-        values = xp.where(xp.isfinite(values), xp.minimum(values, largest), values)
+        values = xp.where(values < math.inf, xp.minimum(values, largest), values)
     return xp.astype(values, dtype)
 
 

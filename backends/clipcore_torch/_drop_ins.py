@@ -3,7 +3,7 @@
 import math
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ from clipcore_torch._call import (
     local_call,
     returned_norm,
 )
-from clipcore_torch._ops import quietly
+from clipcore_torch._kernels import ForeachKernels
+from clipcore_torch._ops import has_doubles, quietly
 from clipcore_torch._parameters import Listed, Parameters, listed, warn_when_traced_too
 from clipcore_torch._sharding import is_dtensor
 
@@ -47,7 +48,7 @@ def clip_grad_norm_(
     with torch.no_grad(), quietly(call.ops):
         norm = _total(call, gradients, p, error_if_nonfinite)
         _shrink(gradients, norm, limit)
-        return returned_norm(call, norm)
+        return _returned(call, norm, p)
 
 
 def get_total_norm(
@@ -64,9 +65,10 @@ def get_total_norm(
     if not given:
         return torch.zeros(())
     call = _call(Listed([_with_gradient(tensor) for tensor in given], None, [], []))
+    p = float(norm_type)
     with torch.no_grad(), quietly(call.ops):
-        norm = _total(call, Gradients(call.ops, call.grads), float(norm_type), error_if_nonfinite)
-        return returned_norm(call, norm)
+        norm = _total(call, Gradients(call.ops, call.grads), p, error_if_nonfinite)
+        return _returned(call, norm, p)
 
 
 def clip_grads_with_norm_(
@@ -140,10 +142,18 @@ def _total(call: Call, gradients: Gradients, p: float, error_if_nonfinite: bool)
     return norm
 
 
+def _returned(call: Call, norm: Array, p: float) -> Tensor:
+    is_foreach = isinstance(call.ops.kernels, ForeachKernels) and p in (2, math.inf)
+    if is_foreach and not has_doubles(call.weights):
+        # It came from float32 squares or elements, and so needs no kernels to keep it finite.
+        return cast(Tensor, norm)[0].float()
+    return returned_norm(call, norm)
+
+
 def _shrink(gradients: Gradients, norm: Array, limit: float) -> None:
     xp = gradients.ops.xp
     ceiling = filled_like(xp, norm, limit)
-    over = xp.isfinite(norm) & (norm > ceiling)
+    over = (norm < math.inf) & (norm > ceiling)
     gradients.shrink(None, norm, ceiling, over if limit >= 0 else over & (norm > 0))
     gradients.written()
 

@@ -19,6 +19,8 @@ T = TypeVar("T")
 # PyTorch's own clipping and optimizers use these, and they have no public form.
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
+foreach_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 foreach_sub = torch._foreach_sub
 assert_on_device = torch._assert_async
 

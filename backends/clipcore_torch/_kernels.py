@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
 
@@ -11,12 +12,15 @@ from torch import Tensor
 from clipcore import Array, Namespace
 from clipcore._adapter import Arrays, Axes, Kernels, Storage, entry, filled_like
 from clipcore_torch import _internals
-from clipcore_torch._namespace import TorchNamespace
+from clipcore_torch._namespace import EagerNamespace, TorchNamespace
 
 Grads: TypeAlias = Sequence[Tensor | None]
 Groups: TypeAlias = dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]]
 
 DEVICES_WITH_FLOAT64 = {"cpu", "cuda", "meta"}
+DEVICES_THAT_UNSCALE = {"cuda", "meta"}
+"""Those that are known to have GradScaler's kernel."""
+FOREACH_ORDERS = (1, 2, math.inf)
 
 
 def statistics_dtype(device: torch.device) -> torch.dtype:
@@ -32,14 +36,46 @@ def _namespace(device: torch.device) -> Namespace:
 
 
 class TorchArrays(Arrays):
+    """The core's formulas as they stand, for `torch.compile` or for now and then."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(_namespace(device), statistics_dtype(device))
         self.device = device
 
     def constant(self, values: tuple[float, ...], dtype: torch.dtype) -> Array:
-        if torch.compiler.is_compiling():
-            return torch.tensor(values, dtype=dtype, device=self.device)
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+class AcceleratorArrays(Arrays):
+    """For eager code on an accelerator, where every small operation launches a kernel."""
+
+    def __init__(self, device: torch.device) -> None:
+        dtype = statistics_dtype(device)
+        xp = (TorchNamespace if is_capturing(device) else EagerNamespace)(device, dtype)
+        super().__init__(cast(Namespace, xp), dtype)
+        self.device, self._number = device, xp.number
+
+    def constant(self, values: tuple[float, ...], dtype: torch.dtype) -> Array:
+        if len(values) == 1:
+            return self._number(values[0], dtype)[None]
         return _cached_constant(values, dtype, self.device)
+
+    def flags_like(self, flags: Array, value: bool) -> Array:
+        return self._number(value, torch.bool).expand(flags.shape)
+
+    def total(self, norms: Array, p: float) -> Array:
+        if p not in FOREACH_ORDERS or self.dtype != torch.float64:
+            return super().total(norms, p)
+        # Each tensor's own powers have fit, so these need no rescaling either.
+        return cast(Array, torch.linalg.vector_norm(norms, p, keepdim=True))
+
+    def with_codes(self, values: Array, *, nan: float, inf: float) -> Array:
+        return torch.nan_to_num(cast(Tensor, values), nan, inf, -math.inf)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether operations are being recorded in a CUDA graph, rather than run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -141,9 +177,9 @@ class ForeachKernels(Kernels):
 
     def norms(self, grads: Grads, p: float) -> Array:
         storage = self.storage
-        if p not in (1, 2, math.inf):
+        if p not in FOREACH_ORDERS:
             return super().norms(grads, p)
-        norms = [storage.xp.zeros(())] * len(grads)
+        norms: list[Array | None] = [None] * len(grads)
         for (_, dtype), (positions, values) in storage.grouped(grads).items():
             wide = torch.promote_types(dtype, torch.float32)
             found = torch.stack(_internals.foreach_norm(values, p, dtype=wide))
@@ -152,16 +188,21 @@ class ForeachKernels(Kernels):
                 return found
             for position, norm in zip(positions, found.unbind(), strict=True):
                 norms[position] = norm
-        return storage.xp.stack(norms)
+        zero = self.arrays.constant((0.0,), storage.dtype)[0]
+        return storage.xp.stack([zero if norm is None else norm for norm in norms])
 
-    def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
-        return native_unit_norms(self.storage, self.storage.dense(tensor), reduced)
+    def unit_norms(self, tensors: Sequence[Tensor], reduced: Sequence[Axes]) -> Array:
+        storage = self.storage
+        parts = [
+            _unit_norms(storage, storage.dense(tensor), axes).reshape(-1).to(storage.device)
+            for tensor, axes in zip(tensors, reduced, strict=True)
+        ]
+        return torch.cat(parts).to(storage.dtype)
 
     def scale(self, grads: Grads, factors: Array) -> list[Tensor | None]:
         for (device, dtype), (positions, values) in self.storage.grouped(grads).items():
             own = cast(Tensor, factors).to(device, factor_dtype(dtype))
-            if len(own) == 1 and own.dtype == dtype:
-                _internals.foreach_mul_(values, own[0])
+            if len(own) == 1 and _scale_together(values, own):
                 continue
             # On a device a 0-d factor would be rounded to a 16-bit gradient's dtype, where 1e-8
             # is 0. One with an axis is not.
@@ -169,6 +210,13 @@ class ForeachKernels(Kernels):
             with_axis = [value if value.ndim else value[None] for value in values]
             _internals.foreach_mul_(with_axis, [each[position] for position in positions])
         return list(grads)
+
+    def scale_units(
+        self, grads: Sequence[Tensor], reduced: Sequence[Axes], factors: Array
+    ) -> list[Tensor]:
+        # Cast once, and not for each tensor.
+        widest = functools.reduce(torch.promote_types, {grad.dtype for grad in grads})
+        return super().scale_units(grads, reduced, cast(Tensor, factors).to(factor_dtype(widest)))
 
     def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
         own = self.storage.at_stored(grad, factors)
@@ -208,11 +256,32 @@ class ForeachKernels(Kernels):
         return list(new)
 
 
+def _scale_together(values: list[Tensor], factor: Tensor) -> bool:
+    """Scale tensors of one dtype with shared kernels, if there are any for it. Says if it did."""
+    dtype = values[0].dtype
+    if dtype == factor.dtype:
+        _internals.foreach_mul_(values, factor[0])
+    elif dtype == torch.bfloat16 and len(values) > 1:
+        # The kernel takes only a bfloat16 factor. That is the upper half of a float32, and cutting
+        # off the rest rounds down, so the limit still holds.
+        _internals.foreach_mul_(values, factor.view(dtype)[int(sys.byteorder == "little")])
+    elif dtype == torch.float16 and factor.device.type in DEVICES_THAT_UNSCALE:
+        # In float16 a factor of 1e-8 would be 0. GradScaler's kernel takes a float32 one.
+        _internals.foreach_unscale_(values, torch.empty_like(factor), factor)
+    else:
+        return False
+    return True
+
+
 def native_unit_norms(storage: TorchStorage, values: Tensor, reduced: Axes) -> Tensor:
+    return storage.collected(_unit_norms(storage, values, reduced))
+
+
+def _unit_norms(storage: TorchStorage, values: Tensor, reduced: Axes) -> Tensor:
     if not reduced:  # PyTorch reads this as "all axes".
-        return storage.collected(storage.widened(values).abs())
+        return storage.widened(values).abs()
     wide = torch.promote_types(values.dtype, torch.float32)
-    return storage.collected(torch.linalg.vector_norm(values, dim=reduced, dtype=wide))
+    return cast(Tensor, torch.linalg.vector_norm(values, dim=reduced, dtype=wide))
 
 
 def clamp_real(kernels: Kernels, grads: Grads, limit: float, active: Array) -> Grads:

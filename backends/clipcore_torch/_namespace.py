@@ -1,6 +1,7 @@
 """`xp` for PyTorch. Python scalars never become host tensors, which a device would wait for."""
 
 import builtins
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +36,6 @@ class TorchNamespace:
     floor = staticmethod(torch.floor)
     full_like = staticmethod(torch.full_like)
     hypot = staticmethod(torch.hypot)
-    isfinite = staticmethod(torch.isfinite)
     isinf = staticmethod(torch.isinf)
     isnan = staticmethod(torch.isnan)
     log = staticmethod(torch.log)
@@ -50,7 +50,6 @@ class TorchNamespace:
     sqrt = staticmethod(torch.sqrt)
     square = staticmethod(torch.square)
     tanh = staticmethod(torch.tanh)
-    where = staticmethod(torch.where)
     zeros_like = staticmethod(torch.zeros_like)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -60,6 +59,10 @@ class TorchNamespace:
         if dtype is None and isinstance(fill_value, float):
             dtype = self._dtype
         return torch.full(_shape(shape), fill_value, dtype=dtype, device=self._device)
+
+    def number(self, value: float, dtype: torch.dtype) -> Tensor:
+        """A 0-d tensor that is only going to be read."""
+        return self.full((), value, dtype=dtype)
 
     def zeros(self, shape: Shape, *, dtype: torch.dtype | None = None) -> Tensor:
         return self.full(shape, 0, dtype=dtype or self._dtype)
@@ -79,6 +82,13 @@ class TorchNamespace:
 
     def astype(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)
+
+    def isfinite(self, x: Tensor) -> Tensor:
+        # PyTorch's own is four operations.
+        return x.abs() < math.inf if x.is_floating_point() else torch.isfinite(x)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Tensor:
+        return torch.where(condition, a, b)
 
     def minimum(self, a: Any, b: Any) -> Tensor:
         return torch.clamp(a, max=b) if isinstance(a, Tensor) else torch.clamp(b, max=a)
@@ -116,3 +126,26 @@ class TorchNamespace:
 
     def all(self, x: Tensor, *, axis: Axis = None, keepdims: builtins.bool = False) -> Any:
         return _reduce(torch.all, x, axis, keepdims)
+
+
+class EagerNamespace(TorchNamespace):
+    """Keeps on the device the numbers that `torch.where` would launch a kernel to put there.
+
+    It is not for a CUDA graph, which would go on reading a number that has left the cache.
+    """
+
+    def number(self, value: float, dtype: torch.dtype) -> Tensor:
+        return _number(repr(value), value, dtype, self._device)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Tensor:
+        if isinstance(a, Tensor) and isinstance(b, (int, float)):
+            b = self.number(b, torch.result_type(a, b))
+        elif isinstance(b, Tensor) and isinstance(a, (int, float)):
+            a = self.number(a, torch.result_type(b, a))
+        return torch.where(condition, a, b)
+
+
+@functools.lru_cache(maxsize=1024)
+def _number(text: str, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`text` tells 0.0 from -0.0."""
+    return torch.full((), value, dtype=dtype, device=device)

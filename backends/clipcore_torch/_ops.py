@@ -13,6 +13,7 @@ from clipcore import Array
 from clipcore._adapter import NUMPY_ARRAYS, Ops, Ranks, Reduction, ShardedRanks, Sharding
 from clipcore_torch._cpu import CpuKernels
 from clipcore_torch._kernels import (
+    AcceleratorArrays,
     CompiledKernels,
     ForeachKernels,
     TorchArrays,
@@ -34,7 +35,7 @@ def ops_for(device: torch.device) -> Ops:
 
 
 def accelerator_ops(device: torch.device) -> Ops:
-    arrays = TorchArrays(device)
+    arrays = AcceleratorArrays(device)
     return Ops(arrays, ForeachKernels(arrays, TorchStorage(device)), Ranks())
 
 
@@ -71,7 +72,7 @@ def has_doubles(weights: Sequence[Tensor]) -> bool:
 
 def is_on_host(ops: Ops) -> bool:
     """Whether the statistics are NumPy arrays."""
-    return not isinstance(ops.arrays, TorchArrays)
+    return ops.arrays is NUMPY_ARRAYS
 
 
 def quietly(ops: Ops) -> contextlib.AbstractContextManager[object]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from clipcore import Array
 from clipcore._adapter import STRETCH, Outcome, Policy, Reporter
 from clipcore_torch._call import Call
+from clipcore_torch._kernels import is_capturing
 from clipcore_torch._ops import is_on_host
 
 _Report = Callable[..., None]
@@ -77,4 +78,4 @@ class Reports:
 
 def _has_no_value(tensor: Tensor) -> bool:
     """It may be part of a CUDA graph that is being captured."""
-    return tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return tensor.is_meta or is_capturing(tensor.device)

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,9 +46,6 @@ class Criterion(Memory):
     branch in Python on an array's value. docs/criteria.md is the guide.
     """
 
-    # Built-in criteria that keep their own dtypes and finiteness skip the core's guards.
-    _needs_guards: ClassVar[bool] = True
-
     @abc.abstractmethod
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
         """Observe `x`, one positive norm a group, and return `(boundary, target, state)`.
@@ -60,6 +57,10 @@ class Criterion(Memory):
         public = ((name, value) for name, value in vars(self).items() if not name.startswith("_"))
         settings = (f"{name}={_settings.source(value)}" for name, value in public)
         return f"{type(self).__name__}({', '.join(settings)})"
+
+    def _needs_guards(self) -> bool:
+        """Built-in criteria that keep their own dtypes and finiteness skip the core's guards."""
+        return True
 
     # Two shortcuts for NumPy. A user's subclass may break what they assume, so none inherits them.
 
@@ -124,7 +125,7 @@ def checked_limit(limit: float | Criterion) -> float | Criterion:
 
 def _check_start(criterion: Criterion) -> None:
     """Try a criterion's `init` in NumPy, so that its mistakes surface when the rule is built."""
-    if not criterion._needs_guards:
+    if not criterion._needs_guards():
         return
     name, groups = type(criterion).__name__, 3
     history = criterion.init(NUMPY, groups)
@@ -141,7 +142,7 @@ def guarded_step(
     criterion: Criterion, xp: Namespace, history: History, x: Array
 ) -> tuple[Array, Array, History]:
     """`criterion.step`, with dtypes held fixed and non-finite results kept out of the state."""
-    if not criterion._needs_guards:
+    if not criterion._needs_guards():
         return criterion.step(xp, history, x)
     boundary, target, proposed = criterion.step(xp, dict(history), x)
     name = type(criterion).__name__

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from clipcore._criteria._criterion import Criterion, HostHistory, refuse_negative
 from clipcore._errors import StateError
@@ -32,8 +32,6 @@ class LogZStat(Criterion):
     alpha: float
     z_thresh: float
 
-    _needs_guards: ClassVar[bool] = False
-
     def init(self, xp: Namespace, groups: int) -> History:
         return {
             "seen": xp.zeros(groups, dtype=xp.int32),
@@ -54,13 +52,17 @@ class LogZStat(Criterion):
         bounded_deviation = xp.minimum(xp.maximum(deviation, -_MAX_FALL), allowed_rise)
         bounded_size = xp.minimum(xp.abs(deviation), _MAX_STDS_LEARNED * std)
         rate = xp.maximum(1 / (count + _PRIOR_WEIGHT), least_rate)
-        variance = std * std + rate * (bounded_size * bounded_size - std * std)
+        old_variance = std * std
+        variance = old_variance + rate * (bounded_size * bounded_size - old_variance)
         learned = {
             "seen": count_up(xp, seen),
             "log_mean": mean + xp.maximum(1 / (count + 1), least_rate) * bounded_deviation,
             "log_std": xp.sqrt(xp.maximum(variance, _MIN_STD**2)),
         }
         return boundary, target, learned
+
+    def _needs_guards(self) -> bool:
+        return False
 
     def _runs_on_scalars(self) -> bool:
         return True

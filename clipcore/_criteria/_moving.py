@@ -174,7 +174,8 @@ class ZStat(_Moving):
         boundary = xp.where(ready, mean + threshold * spread, math.inf)
         over = x > boundary
 
-        z = xp.where(over, x - mean, threshold) / xp.where(over & (spread > 0), spread, 1.0)
+        has_spread = over if self._is_ordinary() else over & (spread > 0)
+        z = xp.where(over, x - mean, threshold) / xp.where(has_spread, spread, 1.0)
         target = mean + std * _respond(self.response, z, threshold)
 
         deviation = self._norm_to_learn(xp, x, over, boundary, target) - mean
@@ -186,6 +187,20 @@ class ZStat(_Moving):
             "std": self._unless_left_out(xp, over, std, new_std),
         }
         return boundary, target, learned
+
+    def _needs_guards(self) -> bool:
+        return not self._is_ordinary()
+
+    def _is_ordinary(self) -> bool:
+        """Whether the settings rule out a spread of 0, and a NaN or inf, even in float32.
+
+        The score is then near its threshold or above, and the statistics are weighted means.
+        """
+        alpha, threshold, eps = self.alpha, self.z_thresh, self.eps
+        # JAX may trace a setting, which then has no value.
+        is_known = type(alpha) is type(threshold) is type(eps) is float
+        is_in_range = is_known and alpha > 0.01 and 1e-6 < threshold < 1e6 and 1e-30 < eps < 1e30
+        return is_in_range and self._runs_on_scalars()
 
     def _weights(self, xp: Namespace, seen: Array, ready: Array) -> tuple[Array, Array, Array]:
         """Weights in `mean += rate * d` and `var = kept * var + gained * d²`, for a deviation d.

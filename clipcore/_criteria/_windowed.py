@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,7 +19,6 @@ MAX_CELLS = 100_000_000
 class Windowed(Criterion):
     """`recent` holds the norms oldest first, after leading zeros: no observed norm is 0."""
 
-    _needs_guards: ClassVar[bool] = False
     window: int
 
     def init(self, xp: Namespace, groups: int) -> History:
@@ -33,6 +32,9 @@ class Windowed(Criterion):
             "filled": xp.zeros(groups, dtype=xp.int32),
             "recent": xp.zeros((groups, self.window)),
         }
+
+    def _needs_guards(self) -> bool:
+        return False
 
     def _appended(self, xp: Namespace, state: History, x: Array) -> History:
         return {

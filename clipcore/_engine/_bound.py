@@ -12,7 +12,7 @@ from clipcore._engine._gradients import Gradients, Mask
 from clipcore._engine._layout import Layout
 from clipcore._engine._recording import Recording
 from clipcore._engine._rows import matching_rows
-from clipcore._engine._state import MetricNames, State, cast_state, decoded
+from clipcore._engine._state import MetricNames, State, cast_state, decoded_limit
 from clipcore._errors import StateError, warn
 from clipcore._ops import Ops
 from clipcore._types import Array, History, Scope
@@ -58,7 +58,8 @@ class Measured(NamedTuple):
     """Which tensors the rule may change and learn from: one flag for all, or one each."""
     reported: Array
     """The norm for the metrics, which is non-finite if any gradient in the rule's reach is."""
-    is_finite: Array
+    is_bad: Array
+    """Whether `reported` is not finite."""
     verdict: "Applied | None" = None
     """What `judge` found in this step, if the rule can skip."""
 
@@ -178,13 +179,14 @@ class BoundRule:
             rest = gradients.total(self._excluded, p)
             reported = xp.where(xp.isfinite(rest), total, rest)
         is_finite, is_outermost = xp.isfinite(reported), active is None
+        is_bad = ~is_finite
         active = is_finite if active is None else active
-        if ops.may_be_any(~active):
+        if ops.may_be_any(is_bad if is_outermost else ~active):
             norms = xp.where(active, norms, 0.0)
             # On a stage with one tensor, the shape does not show whether the flag is for all.
             is_for_all = is_outermost or (active.shape == total.shape and not ops.ranks.has_stages)
             total = xp.where(active, total, 0.0) if is_for_all else ops.total(norms, p)
-        return Measured(gradients, norms, total, active, reported, is_finite, verdict)
+        return Measured(gradients, norms, total, active, reported, is_bad, verdict)
 
     def judge(self, seen: Measured, state: State) -> Applied:
         """Decide whether to skip, before any rule changes anything. Needs `Needs.skip`."""
@@ -213,7 +215,7 @@ class BoundRule:
             return self.from_rows(ops, boundary), self.from_rows(ops, target), history
         last_limit: Array | float = np.inf
         if ops.may_be_any(seen.total == 0):  # Only a step without an observation repeats it.
-            last_limit = decoded(ops.xp, state.readings[2:])
+            last_limit = decoded_limit(ops.xp, state.readings[2:])
         return ops.arrays.observe(criterion, state.history, seen.total, last_limit)
 
     def to_rows(self, ops: Ops, values: Array) -> Array:

@@ -11,6 +11,7 @@ from clipcore._engine._layout import Layout
 from clipcore._engine._state import MetricNames, State, encoded, metrics
 from clipcore._errors import StateError
 from clipcore._numerics import NUMPY
+from clipcore._ops._numpy import NUMPY_ARRAYS
 from clipcore._types import Array
 
 NEWEST_FORMAT = 2
@@ -80,7 +81,7 @@ def parse_metrics(saved: Any, names: MetricNames) -> tuple[Array, Array]:
     counts = np.array([number(name, "i") for name in names.counts], np.int32)
     if counts.max() > counts[0]:
         raise StateError("damaged state: 'steps' is smaller than another counter")
-    return counts, encoded(NUMPY, np.array([number(name, "f") for name in names.readings]))
+    return counts, encoded(NUMPY_ARRAYS, np.array([number(name, "f") for name in names.readings]))
 
 
 def dump_tensors(tensors: Layout | None) -> dict[str, Any]:

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from clipcore._engine._layout import Layout
+from clipcore._numerics import count_up
+from clipcore._ops._arrays import Arrays
 from clipcore._types import Array, History, Namespace
 
 COUNTS = ("steps", "clipped_steps", "nonfinite_steps", "skipped_steps")
@@ -70,12 +72,22 @@ class State(NamedTuple):
         )
 
 
-def encoded(xp: Namespace, readings: Array) -> Array:
-    return xp.where(xp.isnan(readings), _NAN, xp.where(readings == math.inf, _INF, readings))
+def encoded(arrays: Arrays, readings: Array) -> Array:
+    return arrays.with_codes(readings, nan=_NAN, inf=_INF)
 
 
 def decoded(xp: Namespace, readings: Array) -> Array:
     return xp.where(readings == _NAN, math.nan, xp.where(readings == _INF, math.inf, readings))
+
+
+def decoded_limit(xp: Namespace, limit: Array) -> Array:
+    """`decoded` in half the operations, for a reading that is never NaN."""
+    return xp.where(limit <= _NAN, math.inf, limit)
+
+
+def counted(xp: Namespace, counts: Array, flags: Array) -> Array:
+    """`counts`, with one more where a flag is set."""
+    return xp.where(flags, count_up(xp, counts), counts)
 
 
 def cast_state(state: State, dtype: DTypeLike = np.float64) -> State:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from clipcore._engine._bound import Applied, BoundRule, Measured, Recorded
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._policy import Policy
-from clipcore._engine._state import WRAPPED, State, encoded
+from clipcore._engine._state import WRAPPED, State, counted, encoded
 from clipcore._numerics import MAX_COUNT
 from clipcore._ops import Ops
 from clipcore._types import Array, Tensor
@@ -53,7 +53,7 @@ def clip_step(
 
 def _step(gradients: Gradients, rule: BoundRule, policy: Policy, state: State) -> Outcome:
     ops, seen = gradients.ops, rule.measure(gradients)
-    bad, spike = ~seen.is_finite, None
+    bad, spike = seen.is_bad, None
     if rule.needs.skip:
         verdict = rule.judge(seen, state)
         spike = verdict.skip
@@ -76,9 +76,8 @@ def _outcome(
 ) -> Outcome:
     """Count what one rule and its parts did. The step's fate may be another part's doing."""
     ops = seen.ops
-    xp, bad = ops.xp, ~seen.is_finite
-    # Made from the data, this has the right device, sharding and length in every framework.
-    no = bad & seen.is_finite
+    xp, bad = ops.xp, seen.is_bad
+    no, yes = ops.arrays.flags_like(bad, False), ops.arrays.flags_like(bad, True)
 
     skip = bad if policy.on_bad_step == "skip" else no
     if applied.skip is not None:
@@ -91,18 +90,21 @@ def _outcome(
         is_dropped = policy.on_bad_step in ("zero", "skip")
         after = xp.where(step_is_bad, 0.0 if is_dropped else seen.reported, after)
 
-    flags = [~no, clipped, bad, skip]
+    flags = [yes, clipped, bad, skip]
     readings = [seen.reported, after, *([] if applied.limit is None else [applied.limit])]
     if state.has_update():  # `Update` fills these in, unless the optimizer's step is left out.
         flags.append(no)
         readings.append(xp.zeros_like(after))
-    events = xp.astype(xp.concat(flags), state.counts.dtype)
-    if bad.shape[0] > 1:
-        events = xp.sum(xp.reshape(events, (len(flags), -1)), axis=1)
+    events = xp.concat(flags)
+    if bad.shape[0] == 1:
+        counts = counted(xp, state.counts, events)
+    else:
+        sums = xp.sum(xp.reshape(xp.astype(events, state.counts.dtype), (len(flags), -1)), axis=1)
+        counts = state.counts + xp.minimum(sums, MAX_COUNT - state.counts)
         readings = [reading[-1:] for reading in readings]
     new = State(
-        state.counts + xp.minimum(events, MAX_COUNT - state.counts),
-        encoded(xp, xp.concat(readings)),
+        counts,
+        encoded(ops.arrays, xp.concat(readings)),
         state.history if applied.history is None else applied.history,
         {
             name: _outcome(policy, state.parts[name], *part, step_is_bad, step_is_spike).state

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from clipcore._engine._bound import Allowance, BoundRule
-from clipcore._engine._state import COUNTS, State, encoded
-from clipcore._numerics import MAX_COUNT, shrink_factors
+from clipcore._engine._state import COUNTS, State, counted, encoded
+from clipcore._numerics import shrink_factors
 from clipcore._ops import Ops
 from clipcore._types import Array, Tensor
 
@@ -117,10 +117,9 @@ class Update:
         # A step whose gradients were bad has been counted as such, and has a negative code.
         bad = (ratio == math.inf) & (state.readings[:1] >= 0)
         events = [bad if name == "nonfinite_steps" else bad & ~bad for name in COUNTS]
-        added = xp.astype(xp.concat([*events, bounded]), state.counts.dtype)
         state = state._replace(
-            counts=state.counts + xp.minimum(added, MAX_COUNT - state.counts),
-            readings=xp.concat([state.readings[:-1], encoded(xp, ratio)]),
+            counts=counted(xp, state.counts, xp.concat([*events, bounded])),
+            readings=xp.concat([state.readings[:-1], encoded(ops.arrays, ratio)]),
         )
         return UpdateOutcome(state, ratio, bounded, bad)
 

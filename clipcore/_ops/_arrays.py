@@ -1,5 +1,6 @@
 """The first interface: where the statistics are computed, and what control flow is possible."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -30,11 +31,21 @@ class Arrays:
         """A mask or a list of numbers that is the same at every step."""
         return self.xp.asarray(values, dtype=dtype)
 
+    def flags_like(self, flags: Array, value: bool) -> Array:
+        # Made from the data, this has the right device, sharding and length in every framework.
+        same: Array = flags == flags if value else flags != flags
+        return same
+
     def any(self, flags: Array) -> Array:
-        return self.xp.any(flags, keepdims=True)
+        return flags if flags.shape == (1,) else self.xp.any(flags, keepdims=True)
 
     def total(self, norms: Array, p: float) -> Array:
         return vector_norm(self.xp, norms, p, self.dtype)
+
+    def with_codes(self, values: Array, *, nan: float, inf: float) -> Array:
+        """`values`, with these numbers in place of NaN and of positive inf."""
+        xp = self.xp
+        return xp.where(xp.isnan(values), nan, xp.where(values == math.inf, inf, values))
 
     def observe(
         self, criterion: Criterion, history: History, x: Array, last_limit: Array | float

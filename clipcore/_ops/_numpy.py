@@ -49,6 +49,10 @@ class NumPyArrays(Arrays):
             return np.array([math.sqrt(squares)])
         return super().total(norms, p)
 
+    def with_codes(self, values: Any, *, nan: float, inf: float) -> Array:
+        is_finite = math.isfinite(sum(values.ravel().tolist()))
+        return cast(Array, values) if is_finite else super().with_codes(values, nan=nan, inf=inf)
+
     def observe(
         self, criterion: Criterion, history: History, x: Array, last_limit: Array | float
     ) -> tuple[Array, Array, History]:

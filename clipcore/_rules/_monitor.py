@@ -116,7 +116,7 @@ class _BoundMonitor(BoundRule):
 
     def record(self, ops: Ops, state: State, step: Recorded) -> tuple[State, Array]:
         xp, old, counts = ops.xp, state.history, step.state.counts
-        norm, is_finite = step.norm, xp.isfinite(step.norm)
+        norm, is_finite = step.norm, step.norm < math.inf
         limit = xp.full_like(norm, math.inf) if step.limit is None else step.limit
         usual = xp.where(old["level_seen"] > 0, xp.exp(old["level_log_mean"]), 0.0)
         observed = xp.where(is_finite, norm, 0.0)
@@ -128,7 +128,7 @@ class _BoundMonitor(BoundRule):
         new = {**old, **{f"level_{key}": array for key, array in level.items()}}
         new["recorded"] = count_up(xp, old["recorded"])
         for key, value in [("norms", norm), ("limits", limit)]:
-            new[key] = xp.concat([old[key][:, 1:], encoded(xp, value)[:, None]], axis=1)
+            new[key] = xp.concat([old[key][:, 1:], encoded(ops.arrays, value)[:, None]], axis=1)
 
         norms, tensors = step.tensor_norms, state.parts[TENSORS]
         if self.inner.chosen is not None:  # Excluded tensors are to blame only for a bad step.
@@ -145,9 +145,9 @@ class _BoundMonitor(BoundRule):
                 "step": counts[:1],
                 "number": count_up(xp, xp.max(old["event_number"], axis=1)),
                 "action": xp.where(step.skip, 2, xp.astype(step.changed, counts.dtype)),
-                "norm": encoded(xp, norm),
+                "norm": encoded(ops.arrays, norm),
                 "usual": xp.minimum(usual, largest),
-                "limit": encoded(xp, limit),
+                "limit": encoded(ops.arrays, limit),
                 "priority": xp.where(
                     is_finite,
                     xp.minimum(size, largest),
@@ -157,7 +157,10 @@ class _BoundMonitor(BoundRule):
             slot = is_event & self._slot_to_reuse(xp, old, event["number"])
             for key, value in event.items():
                 new[f"event_{key}"] = xp.where(slot, value[:, None], old[f"event_{key}"])
-            for key, value in [("norms", encoded(xp, norms)), ("usual", tensors.history["usual"])]:
+            for key, value in [
+                ("norms", encoded(ops.arrays, norms)),
+                ("usual", tensors.history["usual"]),
+            ]:
                 by_tensor[f"event_{key}"] = xp.where(
                     slot, value[:, None], by_tensor[f"event_{key}"]
                 )

@@ -15,6 +15,7 @@ from clipcore._engine._recording import ACTIONS, Events, Recording
 from clipcore._engine._state import MetricNames, State, decoded, encoded
 from clipcore._errors import StateError
 from clipcore._numerics import NUMPY
+from clipcore._ops._numpy import NUMPY_ARRAYS
 from clipcore._types import Array, History, Namespace
 
 MOST_EVENTS = 10_000
@@ -196,7 +197,9 @@ def _numbers(
     return parse_array(name, plain(saved, len(shape)), shape, "f").reshape(shape)
 
 
-_CODES = {text: np.asarray(encoded(NUMPY, np.array(float(text)))).item() for text in ("nan", "inf")}
+_CODES = {
+    text: np.asarray(encoded(NUMPY_ARRAYS, np.array(float(text)))).item() for text in ("nan", "inf")
+}
 
 
 def _decoded(values: NDArray[Any]) -> NDArray[Any]:

@@ -288,7 +288,10 @@ class _BoundNormRule(BoundRule):
                 seen = self.measure(seen.gradients, seen.active)
 
         norms = seen.total if rule.scope == "global" else seen.norms
-        over, total = seen.active & (norms > ceiling), seen.total
+        over, total = norms > ceiling, seen.total
+        # One flag for all has already made the norms 0 if it is clear.
+        if seen.active.shape[0] > 1 or ops.ranks.has_stages:
+            over = seen.active & over
         seen.gradients.shrink(self.chosen, norms, ceiling, over)
         if ops.may_be_any(over):
             after = xp.where(over, ceiling, norms)

@@ -119,7 +119,8 @@ def test_rules_that_only_rescale_share_one_read_and_one_write():
     with Operations() as seen:
         clipcore_torch.Clipper(rule)({n: with_grad(torch.ones(5, device="meta")) for n in "abc"})
     passes = [name.partition(".")[0] for name in seen.names if name.startswith("_foreach")]
-    assert passes == ["_foreach_norm", "_foreach_mul_"]
+    of_gradients = [name for name in passes if name != "_foreach_copy_"]  # That writes the state.
+    assert of_gradients == ["_foreach_norm", "_foreach_mul_"]
 
 
 def test_a_tensor_outside_every_part_is_never_written():

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clipcore._cli import _output, _plot, _report, _report_plot, _report_text
+from clipcore._cli import _info, _output, _plot, _report, _report_plot, _report_text
 from clipcore._cli._json import json_pieces
 from clipcore._cli._monitored_log import log_to_replay
 from clipcore._cli._monitors import read_monitors
@@ -22,6 +22,7 @@ from clipcore._errors import ClipWarning, printable
 from clipcore._replay import Replay, check_replayable, replay_with_progress
 from clipcore._rules._rule import PRESETS, Rule
 from clipcore._rules._text import parse_rule
+from clipcore._version import __version__
 
 
 def default_rules() -> list[str]:
@@ -35,11 +36,12 @@ def default_rules() -> list[str]:
     return texts
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
         prog="clipcore", description="Gradient clipping that picks its own threshold."
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    top.add_argument("--version", action="version", version=f"clipcore {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
     replay = commands.add_parser(
         "replay",
         help="try clipping rules on a training log",
@@ -83,7 +85,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_outputs(report)
     report.set_defaults(run=_report_events)
-    return parser
+    info = commands.add_parser(
+        "info",
+        help="describe this installation, for a bug report",
+        description="Print the versions of clipcore, Python and the frameworks that are installed.",
+    )
+    info.set_defaults(run=lambda _: [_info.render()])
+    return top
 
 
 def _add_outputs(command: argparse.ArgumentParser) -> None:
@@ -140,7 +148,7 @@ def _tell(kind: str, message: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = parser().parse_args(arguments)
     if isinstance(
         sys.stdout, io.TextIOWrapper
     ):  # A log's names may not fit the console's encoding.

@@ -1,5 +1,6 @@
 """Runs the code in the README, the docs and the docstrings."""
 
+import ast
 import doctest
 import pkgutil
 import re
@@ -11,10 +12,11 @@ from unittest import mock
 
 import pytest
 
+from clipcore._cli._main import main
 from clipcore._rules._rule import PRESETS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These need packages that the default run lacks. The tests of their subjects run their code.
 RUN_ELSEWHERE = {"deepspeed.md", "recipes.md"}
 PACKAGES = ["clipcore", *sorted(path.name for path in (ROOT / "backends").glob("clipcore_*"))]
@@ -28,7 +30,7 @@ WITH_CODE = [page for page in PAGES if blocks(page) and page.name not in RUN_ELS
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
-def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # Tracing compilers read a function's source from its file.
     script.write_text("\n".join(blocks(page)))
@@ -36,12 +38,38 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)
     with mock.patch.dict(PRESETS):  # A page may register a rule.
         exec(compile(script.read_text(), script, "exec"), vars(module))
+    if page.name == "start.md":
+        (shown,) = re.findall(r"^```text\n(.*?)^```", page.read_text(), re.M | re.S)
+        capsys.readouterr()
+        assert main(["report", "checkpoint.pt"]) == 0
+        # The last digits depend on the CPU.
+        printed, shown = (re.sub(r"\d+\.\d+", "#", t) for t in (capsys.readouterr().out, shown))
+        assert printed.split() == shown.split()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def strings_in(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(
+                part.value if isinstance(part, ast.Constant) else "…" for part in node.values
+            )
+        elif isinstance(node, ast.Constant):
+            yield str(node.value)
+
+
+def test_the_messages_that_the_manual_explains_exist():
+    files = [*ROOT.glob("clipcore/**/*.py"), *ROOT.glob("backends/**/*.py")]
+    source = "\n".join(text for path in files for text in strings_in(path))
+    first_cells = re.findall(r'^\| (".*?") \|', (ROOT / "docs/warnings.md").read_text(), re.M)
+    quoted = re.findall(r'"(.*?)"', " ".join(first_cells))
+    assert len(quoted) > 100
+    assert [message for message in quoted if message not in source] == []
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -38,8 +38,7 @@ markdown_extensions:
 
 plugins:
   - search
-  - autorefs:
-      link_titles: false
+  - autorefs
   - mkdocstrings:
       handlers:
         python:

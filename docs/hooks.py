@@ -16,6 +16,7 @@ from mkdocs.structure.pages import Page
 ROOT = Path(__file__).parents[1]
 PACKAGES = ["clipcore", *sorted(path.name for path in ROOT.glob("backends/clipcore_*"))]
 FROM_THE_ROOT = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+UNSEARCHED = "---\nsearch: {exclude: true}\n---\n"
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
 
 
@@ -32,7 +33,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         uri = f"files/{path}.md"
         if (ROOT / path).is_file() and uri not in files.src_uris:
             code = f"````{Path(path).suffix[1:]}\n{(ROOT / path).read_text('utf-8')}````"
-            files.append(File.generated(config, uri, content=f"# `{path}`\n\n{code}"))
+            files.append(File.generated(config, uri, content=f"{UNSEARCHED}# `{path}`\n\n{code}"))
         return uri
 
     def relinked(path: str, page: File) -> str:

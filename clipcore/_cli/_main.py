@@ -112,12 +112,20 @@ def _report_events(options: argparse.Namespace) -> Iterable[str]:
     return json_pieces(report) if options.json else [_report_text.render(report)]
 
 
+def _check_rule(rule: Rule) -> None:
+    try:
+        check_replayable(rule)
+    except ValueError as error:
+        hint = "; spike_guard() is step_guard() without it" * bool(rule._needs().update)
+        raise ValueError(f"{error}{hint}") from None
+
+
 def _replay(options: argparse.Namespace) -> Iterable[str]:
     if options.save_state and len(options.rule or ()) != 1:
         raise ValueError("--save-state needs exactly one --rule, whose state it saves")
     rules = [(" ".join(text.split()), parse_rule(text)) for text in options.rule or default_rules()]
     for _, rule in rules:
-        check_replayable(rule)
+        _check_rule(rule)
     if options.plot:
         _plot.check_plot(options.plot)
     log = log_to_replay(options.log, options.column)

@@ -16,6 +16,7 @@ HOW_TO_GET_ONE = (
     "train with ClipCallback() or with clipcore.monitor(rule), and pass a checkpoint or the "
     "clipper's state_dict() saved as JSON"
 )
+_FOR_A_LOG = "for a log of gradient norms, use clipcore replay"
 _FROM_KERAS = (
     "Keras's files are not read: load the model, and pass the clipper's state as saved by "
     "json.dump(clip.state_dict(), file)"
@@ -44,15 +45,15 @@ def read_monitors(path: str) -> Saved:
         with naming(name_of(file)), opened(file) as source:
             try:
                 monitors = monitors_in(source)
-            except NotJson:
+            except NotJson as error:
                 if file and file.suffix in (".keras", ".h5"):
                     raise LogError(_FROM_KERAS) from None
-                raise
+                raise LogError(f"{error}; {_FOR_A_LOG}") from None
         if monitors:
             notes = [f"Later checkpoints in the folder hold no monitor: {newer:,}."] * (newer > 0)
             return Saved(name_of(file), files, monitors, notes)
     source_name = path if len(files) > 1 else name_of(file)
-    raise LogError(f"{source_name}: no monitor is saved here; {HOW_TO_GET_ONE}")
+    raise LogError(f"{source_name}: no monitor is saved here; {HOW_TO_GET_ONE}; {_FOR_A_LOG}")
 
 
 def monitors_in(source: Source) -> list[Monitor]:

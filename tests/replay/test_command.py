@@ -254,6 +254,13 @@ def test_the_manuals_commands_print_what_it_shows():
     assert json.loads(Path("clip_state.json").read_text())["metrics"]["steps"] == 2000
 
 
+def test_a_near_miss_of_the_recommended_use_names_the_way(capsys):
+    assert main(["report", "log.csv"]) == 2
+    assert "use clipcore replay" in capsys.readouterr().err
+    assert main(["replay", "log.csv", "--rule", "monitor(step_guard())"]) == 2
+    assert "spike_guard() is step_guard() without it" in capsys.readouterr().err
+
+
 def test_text_from_a_log_stays_text(capsys):
     name = "grad_norm\x1b[8m\x07\u202e"
     Path("log.jsonl").write_text("".join(json.dumps({name: i % 3 + 1}) + "\n" for i in range(9)))

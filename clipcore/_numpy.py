@@ -1,5 +1,7 @@
 """The NumPy adapter, which is also the reference for the others."""
 
+import math
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat, TypeVar, overload
 
@@ -85,25 +87,31 @@ class Clipper(StatefulClipper):
     def decide(self, norm: SupportsFloat, loss: SupportsFloat | None = None) -> Decision:
         """Observe one step of an engine that measures the global norm and scales by itself.
 
-        It takes the rules that `replay` takes, and those that need the loss. Pass the same numbers
-        on all ranks. Here `nonfinite="auto"` skips a bad step.
+        It takes the rules that need no more than the global norm and the loss. Pass the same
+        numbers on all ranks. Here `nonfinite="auto"` skips a bad step.
+
+        Args:
+            norm: A number, or any framework's tensor of one element, which the host waits for. A
+                DTensor is reduced first, so all its ranks must call. NaN or inf makes a bad step.
+            loss: Likewise. It is read only if the rule needs it.
 
         >>> import clipcore
         >>> clipper = clipcore.Clipper(clipcore.clip_norm(1.0))
         >>> clipper.decide(4.0)
         Decision(scale=0.25, skip=False)
         """
-        needs, size = self._needs, float(norm)
+        needs = self._needs
         if reason := needs.elements or needs.tensor_norms:
             raise ValueError(f"{self._rule!r} cannot decide from the global norm alone: {reason}")
         if self._rule.nonfinite == "zero":
             raise ValueError("no scale turns a NaN into 0: use nonfinite='skip' with decide")
         if needs.loss and loss is None:
             raise ValueError(f"{needs.loss} needs the loss: call decide(norm, loss)")
-        if size < 0:
+        size = _number("norm", norm)
+        if -math.inf < size < 0:
             raise ValueError(f"a norm cannot be negative, got {size}")
+        losses = np.array([_number("loss", loss)]) if needs.loss else None
         self._bind(Layout(((),), ("all",)))
-        losses = None if loss is None else np.array([float(loss)])
         with np.errstate(all="ignore"):
             outcome = clip_step(
                 NUMPY_OPS, self._bound, self._policy, self._state, [np.array([size])], None, losses
@@ -128,6 +136,24 @@ class Clipper(StatefulClipper):
 
     def _store(self, state: State) -> None:
         self._state = state
+
+
+def _number(name: str, given: Any) -> float:
+    if given is None:
+        raise TypeError(
+            f"{name} is None: some engines measure it only while their own clipping is on. Pass "
+            "math.nan if None stands for an overflow"
+        )
+    # On each rank a DTensor may hold only a part of the sum.
+    whole = given.full_tensor() if hasattr(given, "full_tensor") else given
+    # Unlike NumPy's conversion, item() works on any device, in bfloat16 and under autograd.
+    array = whole if hasattr(whole, "item") else np.asarray(whole)
+    if math.prod(array.shape) != 1:
+        raise ValueError(f"{name} must be one number, got shape {tuple(array.shape)}")
+    value = array.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {given!r}")
+    return float(value)
 
 
 def _listed(grads: Any, params: Any) -> tuple[list[Any], list[Tensor], list[Tensor] | None]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from clipcore._engine._bound import BoundRule
+from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
 from clipcore._engine._notices import STRETCH, has_near_zero_steps, near_zero_message
 from clipcore._engine._policy import NONFINITE_MESSAGE, Policy, choose_policy
@@ -89,25 +89,33 @@ def _tell(progress: Progress, start: int, length: int, total: int, share: float)
 
 def check_replayable(rule: Rule) -> None:
     needs = checked_rule(rule)._needs()
-    _refuse_loss(rule)
-    if reason := needs.elements or needs.tensor_norms:
-        hint = "" if needs.elements else "; clipcore.replay also takes a dict of norms by name"
-        raise ValueError(f"cannot replay {rule!r} from global norms alone: {reason}{hint}")
+    hint = "" if needs.elements else "; clipcore.replay also takes a dict of norms by name"
+    check_norms_suffice(rule, needs, "replay", hint=hint)
 
 
-def _refuse_loss(rule: Rule) -> None:
-    if rule._needs().loss:
+def check_norms_suffice(
+    rule: Rule,
+    needs: Needs,
+    verb: str,
+    *,
+    by_name: bool = False,
+    has_loss: bool = False,
+    hint: str = "",
+) -> None:
+    """Refuse a rule that needs more than the global norm, or than norms `by_name`."""
+    if needs.loss and not has_loss:
         raise ValueError(
-            f"cannot replay {rule!r} from norms alone: it needs the loss, which "
+            f"cannot {verb} {rule!r} from norms alone: it needs the loss, which "
             "clipcore.Clipper(rule).decide(norm, loss) takes step by step"
         )
+    if reason := needs.elements or ("" if by_name else needs.tensor_norms):
+        given = "norms" if by_name else "the global norm"
+        raise ValueError(f"cannot {verb} {rule!r} from {given} alone: {reason}{hint}")
 
 
 def _replay_by_name(rule: Rule, norms: Mapping[str, ArrayLike]) -> Replay:
     """Each logged norm stands in for a gradient of one element."""
-    _refuse_loss(rule)
-    if reason := rule._needs().elements:
-        raise ValueError(f"cannot replay {rule!r} from norms alone: {reason}")
+    check_norms_suffice(rule, rule._needs(), "replay", by_name=True)
     columns = {str(name): _checked_norms(f"norms[{name!r}]", norms[name]) for name in norms}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:

@@ -1,3 +1,4 @@
+import math
 import tracemalloc
 
 import numpy as np
@@ -64,3 +65,38 @@ def test_nothing_accumulates_from_step_to_step():
     finally:
         tracemalloc.stop()
     assert len(clipper.state_dict()["history"]["norms"][0]) == 10
+
+
+@pytest.mark.parametrize("norm", [8, np.float16(8), np.array(8.0), np.full((1, 1), 8.0), [8.0]])
+def test_decide_takes_one_number_in_any_form(norm):
+    decision = clipcore.Clipper(clipcore.clip_norm(2)).decide(norm)
+    assert decision == (0.25, False)
+    assert [*map(type, decision)] == [float, bool]
+
+
+@pytest.mark.parametrize("norm", [math.nan, math.inf, -math.inf])
+def test_decide_takes_every_non_finite_norm_for_a_bad_step_as_replay_does(norm):
+    clipper = clipcore.Clipper(clipcore.autoclip())
+    with pytest.warns(UserWarning, match="the step was skipped"):
+        assert [clipper.decide(1), clipper.decide(norm)] == [(1, False), (0, True)]
+    assert clipper.state_dict() == clipcore.replay(clipper.rule, [1, norm]).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("norm", "loss", "error", "message"),
+    [
+        (None, 1, TypeError, "norm is None"),
+        ("1.0", 1, TypeError, "norm must be a real number"),
+        (True, 1, TypeError, "norm must be a real number"),
+        (1, 1j, TypeError, "loss must be a real number"),
+        (np.ones(2), 1, ValueError, r"norm must be one number, got shape \(2,\)"),
+        (1, [], ValueError, r"loss must be one number, got shape \(0,\)"),
+        (1, None, ValueError, "needs the loss"),
+        (-1, 1, ValueError, "cannot be negative"),
+    ],
+)
+def test_decide_names_bad_input_and_does_not_count_it(norm, loss, error, message):
+    clipper = clipcore.Clipper(clipcore.skip_spikes(on="both"))
+    with pytest.raises(error, match=message):
+        clipper.decide(norm, loss)
+    assert clipper.metrics()["steps"] == 0

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Hashable, Sequence
+import sys
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,11 +34,59 @@ def _name(path: tuple[object, ...]) -> str:
 def layout_of(tree: Any) -> Layout:
     leaves = jax.tree_util.tree_leaves_with_path(tree, is_leaf=is_none)
     positional = (jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey)
+    shapes = tuple(None if leaf is None else tuple(jnp.shape(leaf)) for _, leaf in leaves)
+    axes = _equinox_output_axes(tree)
     return Layout(
-        tuple(None if leaf is None else tuple(jnp.shape(leaf)) for _, leaf in leaves),
+        shapes,
         tuple(_name(path) for path, _ in leaves),
         stable_names=any(not isinstance(key, positional) for path, _ in leaves for key in path),
+        outputs_first=axes is not None
+        and all(
+            axis == -len(shape)
+            for axis, shape in zip(axes, shapes, strict=True)
+            if shape and sum(length > 1 for length in shape) > 1
+        ),
     )
+
+
+def _equinox_output_axes(tree: Any) -> tuple[int | None, ...] | None:
+    """Each leaf's output axis, where that is known. None, if the tree has no Equinox module."""
+    equinox = sys.modules.get("equinox")  # A tree can hold a module only once that is imported.
+    if equinox is None:
+        return None
+
+    def is_module(node: object) -> bool:
+        return isinstance(node, equinox.Module)
+
+    def nodes(parent: Any) -> list[Any]:
+        return jax.tree.leaves(parent, is_leaf=lambda node: node is None or is_module(node))
+
+    def axes(node: Any) -> Iterator[int | None]:
+        if not is_module(node):
+            yield None
+            return
+        fields = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+        for (key,), field in fields:
+            own = _layers_output_axis(equinox.nn, node, _key_name(key))
+            for child in nodes(field):
+                yield from axes(child) if is_module(child) else [own]
+
+    top = nodes(tree)
+    return tuple(axis for node in top for axis in axes(node)) if any(map(is_module, top)) else None
+
+
+def _layers_output_axis(nn: Any, module: Any, field: str) -> int | None:
+    """It counts from the end, because layers that are stacked for a scan have more axes first."""
+    if field not in ("weight", "weight_ih", "weight_hh", "bias", "bias_n"):
+        return None
+    is_weight = field.startswith("weight")
+    if isinstance(module, (nn.Linear, nn.Embedding, nn.GRUCell, nn.LSTMCell)):
+        return -2 if is_weight else -1
+    if isinstance(module, (nn.Conv, nn.ConvTranspose)):
+        return (-2 if is_weight else -1) - int(module.num_spatial_dims)
+    if isinstance(module, (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.BatchNorm)):
+        return -1
+    return None
 
 
 def is_float(leaf: Any) -> bool:

@@ -1,0 +1,44 @@
+"""One run for all engines: the same rule and norms, and what must come of them."""
+
+import json
+import math
+
+import pytest
+import torch
+
+import clipcore
+
+RULE = clipcore.chain(clipcore.skip_above(100), clipcore.autoclip(50))
+NORMS = [1, 3, 8, 500, math.nan, 20, 2]
+SAVED_AFTER = 5
+# Each norm is held to the median of those so far that were not skipped. Without the history, a
+# resumed run would let the 20 through.
+APPLIED = [1, 2, 3, 0, 0, 5.5, 2]
+
+# Each engine's losses vary a little, until a spike at the last step that the norm does not show.
+LOSS_RULE = clipcore.skip_spikes(on="loss", warmup_steps=4)
+LOSSES = [2.0, 2.2, 1.8, 2.1, 1.9, 2.0, 9.0]
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def flat(tensors):
+    return torch.cat([whole(tensor.detach()).double().flatten() for tensor in tensors])
+
+
+def rescale(params, norm):
+    """Give the gradients this norm, and keep their direction."""
+    grads = [param.grad for param in params]
+    factor = norm / flat(grads).norm().item()
+    for grad in grads:
+        grad.mul_(factor)
+
+
+def assert_applied(found, expected):
+    assert found == pytest.approx(expected, rel=1e-4, abs=0)
+
+
+def write(folder, **results):
+    (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))

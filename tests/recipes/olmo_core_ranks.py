@@ -1,8 +1,5 @@
 """OLMo-core's own trainer with the recipe, under FSDP on CPU ranks. Run it with torchrun."""
 
-import sys
-from pathlib import Path
-
 import torch
 import torch.distributed as dist
 from olmo_core.data import DataLoaderBase
@@ -94,14 +91,4 @@ def train(folder, rule, steps, losses=None):
 
 
 if __name__ == "__main__":
-    folder, steps = Path(sys.argv[1]), len(scripted.NORMS)
-    dist.init_process_group("gloo")
-    scripted.write(
-        folder,
-        first=train(folder / "run", scripted.RULE, scripted.SAVED_AFTER),
-        resumed=train(folder / "run", scripted.RULE, steps),
-        loss=train(folder / "loss", scripted.LOSS_RULE, steps, scripted.LOSSES),
-        unguarded=train(folder / "late", None, 2),
-        late=train(folder / "late", scripted.RULE, 3),
-    )
-    dist.destroy_process_group()
+    scripted.run_on_this_rank(train, {})

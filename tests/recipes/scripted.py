@@ -2,9 +2,12 @@
 
 import json
 import math
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import clipcore
 
@@ -40,5 +43,17 @@ def assert_applied(found, expected):
     assert found == pytest.approx(expected, rel=1e-4, abs=0)
 
 
-def write(folder, **results):
-    (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
+def run_on_this_rank(train, loading_no_history, **more):
+    """Write the results of each run, and of the functions in `more`, to the folder in argv."""
+    folder = Path(sys.argv[1])
+    dist.init_process_group("gloo")
+    results = {
+        "first": train(folder / "run", RULE, SAVED_AFTER),
+        "resumed": train(folder / "run", RULE, len(NORMS)),
+        "loss": train(folder / "loss", LOSS_RULE, len(LOSSES), LOSSES),
+        "unguarded": train(folder / "late", None, 2),
+        "late": train(folder / "late", RULE, 3, **loading_no_history),
+        **{name: function() for name, function in more.items()},
+    }
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()

@@ -1,10 +1,8 @@
 """torchtitan's own trainer with the recipe, under FSDP on CPU ranks. Run it with torchrun."""
 
 # ruff: noqa: E402
-import sys
 import types
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -160,15 +158,6 @@ def decide_on_dtensors():
 
 
 if __name__ == "__main__":
-    folder, steps = Path(sys.argv[1]), len(scripted.NORMS)
-    dist.init_process_group("gloo")
-    scripted.write(
-        folder,
-        first=train(folder / "run", scripted.RULE, scripted.SAVED_AFTER),
-        resumed=train(folder / "run", scripted.RULE, steps),
-        loss=train(folder / "loss", scripted.LOSS_RULE, steps, scripted.LOSSES),
-        unguarded=train(folder / "late", None, 2),
-        late=train(folder / "late", scripted.RULE, 3, exclude_from_loading=["clipper"]),
-        dtensors=decide_on_dtensors(),
+    scripted.run_on_this_rank(
+        train, {"exclude_from_loading": ["clipper"]}, dtensors=decide_on_dtensors
     )
-    dist.destroy_process_group()

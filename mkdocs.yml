@@ -70,6 +70,7 @@ nav:
       - keras.md
       - tensorflow.md
       - distributed.md
+      - recipes.md
       - migration.md
       - support.md
   - My run spiked:

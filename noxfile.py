@@ -81,6 +81,15 @@ def optimizers(session):
 
 
 @nox.session
+def recipes(session):
+    """Run the code of docs/recipes.md in each library. Arguments go to pytest."""
+    session.install("--no-compile", *group("torch"))
+    session.install("--no-compile", "--editable", ".", *group("torch", "jax", "recipes"))
+    session.install("--no-compile", "--no-deps", *group("engines"))
+    session.run("pytest", "tests/recipes", *session.posargs, env={"RECIPES": "1"})
+
+
+@nox.session
 def oldest(session):
     """Run the tests on the lower bounds in pyproject.toml. Arguments go to pytest."""
     project = PROJECT["project"]

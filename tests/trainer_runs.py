@@ -68,6 +68,7 @@ def hugging_face_trainer(folder, data, callbacks, **options):
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "max_grad_norm": 0,
+        "use_cpu": True,
         "report_to": [],
         "save_steps": 6,
         "logging_steps": 1,
@@ -76,7 +77,7 @@ def hugging_face_trainer(folder, data, callbacks, **options):
         **options,
     }
     arguments = transformers.TrainingArguments(
-        str(folder), num_train_epochs=1, use_cpu=True, disable_tqdm=True, **options
+        str(folder), num_train_epochs=1, disable_tqdm=True, **options
     )
     return InOrder(
         WithLoss(),

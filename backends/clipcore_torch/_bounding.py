@@ -5,6 +5,7 @@ bit, and a bad one can be undone. PyTorch's optimizers treat each tensor on its 
 batch of tensors at a time, and only that batch is copied.
 """
 
+import copy
 from collections.abc import Callable, Iterable
 
 import torch
@@ -51,6 +52,19 @@ class Bounding:
                 )
         self.batches = self._batched()
         self._copies: list[Tensor | None] = []
+        self._when_bounded = self.finish
+
+    def part(self, params: Iterable[Tensor], when_bounded: Callable[[], None]) -> "Bounding":
+        """For one of several steps that make up the update. Call `finish` after the last."""
+        own, part = set(map(id, params)), copy.copy(self)
+        pairs = zip(self._weights, self._call.owners, strict=True)
+        part._weights = [weight if id(owner) in own else None for weight, owner in pairs]
+        part.batches, part._when_bounded = part._batched(), when_bounded
+        return part
+
+    def finish(self) -> None:
+        with torch.no_grad(), quietly(self._call.ops):
+            self._keep(self._update.finish())
 
     def copy_weights(self) -> None:
         """For an optimizer that steps all at once. `bound_all` follows its step."""
@@ -61,8 +75,9 @@ class Bounding:
             self._weights = list(self._find_weights())
         # In the same batches, so that all ranks reach the same collectives either way.
         for batch in self.batches:
-            self._bound([copy if i in batch else None for i, copy in enumerate(self._copies)])
-        self._finish()
+            self._bound([old if i in batch else None for i, old in enumerate(self._copies)])
+        self._copies = []
+        self._when_bounded()
 
     def step_in_batches(self, optimizer: Optimizer) -> None:
         """Run the whole of a stock optimizer's step."""
@@ -86,7 +101,7 @@ class Bounding:
         finally:
             for group, params in zip(groups, listed, strict=True):
                 group["params"] = params
-        self._finish()
+        self._when_bounded()
 
     def _batched(self) -> list[set[int]]:
         """By the sizes of whole tensors, so that all ranks agree."""
@@ -119,8 +134,3 @@ class Bounding:
     def _bound(self, copies: list[Tensor | None]) -> None:
         with torch.no_grad(), quietly(self._call.ops):
             self._update.bound(self._weights, copies)
-
-    def _finish(self) -> None:
-        self._copies = []
-        with torch.no_grad(), quietly(self._call.ops):
-            self._keep(self._update.finish())

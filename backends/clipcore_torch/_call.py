@@ -9,9 +9,10 @@ from torch import Tensor
 
 from clipcore import Array
 from clipcore._adapter import UNKNOWN, Layout, Ops, narrowed
+from clipcore_torch._deepspeed._misuse import refuse_engines_parameters
 from clipcore_torch._ops import has_doubles, is_on_host, ops_for, sharded_ops
 from clipcore_torch._parameters import Listed, gradients
-from clipcore_torch._sharding import GroupsByName, any_sharded, find_shards
+from clipcore_torch._sharding import GroupsByName, Shards, any_sharded, find_shards
 
 
 class Call(NamedTuple):
@@ -31,6 +32,8 @@ def is_distributed(found: Listed, process_group: Any) -> bool:
 
 
 def local_call(found: Listed, *, with_layout: bool) -> Call:
+    if not torch.compiler.is_compiling():
+        refuse_engines_parameters(found)
     device = _statistics_device(found.params)
     layout = found.layout() if with_layout else UNKNOWN
     return Call(
@@ -42,12 +45,13 @@ def local_call(found: Listed, *, with_layout: bool) -> Call:
 def distributed_call(found: Listed, process_group: Any, sharded: GroupsByName = ()) -> Call:
     if not found.params:  # A stage with nothing to clip still joins the collectives.
         found = Listed([torch.zeros(0)], ["(none)"], [], [])
-    shards, layout, sharding = find_shards(found, process_group, sharded)
-    weights = [shard.weight for shard in shards]
-    device = _statistics_device(weights)
-    ops = sharded_ops(device, sharding, weights)
-    grads, owners = [shard.grad for shard in shards], [shard.owner for shard in shards]
-    return Call(ops, device, grads, weights, layout, owners)
+    return call_on(find_shards(found, process_group, sharded))
+
+
+def call_on(shards: Shards) -> Call:
+    device = _statistics_device(shards.weights)
+    ops = sharded_ops(device, shards.sharding, shards.weights)
+    return Call(ops, device, shards.grads, shards.weights, shards.layout, shards.owners)
 
 
 def returned_norm(call: Call, norm: Array) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,22 +22,25 @@ from clipcore._adapter import (
     StatefulClipper,
     Update,
     UpdateOutcome,
+    bind,
     cast_state,
     clip_step,
     metrics,
     policy_of,
 )
-from clipcore_torch._attach import Attachment, OnEvent, attach, attach_copies
+from clipcore_torch._attach import Handle, OnEvent, attach, attach_copies
 from clipcore_torch._bounding import Bounding
 from clipcore_torch._call import Call, distributed_call, is_distributed, local_call, returned_norm
+from clipcore_torch._deepspeed._engine import attach_to_engine
+from clipcore_torch._deepspeed._internals import find_engine
 from clipcore_torch._guard import Clipped
 from clipcore_torch._internals import after_each_join, assert_on_device
 from clipcore_torch._join import share_histories
 from clipcore_torch._kernels import TorchArrays, statistics_dtype
 from clipcore_torch._losses import Losses
 from clipcore_torch._ops import is_on_host, quietly
-from clipcore_torch._optimizers import stepping_optimizer
-from clipcore_torch._parameters import Listed, Parameters, gradients, listed, named_by
+from clipcore_torch._optimizers import stepping_optimizers
+from clipcore_torch._parameters import Listed, Parameters, gradients, listed
 from clipcore_torch._reports import Reports
 from clipcore_torch._sharding import checked_groups, refuse_plain_shards, set_up_stages
 
@@ -99,22 +102,29 @@ class Clipper(StatefulClipper):
 
     def attach(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | nn.Module,
         model: nn.Module | None = None,
         on_event: OnEvent | None = None,
-    ) -> Attachment:
+    ) -> Handle:
         """Clip inside every `optimizer.step()`, until the returned handle's `remove()`.
 
-        Here `nonfinite="auto"` skips a bad step. `model` gives the parameters their names, and
-        is needed under FSDP1. With a `monitor`, `on_event` is called with each event, on every
-        rank, before the weights change; the host then waits for the device at every step.
+        Here `nonfinite="auto"` skips a bad step.
+
+        Args:
+            optimizer: An optimizer or a DeepSpeed engine. A list of optimizers shares one norm,
+                one observation and one skip, in whatever order they step.
+            model: It gives the parameters their names, and is needed under FSDP1.
+            on_event: With a `monitor`, it is called with each event, on every rank, before the
+                weights change. The host then waits for the device at every step.
         """
         if on_event is not None:
             self._recording()  # It raises if there is no monitor.
             if not callable(on_event):
                 raise TypeError(f"on_event must be a function of one event, got {on_event!r}")
-        stepping, wrappers = stepping_optimizer(optimizer, may_skip=self._policy.may_skip)
-        return attach(self, stepping, model, wrappers, on_event)
+        if (engine := find_engine(optimizer, model)) is not None:
+            return attach_to_engine(self, engine, on_event)
+        stepping = stepping_optimizers(optimizer, may_skip=self._policy.may_skip)
+        return attach(self, stepping, model, on_event)
 
     def observe_loss(self, loss: Tensor | float) -> None:
         """Call it once for each micro-batch, with the unscaled loss. It waits for no device.
@@ -151,31 +161,63 @@ class Clipper(StatefulClipper):
             raise ValueError("a part has no process_group: give it to Clipper(whole_rule, ...)")
         return super()._rule_alone()
 
-    def _metric_tensors(self) -> dict[str, Tensor]:
+    def _metric_tensors(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """The metrics without a wait for the device. There are none before the first step."""
         if self._unplaced is not None and not torch.compiler.is_compiling():
             return {}
-        return metrics(TorchArrays(self._device).xp, self._state, torch.clone)
+        return metrics(TorchArrays(self._device).xp, self._state, lambda a: a.to(dtype, copy=True))
 
     def _take_peak(self) -> tuple[float, int] | None:
         """The largest norm since the last call, and its step. It waits for the device."""
         self._reports.read()
         return self._reporter.take_peak(self.metrics()["steps"])
 
+    def _twin(self) -> "Clipper":
+        """With the same settings, and no history."""
+        twin = Clipper(self._rule, self._process_group, sharded=dict(self._sharded))
+        twin.__setstate__((twin.state_dict(), self._other_attributes()))
+        return twin
+
+    def _needs_names(self) -> bool:
+        return self._needs.layout or bool(self._sharded)
+
     def _clip_before_step(
-        self,
-        params: Listed,
-        loss: object,
-        model: nn.Module | None,
-        on_event: OnEvent | None,
-        *,
-        kernel_can_skip: bool,
+        self, found: Listed, loss: object, on_event: OnEvent | None, *, kernel_can_skip: bool
     ) -> Clipped:
         """Clip for an attached optimizer."""
+        call, outcome = self._clip(found, self._policy, loss)
+        skip = self._announce(call, outcome, on_event, kernel_can_skip=kernel_can_skip)
+        if not self._needs.update:
+            return Clipped(skip)
+
+        def find_weights() -> list[Tensor]:
+            if not call.ops.ranks.has_shards:
+                return call.weights
+            return distributed_call(found, self._process_group, self._sharded).weights
+
+        return Clipped(skip, functools.partial(self._bounding, call, find_weights))
+
+    def _check_engine(self, layout: Layout) -> None:
+        if self._process_group is not None or self._sharded:
+            raise ValueError("DeepSpeed's shards are found without process_group and sharded")
+        bind(self._rule, layout)
+
+    def _clip_in_engine(
+        self, call: Call, masters: Callable[[], Call], on_event: OnEvent | None
+    ) -> Clipped:
+        """Clip the gradients that an engine holds. Its optimizer steps the weights of `masters`."""
+        self._prepare(call.layout if self._needs.layout else UNKNOWN, call.device)
+        outcome = self._step(call, self._policy, None)
+        skip = self._announce(call, outcome, on_event, kernel_can_skip=False)
+        if not self._needs.update:
+            return Clipped(skip)
+        return Clipped(skip, lambda: self._bounding(masters(), lambda: masters().weights))
+
+    def _announce(
+        self, call: Call, outcome: Outcome, on_event: OnEvent | None, *, kernel_can_skip: bool
+    ) -> bool | Tensor:
+        """Tell the user of the step, and return whether it is to be skipped."""
         policy = self._policy
-        if model is not None:
-            params = named_by(model, params, with_names=self._needs.layout or bool(self._sharded))
-        call, outcome = self._clip(params, policy, loss)
         by_kernel = policy.may_skip and kernel_can_skip
         must_wait = policy.raises or (policy.may_skip and not by_kernel)
         # First, since the report may raise.
@@ -183,23 +225,14 @@ class Clipper(StatefulClipper):
             recording = self._recording()
             on_event(*recording.events(after_step=recording.last_step - 1))
         skipped = self._reports.add(self._reporter, call, policy, outcome, at_once=must_wait)
-        skip = torch.as_tensor(outcome.skip)[0] if by_kernel else skipped
-        if not self._needs.update:
-            return Clipped(skip)
-        return Clipped(skip, functools.partial(self._bounding, params, call))
+        return torch.as_tensor(outcome.skip)[0] if by_kernel else skipped
 
-    def _bounding(self, found: Listed, call: Call) -> Bounding:
+    def _bounding(self, call: Call, find_weights: Callable[[], list[Tensor]]) -> Bounding:
         state = self._host_state if is_on_host(call.ops) else self._state
 
         def keep(outcome: UpdateOutcome) -> None:
             self._write_whole(functools.partial(_overwrite, state, outcome.state))
             self._reports.add_update(self._reporter, call, self._policy, outcome.bad)
-
-        def find_weights() -> list[Tensor]:
-            is_local = not call.ops.ranks.has_shards
-            return (
-                call if is_local else distributed_call(found, self._process_group, self._sharded)
-            ).weights
 
         start = functools.partial(Update, call.ops, self._bound, state)
         return Bounding(call, start, keep, find_weights)

@@ -17,10 +17,10 @@ from torch.optim import Optimizer
 from clipcore._adapter import warn
 from clipcore_torch import _internals
 from clipcore_torch._bounding import Bounding
-from clipcore_torch._ops import ops_for
+from clipcore_torch._deepspeed._misuse import refuse_client_optimizer
+from clipcore_torch._loss_scale import forget_loss_scale, rescale
 from clipcore_torch._optimizers import is_stock, kernel_can_skip
 from clipcore_torch._parameters import Listed, listed
-from clipcore_torch._sharding import is_dtensor
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _ABSENT = object()
@@ -33,7 +33,9 @@ class Clipped(NamedTuple):
 
 
 class Client(Protocol):
-    def _clip(self, params: Listed, loss: object, *, kernel_can_skip: bool) -> Clipped: ...
+    def _clip(
+        self, optimizer: Optimizer, params: Listed, loss: object, *, kernel_can_skip: bool
+    ) -> Clipped: ...
 
 
 class _Leave(BaseException):
@@ -60,7 +62,7 @@ class OptimizerGuard:
         self.optimizer = optimizer
         self.clients: list[Client] = []
         self._step: _Step | None = None
-        self._step_clears_grads = self._has_bounded = False
+        self._step_clears_grads = self._has_bounded = self._has_clipped = False
         self._own_step, self._inner_step = vars(optimizer).get("step"), optimizer.step
 
         # A method with the attributes of the old one, since schedulers and GradScaler look at it.
@@ -108,7 +110,7 @@ class OptimizerGuard:
             return step.loss
         except BaseException:
             step.undo.close()
-            _forget_loss_scale(self.optimizer)
+            forget_loss_scale(self.optimizer)
             raise
         finally:
             self._finish()
@@ -226,14 +228,20 @@ class OptimizerGuard:
                 "the optimizer called its closure twice in one step, which would be two "
                 "observations: call the clipper yourself on the gradients that are applied"
             )
+        if not self._has_clipped:
+            refuse_client_optimizer()
+            self._has_clipped = True
         step.is_clipped, found, is_skipped = True, listed(optimizer.param_groups), False
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            _unscale(found.params, scale)
+            # Not a division, whose divisor a device would round to the gradients' dtype.
+            rescale(found.params, scale.reciprocal())
             self._set_for_this_step(step, "grad_scale", None)
         by_kernel = kernel_can_skip(optimizer, found.params)
         starts = []
         for client in clients or self.clients:
-            skip, start_bounding = client._clip(found, step.loss, kernel_can_skip=by_kernel)
+            skip, start_bounding = client._clip(
+                optimizer, found, step.loss, kernel_can_skip=by_kernel
+            )
             if start_bounding is not None:
                 starts.append(start_bounding)
             if isinstance(skip, Tensor):
@@ -283,24 +291,3 @@ def _either(skip: Tensor, optimizer: Optimizer) -> Tensor:
     if earlier is None:
         return flag
     return torch.maximum(flag, earlier.to(flag.device).clamp(max=1).reshape(()))
-
-
-def _unscale(params: list[Tensor], scale: Tensor) -> None:
-    """Undo the loss scale, which a GradScaler leaves for a fused optimizer to do."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for param in params:
-        grad: Any = param.grad
-        if grad is not None:
-            by_device.setdefault(grad.device, []).append(
-                grad.to_local() if is_dtensor(grad) else grad
-            )
-    with torch.no_grad():
-        # Not a plain division, whose divisor a device would round to the gradients' dtype.
-        for device, grads in by_device.items():
-            ops_for(device).kernels.scale(grads, scale.to(device).reshape(1).reciprocal())
-
-
-def _forget_loss_scale(optimizer: Optimizer) -> None:
-    """A GradScaler removes its attributes only if the step returns, and reuses a stale scale."""
-    if {"grad_scale", "found_inf"} <= vars(optimizer).keys():
-        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]

@@ -3,9 +3,9 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -100,6 +100,36 @@ def lightning_logs_this_batch(trainer: Any) -> bool:
     return bool(trainer._logger_connector.should_update_logs or trainer.fast_dev_run)
 
 
+def log_again_in_lightning(trainer: Any, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Replace what `on_train_batch_end` has logged in this epoch. Returns the rest.
+
+    `log` takes 0.3 ms for each value, nearly all of it to check what was checked the last time.
+    """
+    results, rest = trainer._results, {}
+    for name, value in values.items():
+        entry = results.get(f"on_train_batch_end.{name}")
+        if entry is None or entry.has_reset or "_forward_cache" not in vars(entry):
+            rest[name] = value
+        else:
+            vars(entry)["_forward_cache"] = value
+    return rest
+
+
+def unscaled_already(scaler: Any, optimizer: Optimizer) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def autograd_nodes_made() -> int:
+    """It grows with each forward pass that a backward pass can follow."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def versions(tensors: Sequence[Tensor | None]) -> list[int]:
+    """One grows with each write to the tensor, or to another view of the same buffer."""
+    return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 def after_each_join(callback: Callable[[DistributedDataParallel, int], None]) -> None:
     """Call back on all ranks when `join` has copied one rank's weights, with that rank.
 
@@ -114,6 +144,23 @@ def after_each_join(callback: Callable[[DistributedDataParallel, int], None]) ->
         callback(model, model._authoritative_rank)
 
     ddp._sync_final_model = copy_everything
+
+
+# With hundreds of DTensors, their public accessors take longer than the clipping.
+
+
+def local_parts(tensors: Sequence[Any], dtensors: tuple[type, ...]) -> list[Tensor | None]:
+    return [cast(Any, t)._local_tensor if isinstance(t, dtensors) else t for t in tensors]
+
+
+def descriptions(params: Sequence[Any], dtensors: tuple[type, ...]) -> list[object]:
+    """They are equal for as long as the shapes, meshes and placements are."""
+    return [cast(Any, p)._spec if isinstance(p, dtensors) else p.shape for p in params]
+
+
+def has_misplaced_gradient(params: Sequence[Tensor], dtensors: tuple[type, ...]) -> bool:
+    own: list[Any] = [param for param in params if isinstance(param, dtensors)]
+    return any((g := p.grad) is not None and g._spec.placements != p._spec.placements for p in own)
 
 
 def is_xla_shard(param: Tensor) -> bool:
@@ -136,20 +183,18 @@ def is_stepping(optimizer: Optimizer) -> bool:
     return any(frame.f_locals.get("self") is optimizer for frame in callers)
 
 
-def calling_object(kind: type[T]) -> T | None:
+def calling_object(kind: type[T] | tuple[type[T], ...]) -> T | None:
     """The nearest caller that is a method of a `kind`.
 
     Hugging Face's Trainer gives a callback neither itself nor its list of callbacks.
     """
-    owners = (frame.f_locals.get("self") for frame in _frames())
+    methods = (frame for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",))
+    owners = (frame.f_locals.get("self") for frame in methods)
     return next((owner for owner in owners if isinstance(owner, kind)), None)
 
 
-def watch_trainers_losses(observe: Callable[[Tensor], None]) -> Callable[[], None]:
+def watch_trainers_losses(trainer: Any, observe: Callable[[Tensor], None]) -> Callable[[], None]:
     """Pass on each micro-batch's loss, which the Trainer shows no callback. Returns the undoing."""
-    from transformers import Trainer
-
-    trainer: Any = calling_object(Trainer)
     if trainer is None:
         raise ValueError("the rule needs the loss, but ClipCallback cannot find its Trainer")
     training_step, is_watching = trainer.training_step, True
@@ -170,6 +215,13 @@ def watch_trainers_losses(observe: Callable[[Tensor], None]) -> Callable[[], Non
 
     trainer.training_step = watched
     return stop
+
+
+def stepping_scaler() -> Any:
+    """The GradScaler whose `step` is running, if one is."""
+    steps = (frame for frame in _frames() if frame.f_code.co_name == "step")
+    owners = (frame.f_locals.get("self") for frame in steps)
+    return next((owner for owner in owners if isinstance(owner, torch.amp.GradScaler)), None)
 
 
 def _frames() -> Iterator[FrameType]:

@@ -28,9 +28,15 @@ class Losses:
         wide = torch.promote_types(tensor.dtype, torch.float32)
         self._observed.append(tensor.reshape(()).to(wide, copy=True))
 
+    def observe_if_none(self, loss: object) -> None:
+        if not self._observed and loss is not None:
+            self.observe(loss)
+
+    def forget(self) -> None:
+        self._observed = []
+
     def take_mean(self, call: Call, from_closure: object) -> Array:
-        if not self._observed and from_closure is not None:
-            self.observe(from_closure)
+        self.observe_if_none(from_closure)
         observed, self._observed = self._observed, []
         has_stages, xp = call.ops.ranks.has_stages, call.ops.xp
         if not (observed or has_stages):  # Of pipeline stages, only the last has one.

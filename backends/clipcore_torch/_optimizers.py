@@ -1,26 +1,48 @@
 """Kinds of optimizer: whose `step` applies the gradients, and which cannot be guarded."""
 
 import inspect
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from clipcore_torch import _internals
+from clipcore_torch._deepspeed._internals import is_engines_optimizer
 
-DEEPSPEED_REFUSAL = (
-    "DeepSpeed keeps the gradients and steps inside its own engine, so nothing would be clipped: "
-    "use its gradient_clipping setting"
-)
 DEVICES_THAT_SKIP = {"cuda"}
 """Where fused kernels are known to honour `found_inf`. Those of MPS did not before PyTorch 2.13."""
 
 _TRAINERS_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
 
 
-def stepping_optimizer(given: object, *, may_skip: bool) -> tuple[Optimizer, list[object]]:
-    """The optimizer whose `step` applies the final gradients once, and the wrappers around it."""
+class Stepping(NamedTuple):
+    optimizer: Optimizer
+    """The one whose `step` applies the final gradients once."""
+    wrappers: Sequence[object] = ()
+
+
+def stepping_optimizers(given: object, *, may_skip: bool) -> list[Stepping]:
+    """Of one optimizer, or of a list of them."""
+    each = given if isinstance(given, (list, tuple)) else [given]
+    found = [_stepping_optimizer(optimizer, may_skip) for optimizer in each]
+    if not found:
+        raise ValueError("the list of optimizers is empty, so nothing would be clipped")
+    held = [param_ids(stepping.optimizer) for stepping in found]
+    if sum(map(len, held)) != len(set[int]().union(*held)):
+        raise ValueError(
+            "two of these optimizers hold the same parameter, which would be stepped twice on one "
+            "gradient: list each optimizer once, and give each parameter to one"
+        )
+    return found
+
+
+def param_ids(optimizer: Optimizer) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}
+
+
+def _stepping_optimizer(given: object, may_skip: bool) -> Stepping:
     optimizer: Any = given
     wrappers = []
     while (inner := _inner(optimizer, may_skip)) is not None:
@@ -52,13 +74,16 @@ def stepping_optimizer(given: object, *, may_skip: bool) -> tuple[Optimizer, lis
             f"{name} moves the weights before it calls its closure, so its step cannot be skipped: "
             "use its variant without a closure, or a rule with nonfinite='zero' or 'raise'"
         )
-    return optimizer, wrappers
+    return Stepping(optimizer, wrappers)
 
 
 def _inner(optimizer: Any, may_skip: bool) -> object | None:
     kind = type(optimizer)
-    if "deepspeed" in kind.__module__:
-        raise ValueError(DEEPSPEED_REFUSAL)
+    if is_engines_optimizer(optimizer):
+        raise ValueError(
+            f"{kind.__name__} is a part of a DeepSpeed engine, and does not say of which: call "
+            "clip.attach(engine), with the model that deepspeed.initialize or prepare returned"
+        )
     if (base := getattr(optimizer, "base_optimizer", None)) is not None and any(
         hasattr(optimizer, method) for method in ("second_step", "perturb_weights")
     ):

@@ -45,10 +45,8 @@ def listed(parameters: Parameters) -> Listed:
     return Listed(distinct, [names[i] for i in firsts], aliases, modules)
 
 
-def named_by(model: nn.Module, found: Listed, *, with_names: bool) -> Listed:
+def named_by(model: nn.Module, found: Listed) -> Listed:
     """`found` with the names that it has in `model`. Any other parameter is named by position."""
-    if not with_names:
-        return found._replace(modules=[model])
     own = {id(param) for param in found.params}
     named = list(model.named_parameters(remove_duplicate=False))
     pairs = [pair for pair in named if id(pair[1]) in own]

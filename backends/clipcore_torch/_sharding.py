@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from clipcore._adapter import Layout, Sharding, Split, unwrapped
+from clipcore_torch import _internals
 from clipcore_torch._internals import flat_pieces, is_flattened, is_xla_shard, tensor_parallel_size
 from clipcore_torch._parameters import Listed
 
@@ -30,10 +32,28 @@ class Shard(NamedTuple):
     aliases: Sequence[str] = ()
 
 
-def is_dtensor(tensor: Tensor | None) -> bool:
+class Shards(NamedTuple):
+    """All of a call's tensors. The lists are this rank's parts, and the rest is equal on all."""
+
+    owners: list[Tensor]
+    weights: list[Tensor]
+    grads: list[Tensor | None]
+    layout: Layout
+    sharding: Sharding
+
+
+_KNOWN = WeakIdKeyDictionary()
+"""By a call's first parameter: what decided the last layout and sharding, and those two."""
+
+
+def _dtensor_types() -> tuple[type, ...]:
     # Whoever has a DTensor has imported its module, which is slow to load.
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return () if module is None else (module.DTensor,)
+
+
+def is_dtensor(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, _dtensor_types())
 
 
 def any_sharded(params: Sequence[Tensor]) -> bool:
@@ -65,29 +85,27 @@ def checked_groups(sharded: Mapping[str, Any] | None) -> GroupsByName:
     return pairs
 
 
-def find_shards(
-    found: Listed, process_group: Any, sharded: GroupsByName
-) -> tuple[list[Shard], Layout, Sharding]:
-    _match_placements([param for param in found.params if is_dtensor(param)])
-    flat = _flat_shards(found.modules) if any(map(is_flattened, found.params)) else {}
-    stages, shards = process_group, []
-    named_groups = _groups_by_position(found, sharded, may_be_elsewhere=stages is not None)
-    for position, param in enumerate(found.params):
-        name = found.names[position] if found.names else None
-        aliases = [alias for alias, slot in found.aliases if slot == position]
-        own = Shard(param, param, param.grad, name, tuple(param.shape), {}, (), aliases)
-        if position in named_groups:
-            shards.append(_one_of_several(own, named_groups[position]))
-        elif id(param) in flat:
-            shards += flat[id(param)]
-        elif is_flattened(param):
-            raise ValueError(
-                "these are FSDP's flat shards, whose process group only the wrapped module knows: "
-                "pass the module itself, as in clip(model) or attach(optimizer, model=model)"
-            )
-        else:
-            shards.append(_local(own) if is_dtensor(param) else own)
+def find_shards(found: Listed, stages: Any, sharded: GroupsByName) -> Shards:
+    """Only the tensors are new at each step. Working out the rest takes ten times as long."""
+    params, dtensors = found.params, _dtensor_types()
+    if _internals.has_misplaced_gradient(params, dtensors):
+        _match_placements([param for param in params if is_dtensor(param)])
+    key = _internals.descriptions(params, dtensors), found.names, found.aliases, found.other_names
+    known_key, *known = _KNOWN.get(params[0], (None,))
+    if known_key == (key, stages, sharded):
+        grads = _internals.local_parts([param.grad for param in params], dtensors)
+        weights = cast(list[Tensor], _internals.local_parts(params, dtensors))
+        return Shards(params, weights, grads, *known)
+    if any(map(is_flattened, params)):
+        reason = "in FSDP1's flat shards: use FSDP2 (fully_shard), or unit_axis=None"
+        flat = _flat_shards(found.modules)
+        return joined(_each_shard(found, stages, sharded, flat), found, stages, reason)
+    shards = joined(_each_shard(found, stages, sharded, {}), found, stages)
+    _KNOWN[params[0]] = (key, stages, sharded), shards.layout, shards.sharding
+    return shards
 
+
+def joined(shards: Sequence[Shard], found: Listed, stages: Any, why_opaque: str = "") -> Shards:
     groups = list(dict.fromkeys(group for shard in shards for group in shard.groups))
     if stages is not None:
         _check_disjoint(stages, groups)
@@ -100,9 +118,37 @@ def find_shards(
         outputs_first=True,
         elsewhere=found.other_names,
         opaque_shards=sharding.cut_along_unknown_axis(),
-        opaque_reason="in FSDP1's flat shards: use FSDP2 (fully_shard), or unit_axis=None",
+        opaque_reason=why_opaque,
     )
-    return shards, layout, sharding
+    owners, weights = [shard.owner for shard in shards], [shard.weight for shard in shards]
+    return Shards(owners, weights, [shard.grad for shard in shards], layout, sharding)
+
+
+def as_whole(found: Listed, position: int) -> Shard:
+    param, name = found.params[position], found.names[position] if found.names else None
+    aliases = [alias for alias, slot in found.aliases if slot == position]
+    return Shard(param, param, param.grad, name, tuple(param.shape), {}, (), aliases)
+
+
+def _each_shard(
+    found: Listed, stages: Any, sharded: GroupsByName, flat: Mapping[int, list[Shard]]
+) -> list[Shard]:
+    named_groups = _groups_by_position(found, sharded, may_be_elsewhere=stages is not None)
+    shards: list[Shard] = []
+    for position, param in enumerate(found.params):
+        own = as_whole(found, position)
+        if position in named_groups:
+            shards.append(_one_of_several(own, named_groups[position]))
+        elif id(param) in flat:
+            shards += flat[id(param)]
+        elif is_flattened(param):
+            raise ValueError(
+                "these are FSDP's flat shards, whose process group only the wrapped module knows: "
+                "pass the module itself, as in clip(model) or attach(optimizer, model=model)"
+            )
+        else:
+            shards.append(_local(own) if is_dtensor(param) else own)
+    return shards
 
 
 def _groups_by_position(
@@ -155,8 +201,6 @@ def _local(whole: Shard) -> Shard:
 def _match_placements(params: Sequence[Any]) -> None:
     """Lay each gradient out like its parameter, as the optimizer would have to."""
     from_params = [p for p in params if p.grad is not None and p.grad.placements != p.placements]
-    if not from_params:
-        return
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     # Partial sums share one collective for each group and dtype.
@@ -175,9 +219,9 @@ def _match_placements(params: Sequence[Any]) -> None:
             local, mesh, placements, run_check=False, shape=grad.shape, stride=grad.stride()
         )
     for (group, _), members in buckets.items():
-        joined = torch.cat([member.reshape(-1) for member in members])
-        dist.all_reduce(joined, group=group)
-        for member, part in zip(members, joined.split([m.numel() for m in members]), strict=True):
+        bucket = torch.cat([member.reshape(-1) for member in members])
+        dist.all_reduce(bucket, group=group)
+        for member, part in zip(members, bucket.split([m.numel() for m in members]), strict=True):
             member.copy_(part.view_as(member))
     for param in from_params:
         param.grad = param.grad.redistribute(placements=param.placements)

@@ -1,20 +1,38 @@
-"""clipcore in Lightning's `Trainer`."""
+"""clipcore in Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`."""
 
 import contextlib
-from typing import Any
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from clipcore._adapter import require
 
-require("clipcore_torch.lightning", "lightning", "lightning")
+
+def _callback_classes() -> tuple[type, ...]:
+    """The packages are twins, and each takes only subclasses of its own `Callback`."""
+    found = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with contextlib.suppress(ImportError):
+            found.append(importlib.import_module(package).Callback)
+    if not found:
+        require("clipcore_torch.lightning", "lightning", "lightning")
+    return tuple(found or [importlib.import_module("lightning.pytorch").Callback])  # To say why.
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback, LightningModule, Trainer = type("Callback", _callback_classes(), {}), Any, Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import Optimizer
 
-from clipcore_torch._callback import AttachingCallback, warn_of_own_clipping
-from clipcore_torch._internals import is_fsdp1_wrapper, is_stepping, lightning_logs_this_batch
-from clipcore_torch._optimizers import DEEPSPEED_REFUSAL
+from clipcore import Rule, StateError
+from clipcore_torch import _internals
+from clipcore_torch._attach import Attachment
+from clipcore_torch._callback import AttachingCallback, Watch, warn_of_own_clipping
+from clipcore_torch._clipper import Clipper
+from clipcore_torch._deepspeed._internals import find_engine
 
 __all__ = ["ClipCallback"]
 
@@ -22,29 +40,82 @@ __all__ = ["ClipCallback"]
 class ClipCallback(AttachingCallback, Callback):
     """Clips once each optimizer step, logs the metrics, and keeps its history in checkpoints.
 
+    If it clips several optimizers, as in a GAN, each has its own norm and history. Its metrics
+    then begin with `optimizer_0/` and so on, and each event has a key `optimizer`.
+
     Args:
-        rule: A rule from `clipcore`, or a `clipcore_torch.Clipper`, which is then used itself.
-            Text such as `"step_guard()"` stands for its rule. The default is
+        rule: A rule from `clipcore`, or a `clipcore_torch.Clipper`, which is then used itself for
+            the first optimizer. Text such as `"step_guard()"` stands for its rule. The default is
             `monitor(spike_guard())`.
+        optimizers: The positions of those to clip, as `configure_optimizers` returns them. The
+            default is all.
     """
+
+    _chosen: tuple[int, ...] | None = None
+    _positions: tuple[int, ...] = (0,)
+    """Of the optimizers that `_watches` are for."""
+    _losses: tuple[torch.Tensor, ...] = ()
+    """Since the last step. With several optimizers, only the next step shows whose they are."""
+    _losses_are_used = False
+
+    def __init__(
+        self,
+        rule: Rule | Clipper | str | None = None,
+        *,
+        optimizers: int | Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(rule)
+        if optimizers is not None:
+            self._chosen = _checked_positions(optimizers)
+            self._watch_optimizers(self._chosen)
 
     @property
     def state_key(self) -> str:
         # Without the settings, so that a run can resume with others.
-        return f"clipcore{self._clipper._key()}"
+        return f"clipcore{self._clipper._key()}{'' if self._chosen is None else [*self._chosen]}"
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if isinstance(trainer.strategy, DeepSpeedStrategy):
-            raise ValueError(DEEPSPEED_REFUSAL)
+    def metrics(self) -> dict[str, Any]:
+        """As `Clipper.metrics`."""
+        if len(self._watches) == 1:
+            return super().metrics()
+        each = self._clippers().items()
+        return {f"optimizer_{i}/{k}": v for i, clip in each for k, v in clip.metrics().items()}
+
+    def events(self) -> list[dict[str, Any]]:
+        """As `Clipper.events`."""
+        if len(self._watches) == 1:
+            return super().events()
+        each = self._clippers().items()
+        events = [{**event, "optimizer": i} for i, clip in each for event in clip.events()]
+        return sorted(events, key=lambda event: event["step"])
+
+    def state_dict(self) -> dict[str, Any]:
+        if len(self._watches) == 1:
+            return super().state_dict()
+        return {f"optimizer_{i}": clip.state_dict() for i, clip in self._clippers().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        saved = _by_position(state_dict) or {self._positions[0]: state_dict}
+        if self._chosen is not None and tuple(saved) != self._chosen:
+            raise StateError(_other_optimizers(list(saved), self._chosen))
+        for state in saved.values():  # First, so that a failure changes nothing.
+            self._clipper._twin().load_state_dict(state)
+        self._watch_optimizers(tuple(saved))
+        for position, clipper in self._clippers().items():
+            clipper.load_state_dict(saved[position])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        warn_of_own_clipping("gradient_clip_val", trainer.gradient_clip_val, "None")
+        if find_engine(trainer.model) is None:  # An engine takes it over as its own setting.
+            warn_of_own_clipping("gradient_clip_val", trainer.gradient_clip_val, "None")
         self._detach()
-        self._follow_optimizer(trainer, pl_module)
-        self._begin_logs()
+        self._follow_optimizers(trainer, pl_module)
+        self._find_label(getattr(trainer, "callbacks", ()))
+        for position, watch in zip(self._positions, self._watches, strict=True):
+            own = f"/optimizer_{position}" if len(self._watches) > 1 else ""
+            watch.begin_logs(self._label + own)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._follow_optimizer(trainer, pl_module)
+        self._follow_optimizers(trainer, pl_module)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
@@ -55,41 +126,39 @@ class ClipCallback(AttachingCallback, Callback):
         loss = loss.detach() * trainer.accumulate_grad_batches
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             loss = loss / scaler.scale(torch.ones_like(loss))
-        self._clipper.observe_loss(loss)
+        # An engine gets a call of `step` for each micro-batch, and the hook with it.
+        if find_engine(trainer.model) is not None:
+            self._clipper.observe_loss(loss)
+            return
+        self._losses = (loss,) if self._losses_are_used else (*self._losses, loss)
+        self._losses_are_used = False
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        # If it was replaced during this batch, its step may be running the closure already.
-        if self._follow_optimizer(trainer, pl_module) and self._attachment is not None:
-            guard = self._attachment._guard
-            if is_stepping(guard.optimizer):
-                guard.clip_inside_step(self._attachment)
-
-    def _follow_optimizer(self, trainer: Trainer, pl_module: LightningModule) -> bool:
-        """Attach to the trainer's optimizer, which `fit` may replace. Returns whether it is new."""
-        if len(trainer.optimizers) != 1:
-            raise ValueError(
-                f"ClipCallback keeps one history, but there are {len(trainer.optimizers)} "
-                "optimizers: attach a clipper to each in configure_optimizers"
-            )
-        (optimizer,) = trainer.optimizers
-        if self._optimizer is optimizer:
-            return False
-        # FSDP1's wrapper knows the shards. Other wrappers only add to the names.
-        model = trainer.model if is_fsdp1_wrapper(trainer.model) else pl_module
-        assert model is not None
-        self._attach(optimizer, model, getattr(trainer, "callbacks", ()))
-        return True
+        replaced = self._follow_optimizers(trainer, pl_module)
+        self._losses_are_used = True
+        for watch in self._watches:
+            if self._losses and watch.attached_to is optimizer:
+                watch.clipper._losses.forget()  # A GradScaler may have dropped their step.
+                for loss in self._losses:
+                    watch.clipper.observe_loss(loss)
+            # If it was replaced during this batch, its step may be running the closure already.
+            if watch in replaced and isinstance(watch.handle, Attachment):
+                watch.handle._join_running_step()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        # As tensors, which Lightning reads only on the steps that it logs.
-        tensors = {name: value.float() for name, value in self._clipper._metric_tensors().items()}
-        if tensors and lightning_logs_this_batch(trainer):
-            tensors.update({k: torch.tensor(float(v)) for k, v in self._peak().items()})
+        is_logged, values = _internals.lightning_logs_this_batch(trainer), {}
+        for watch in self._watches:
+            # As tensors, which Lightning reads only on the steps that it logs.
+            own = watch.clipper._metric_tensors(torch.float32)
+            if own and is_logged:
+                own.update({name: torch.tensor(float(v)) for name, v in watch.peak().items()})
+            values.update(watch.labelled(own))
+        if is_logged:
             self._log_events(is_first_rank=trainer.is_global_zero)
-        if tensors:
-            pl_module.log_dict(self._labelled(tensors), on_step=True, on_epoch=False, batch_size=1)
+        if new := _internals.log_again_in_lightning(trainer, values):
+            pl_module.log_dict(new, on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._detach()
@@ -102,3 +171,61 @@ class ClipCallback(AttachingCallback, Callback):
         # The events may say why. After a device's error they cannot be read.
         with contextlib.suppress(RuntimeError):
             self._log_events(is_first_rank=trainer.is_global_zero, is_last=True)
+
+    def _clippers(self) -> dict[int, Clipper]:
+        return {i: watch.clipper for i, watch in zip(self._positions, self._watches, strict=True)}
+
+    def _watch_optimizers(self, positions: tuple[int, ...]) -> None:
+        if positions != self._positions:
+            self._detach()
+            twins = [Watch(self._clipper._twin()) for _ in positions[1:]]
+            self._positions, self._watches = positions, [self._watches[0], *twins]
+
+    def _follow_optimizers(self, trainer: Trainer, pl_module: LightningModule) -> list[Watch]:
+        """Attach to the trainer's optimizers, which `fit` may replace. Returns the new ones'."""
+        optimizers = trainer.optimizers
+        wanted = self._chosen or tuple(range(len(optimizers)))
+        if not wanted or wanted[-1] >= len(optimizers):
+            raise ValueError(
+                f"ClipCallback is to clip the optimizers at {[*wanted] or 'any position'}, but "
+                f"there are {len(optimizers)}"
+            )
+        if wanted != self._positions:
+            if any(watch.clipper.metrics()["steps"] for watch in self._watches):
+                raise StateError(_other_optimizers(self._positions, wanted))
+            self._watch_optimizers(wanted)
+        new = [
+            (watch, optimizers[i])
+            for i, watch in zip(wanted, self._watches, strict=True)
+            if watch.attached_to is not optimizers[i]
+        ]
+        for watch, optimizer in new:
+            # FSDP1's wrapper and an engine know the shards. Other wrappers only add to the names.
+            outer = trainer.model
+            knows_shards = _internals.is_fsdp1_wrapper(outer) or find_engine(outer) is not None
+            watch.attach(optimizer, outer if outer is not None and knows_shards else pl_module)
+        return [watch for watch, _ in new]
+
+
+def _checked_positions(given: int | Sequence[int]) -> tuple[int, ...]:
+    positions = list(given) if isinstance(given, Sequence) else [given]
+    if not positions or any(type(position) is not int or position < 0 for position in positions):
+        raise ValueError(f"optimizers must be one or more positions from 0, got {given!r}")
+    return tuple(sorted(set(positions)))
+
+
+def _by_position(saved: object) -> dict[int, Any]:
+    """The states in that of a callback with several optimizers, and none for any other."""
+    if not isinstance(saved, Mapping):
+        return {}
+    numbers = {str(key).removeprefix("optimizer_"): state for key, state in saved.items()}
+    if not all(map(str.isdecimal, numbers)):
+        return {}
+    return {int(number): numbers[number] for number in sorted(numbers, key=int)}
+
+
+def _other_optimizers(known: Sequence[int], wanted: Sequence[int]) -> str:
+    return (
+        f"the histories are those of the optimizers at {[*known]}, but ClipCallback is to clip "
+        f"those at {[*wanted]}: pass optimizers=, which starts afresh"
+    )

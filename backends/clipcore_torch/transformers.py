@@ -9,12 +9,13 @@ from clipcore._adapter import require, warn
 
 require("clipcore_torch.transformers", "transformers", "transformers")
 
+from transformers import Trainer
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
-from clipcore_torch._callback import AttachingCallback, warn_of_own_clipping
+from clipcore_torch._callback import AttachingCallback, Watch, warn_of_own_clipping
 from clipcore_torch._clipper import Clipper
+from clipcore_torch._deepspeed._internals import find_engine
 from clipcore_torch._internals import calling_object, watch_trainers_losses
-from clipcore_torch._optimizers import DEEPSPEED_REFUSAL
 
 __all__ = ["ClipCallback"]
 
@@ -59,21 +60,23 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             self._stop_watching = None
 
     @property
+    def _watch(self) -> Watch:
+        return self._watches[0]
+
+    @property
     def _key(self) -> str:
         return f"clipcore/{self._label}"
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.deepspeed or getattr(args, "deepspeed_plugin", None):
-            raise ValueError(DEEPSPEED_REFUSAL)
-
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.on_init_end(args, state, control)
         if "lomo" in args.optim or "layerwise" in args.optim:
             raise ValueError(
                 f"optim={args.optim.value!r} updates weights during backward, before any global "
                 "norm exists, so nothing would be clipped"
             )
-        warn_of_own_clipping("max_grad_norm", args.max_grad_norm, "0")
+        trainer = calling_object(Trainer)
+        engine = find_engine(getattr(trainer, "model_wrapped", None))
+        if engine is None:
+            warn_of_own_clipping("max_grad_norm", args.max_grad_norm, "0")
         callbacks = []
         # Loggers come before users' callbacks, and would miss the metrics.
         if handler := calling_object(CallbackHandler):
@@ -81,18 +84,23 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             handler.callbacks = callbacks
         else:
             warn("ClipCallback could not move ahead of the loggers, which may miss its metrics")
-        self._attach(kwargs["optimizer"], kwargs["model"], callbacks)
+        self._detach()
+        self._find_label(callbacks)
+        self._watch.attach(kwargs["optimizer"] if engine is None else engine, kwargs["model"])
         self._start_over_for_a_new(kwargs["model"])
         if isinstance(saved := state.stateful_callbacks.get(self._key), dict):
             self.load_state_dict(saved)
-        self._begin_logs()
-        if self._clipper._needs.loss:
-            self._stop_watching = watch_trainers_losses(self._clipper.observe_loss)
+        self._watch.begin_logs(self._label)
+        if self._clipper._needs.loss and engine is None:  # An engine is shown each loss itself.
+            self._stop_watching = watch_trainers_losses(trainer, self._clipper.observe_loss)
         state.stateful_callbacks[self._key] = _StateWhenSaved(self._clipper)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._clipper._losses.forget()  # A GradScaler may have dropped their step.
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
-            metrics = self._labelled({**self.metrics(), **self._peak()})
+            metrics = self._watch.labelled({**self.metrics(), **self._watch.peak()})
             kwargs["logs"].update(metrics)
             # That list goes into trainer_state.json, and JSON has no inf or NaN.
             state.log_history[-1].update({k: v for k, v in metrics.items() if math.isfinite(v)})

@@ -9,7 +9,12 @@ import torch.distributed.checkpoint as dcp
 import clipcore_torch
 from cases import launch, names_in, results_of
 
-RANKS = {"torch_ranks.py": 4, "trainer_ranks.py": 2, "jax_devices.py": None}
+RANKS = {
+    "torch_ranks.py": 4,
+    "trainer_ranks.py": 2,
+    "deepspeed_ranks.py": 2,
+    "jax_devices.py": None,
+}
 
 
 @pytest.fixture(scope="module")

@@ -71,13 +71,6 @@ def test_the_trainers_own_clipping_warns(tmp_path):
         trained(tmp_path, batches(1), [ClipCallback(RULE)], max_grad_norm=1.0)
 
 
-def test_deepspeed_is_refused(tmp_path):
-    trainer = hugging_face_trainer(tmp_path, batches(1), [])
-    trainer.args.deepspeed = "config.json"  # Its constructor would need the deepspeed package.
-    with pytest.raises(ValueError, match="DeepSpeed"):
-        ClipCallback(RULE).on_init_end(trainer.args, trainer.state, trainer.control)
-
-
 def test_a_plain_accelerate_loop(tmp_path):
     def run(data, resume=False):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)

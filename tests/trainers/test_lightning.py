@@ -5,7 +5,6 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.testing import assert_close
 
 import clipcore
@@ -73,12 +72,18 @@ def test_the_trainers_own_clipping_warns(tmp_path):
         lightning_run(tmp_path, batches(1), [ClipCallback(RULE)], gradient_clip_val=0.5)
 
 
-def test_deepspeed_is_refused(tmp_path):
-    _, trainer = lightning_run(tmp_path, batches(1), [])
-    # Its constructor needs the deepspeed package, which the refusal does not.
-    trainer._accelerator_connector.strategy = DeepSpeedStrategy.__new__(DeepSpeedStrategy)
-    with pytest.raises(ValueError, match="DeepSpeed"):
-        ClipCallback(RULE).setup(trainer, None, "fit")
+def test_callback_metrics_are_current_on_batches_that_are_not_logged(tmp_path):
+    class Reader(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            seen.append(float(trainer.callback_metrics.get("clip/norm", 0)))
+
+    seen, options = [], {"log_every_n_steps": 5, "accumulate_grad_batches": 1}
+    clipper = clipcore_torch.Clipper(RULE)
+    lightning_run(tmp_path, batches(4), [ClipCallback(clipper), Reader()], **options)
+    (norms,) = clipper.state_dict()["history"]["norms"]
+    assert seen[1:] == pytest.approx(norms[:-1])
+    with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
+        assert [float(row["clip/norm"]) for row in csv.DictReader(file)] == [seen[5]]
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_batch_start"])

@@ -1,0 +1,1 @@
+"""DeepSpeed, whose engine holds the gradients. Nothing here imports it."""

@@ -1,0 +1,475 @@
+"""Runs on two ranks, with the real DeepSpeed. Each layout has to equal one process."""
+
+import contextlib
+import copy
+import datetime
+import functools
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_fp32_param
+from torch import nn
+from torch.testing import assert_close
+
+import clipcore
+import clipcore_torch
+from cases import CASES, build, case, folder, run_cases
+from sweeps import sampled
+from torch_training import RULE, batches, by_hand, loss_of, make_model
+from trainer_runs import hugging_face_trainer, lightning_run
+
+DATA = batches(8, nan_at=[5])
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+BFLOAT16 = {"bf16": {"enabled": True}}
+WIDE_SUMS = {**BFLOAT16, "data_types": {"grad_accum_dtype": "fp32"}}
+FLOAT16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "hysteresis": 1}}
+LAYOUTS = {
+    "0": {},
+    "1": {"zero": {"stage": 1}},
+    "2": {"zero": {"stage": 2}},
+    "2 round robin": {"zero": {"stage": 2, "round_robin_gradients": True, **OFFLOAD}},
+    "3": {"zero": {"stage": 3, "sub_group_size": 8}},
+    "1 offload": {"zero": {"stage": 1, **OFFLOAD}},
+    "3 offload": {"zero": {"stage": 3, **OFFLOAD}},
+}
+NARROW_LAYOUTS = {
+    **{f"{stage} bf16": {"zero": {"stage": stage}, **BFLOAT16} for stage in range(4)},
+    **{f"{stage} wide sums": {"zero": {"stage": stage}, **WIDE_SUMS} for stage in (1, 2, 3)},
+    **{f"{n} offload bf16": {"zero": {"stage": n, **OFFLOAD}, **BFLOAT16} for n in (2, 3)},
+}
+RULES = [
+    "monitor(zclip(warmup_steps=2, max_norm=None, scope='tensor', exclude='2.bias'))",
+    "chain(skip_spikes(on='both', warmup_steps=3), "
+    "partition({'0': autoclip(30)}, clip_value(0.1)))",
+    "chain(spike_guard(), clip_update(0.02))",
+    "autoclip(30, norm_type='inf', scope='shared', nonfinite='skip')",
+    "agc(0.1, unit_axis=None)",
+    "standardize()",
+]
+
+
+def in_groups(model, kind=torch.optim.AdamW):
+    named = dict(model.named_parameters())
+    groups = [
+        {"params": [p for name, p in named.items() if "bias" in name], "weight_decay": 0},
+        {"params": [p for name, p in named.items() if "bias" not in name], "weight_decay": 0.1},
+    ]
+    return kind(groups, 0.05)
+
+
+def with_momentum(model):
+    """Unlike Adam's, its steps show the size of the gradients."""
+    return in_groups(model, lambda groups, _: torch.optim.SGD(groups, 0.01, momentum=0.5))
+
+
+def config(zero=None, **settings):
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0,
+        "zero_optimization": zero or {"stage": 0},
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        **settings,
+    }
+
+
+def engine_for(layout, model=None, make_optimizer=with_momentum):
+    model = model or make_model()
+    options = {"optimizer": make_optimizer(model), "config": config(**copy.deepcopy(layout))}
+    return deepspeed.initialize(model=model, **options)[0]
+
+
+def train(engine, data):
+    dtype = next(engine.parameters()).dtype
+    for batch in data:
+        for row in batch.chunk(2)[dist.get_rank()]:
+            engine.backward(loss_of(engine, row[None].to(dtype)))
+            engine.step()
+
+
+def weights(engine):
+    full = (safe_get_full_fp32_param(param) for param in engine.parameters())
+    pairs = zip(full, engine.parameters(), strict=True)
+    return [(param if whole is None else whole).detach().float() for whole, param in pairs]
+
+
+def in_one_process(text, data, model=None, cap=None, make_optimizer=with_momentum):
+    model, clip = model or make_model(), clipcore_torch.Clipper(build(text))
+    optimizer = make_optimizer(model)
+    clip.attach(optimizer, model)
+    if cap:
+        clipcore_torch.clip_norm(cap).attach(optimizer)
+    for batch in data:
+        optimizer.zero_grad()
+        clip.observe_loss(loss := loss_of(model, batch))
+        loss.backward()
+        optimizer.step()
+    return [param.detach() for param in model.parameters()], clip
+
+
+def attached(text, layout, model=None):
+    engine, clip = engine_for(layout, model), clipcore_torch.Clipper(build(text))
+    clip.attach(engine)
+    return engine, clip
+
+
+def assert_equals_one_process(text, name, layout, tolerance):
+    engine, clip = attached(text, layout)
+    train(engine, DATA)
+    expected, alone = in_one_process(text, DATA)
+    about = {"rtol": tolerance, "atol": tolerance / 10, "msg": lambda m: f"{name}, {text}: {m}"}
+    assert_close(weights(engine), expected, **about)
+    assert_close(clip.metrics(), alone.metrics(), **about)
+    assert clip.metrics()["skipped_steps"] >= 1
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        in_model = [param.detach().clone() for param in engine.parameters()]
+    assert_close(in_model, [w.to(in_model[0].dtype) for w in weights(engine)], rtol=0, atol=0)
+    return clip, alone
+
+
+@case
+def autoclip_equals_a_loop_without_clipcore():
+    expected, norms = by_hand(DATA, in_groups)
+    for layout in LAYOUTS.values():
+        engine, clip = engine_for(layout, None, in_groups), clipcore_torch.Clipper(RULE)
+        clip.attach(engine)
+        train(engine, DATA)
+        assert_close(weights(engine), [w.detach() for w in expected], rtol=1e-4, atol=1e-5)
+        assert_close(clip.state_dict()["history"]["norms"], [norms], rtol=1e-4, atol=0)
+        if layout:
+            assert float(engine.get_global_grad_norm()) == pytest.approx(norms[-1], rel=1e-4)
+
+
+@case
+def each_rule_equals_one_process():
+    every = list(itertools.product(LAYOUTS, RULES))
+    for name, text in sampled(every, every[::5]):
+        assert_equals_one_process(text, name, LAYOUTS[name], 1e-4)
+
+
+@case
+def bfloat16_equals_one_process_roughly():
+    rules = ["clip_norm(0.5, scope='tensor')", "chain(skip_above(20), clip_update(0.005))"]
+    every = list(itertools.product(rules, NARROW_LAYOUTS))
+    for text, name in sampled(every, every[::2]):
+        assert_equals_one_process(text, name, NARROW_LAYOUTS[name], 0.05)
+
+
+@case
+def float16_is_unscaled_and_its_scale_backs_off():
+    for stage in sampled((1, 2, 3), (2,)):
+        layout = {"zero": {"stage": stage}, **FLOAT16}
+        engine, clip = attached("clip_norm(0.5, nonfinite='zero')", layout)
+        train(engine, DATA)
+        expected, alone = in_one_process("clip_norm(0.5)", DATA)
+        assert_close(weights(engine), expected, rtol=0.01, atol=1e-3)
+        assert clip.metrics()["norm"] == pytest.approx(alone.metrics()["norm"], rel=0.01)
+        assert engine.optimizer.loss_scale == 8
+
+
+@case
+def deepspeeds_own_optimizers_equal_pytorchs():
+    """They are compiled on first use, which takes a minute. So CI takes only PyTorch's."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+
+    text = "chain(skip_above(20), clip_norm(0.5), clip_update(0.02))"
+    own = [
+        (DeepSpeedCPUAdam, LAYOUTS["3 offload"], 1e-4),
+        (DeepSpeedCPUAdam, LAYOUTS["1 offload"], 1e-4),
+        (FusedAdam, BFLOAT16, 0.05),
+    ]
+    expected, _ = in_one_process(text, DATA, make_optimizer=in_groups)
+    for kind, layout, tolerance in sampled(own, [(torch.optim.AdamW, LAYOUTS["2"], 1e-4)]):
+        engine = engine_for(layout, None, functools.partial(in_groups, kind=kind))
+        clipcore_torch.Clipper(build(text)).attach(engine)
+        train(engine, DATA)
+        assert_close(weights(engine), expected, rtol=tolerance, atol=tolerance / 10)
+
+
+@case
+def a_monitor_blames_the_same_tensors():
+    clip, alone = assert_equals_one_process("monitor(spike_guard())", "3", LAYOUTS["3"], 1e-4)
+
+    def blamed(clipper):
+        return [(e["step"], [t["name"] for t in e["tensors"]]) for e in clipper.events()]
+
+    assert blamed(clip) == blamed(alone)
+    assert {4, 6} <= {step for step, _ in blamed(clip)}
+
+
+class Awkward(nn.Module):
+    """With tied, frozen and unused weights, and one too small to divide."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = nn.Conv2d(2, 2, 2, padding=1)
+        self.first, self.frozen, self.second = (nn.Linear(4, 4, bias=False) for _ in range(3))
+        self.second.weight, self.head = self.first.weight, nn.Linear(12, 1)
+        self.frozen.requires_grad_(False)
+        self.unused_bias = nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        x = self.second(self.frozen(self.first(x))).tanh()
+        return self.head(self.conv(x.view(-1, 2, 2, 1)).flatten(1))
+
+
+@case
+def awkward_models():
+    text = "clip_norm(0.1, scope='tensor', exclude=('second', 'frozen'))"
+    expected, alone = in_one_process(text, DATA, Awkward())
+    for name in sampled(LAYOUTS, ("2", "3")):
+        engine, clip = attached(text, LAYOUTS[name], Awkward())
+        train(engine, DATA)
+        with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+            assert_close(list(engine.parameters()), expected, rtol=1e-4, atol=1e-5)
+        assert_close(clip.metrics(), alone.metrics(), rtol=1e-4, atol=0)
+
+
+@case
+def the_engines_checkpoints_carry_the_history():
+    text = "monitor(spike_guard(scope='tensor'))"
+    for name in sampled(LAYOUTS, ("0", "3")):
+        path = folder() / f"checkpoint {name}"
+        engine, clip = attached(text, LAYOUTS[name])
+        train(engine, DATA[:5])
+        engine.save_checkpoint(path, None, {"mine": 1})
+        train(engine, DATA[5:])
+        resumed, new = attached(text, LAYOUTS[name])
+        assert resumed.load_checkpoint(path)[1]["mine"] == 1
+        train(resumed, DATA[5:])
+        assert json.dumps(new.state_dict()) == json.dumps(clip.state_dict())
+        assert_close(weights(resumed), weights(engine), rtol=0, atol=0)
+
+    command = [sys.executable, "-m", "clipcore", "report", path]
+    assert "2.weight" in subprocess.run(command, capture_output=True, text=True).stdout
+
+    tuned, fresh = attached(text, LAYOUTS[name])
+    tuned.load_checkpoint(path, load_module_only=True)
+    assert fresh.metrics()["steps"] == 0
+    clipcore_torch.spike_guard().attach(tuned)
+    with pytest.warns(UserWarning, match="loaded a checkpoint before attach"):
+        train(tuned, DATA[:1])
+    with pytest.raises(clipcore.StateError, match=r"1 clipper.* 2 are attached"):
+        tuned.load_checkpoint(path)
+
+
+@case
+def its_own_clipping_warns_and_acts_as_a_cap():
+    text = "clip_norm(3, scope='tensor')"
+    expected, _ = in_one_process(text, DATA, cap=1.0)
+    for name in sampled(["2", "3", "1 offload", "3 offload"], ["1 offload"]):
+        settings = config(**LAYOUTS[name])
+        del settings["gradient_clipping"]
+        model = make_model()
+        engine = deepspeed.initialize(model=model, optimizer=with_momentum(model), config=settings)[
+            0
+        ]
+        with pytest.warns(UserWarning, match="gradient_clipping is 1.0"):
+            clipcore_torch.Clipper(build(text)).attach(engine)
+        train(engine, DATA)
+        assert_close(weights(engine), expected, rtol=1e-4, atol=1e-5)
+
+
+@case
+def wrong_uses_are_errors():
+    for name in ("2", "3"):
+        engine, clip = engine_for(LAYOUTS[name]), clipcore_torch.spike_guard()
+        for wrong in (
+            lambda: clip(engine),  # noqa: B023
+            lambda: clip(engine.parameters()),  # noqa: B023
+            lambda: clipcore_torch.clip_grad_norm_(engine.parameters(), 1.0),  # noqa: B023
+            lambda: clip.attach(engine.optimizer),  # noqa: B023
+        ):
+            with pytest.raises(ValueError, match=r"clip.attach\(engine\)"):
+                wrong()
+        with pytest.raises(ValueError, match="unit_axis=None"):
+            clipcore_torch.agc().attach(engine)
+        with pytest.raises(ValueError, match="matches no tensor"):
+            clipcore_torch.spike_guard(exclude="nowhere").attach(engine)
+        assert "step" not in vars(engine)
+        clip.attach(engine.basic_optimizer)
+        with pytest.raises(ValueError, match="one partition at a time"):
+            train(engine, DATA[:1])
+
+
+@case
+def what_cannot_work_is_refused_at_set_up():
+    from deepspeed.moe.layer import MoE
+    from deepspeed.pipe import PipelineModule
+
+    muon = {"type": "Muon", "params": {"lr": 0.01}}
+    adam = {"type": "Adam", "params": {"torch_adam": True}}
+    for reason, make, settings in (
+        ("Muon", make_model, config({"stage": 2}, optimizer=muon)),
+        ("no optimizer", make_model, config()),
+        ("MoE", lambda: MoE(4, nn.Linear(4, 4), 2, 2), config(optimizer=adam)),
+        ("pipeline", lambda: PipelineModule(list(make_model()), 2), config(optimizer=adam)),
+    ):
+        model = make()
+        engine = deepspeed.initialize(
+            model=model, model_parameters=model.parameters(), config=settings
+        )[0]
+        with pytest.raises(ValueError, match=reason):
+            clipcore_torch.spike_guard().attach(engine)
+    deepspeed.utils.groups.mpu = None
+
+
+@contextlib.contextmanager
+def counting_collectives():
+    sizes, all_reduce = [], dist.all_reduce
+
+    def counted(tensor, *args, **kwargs):
+        sizes.append(tensor.numel())
+        return all_reduce(tensor, *args, **kwargs)
+
+    dist.all_reduce = counted
+    try:
+        yield sizes
+    finally:
+        dist.all_reduce = all_reduce
+
+
+@case
+def a_step_costs_one_small_collective_and_remove_ends_it():
+    engine, clip = engine_for(LAYOUTS["3"]), clipcore_torch.monitor(clipcore.spike_guard())
+    with clip.attach(engine.optimizer, engine), counting_collectives() as sizes:
+        train(engine, DATA[:3])
+    with counting_collectives() as own:
+        train(engine, DATA[:3])
+    assert sorted(sizes) == sorted(own + [4] * 3)
+    assert clip.metrics()["steps"] == 3
+    assert not {"step", "backward", "save_checkpoint"} & {*vars(engine), *vars(engine.optimizer)}
+
+
+@case
+def the_manuals_code():
+    page = (Path(__file__).parents[2] / "docs/deepspeed.md").read_text()
+    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    with contextlib.chdir(folder()):
+        exec(code, {})
+    assert (folder() / "checkpoints/latest").exists()
+
+
+BY_LOSS = "chain(autoclip(30), skip_spikes(on='loss', warmup_steps=3))"
+
+
+def assert_trained_as_by_hand(clipper, engine):
+    expected, alone = in_one_process(BY_LOSS, DATA)
+    assert alone.metrics()["skipped_steps"] > 1
+    assert_close(weights(engine), expected, rtol=1e-4, atol=1e-5)
+    mine, theirs = (each.state_dict()["parts"]["1"]["history"] for each in (clipper, alone))
+    assert_close(mine, theirs, rtol=1e-4, atol=0)
+
+
+@case
+def in_accelerate():
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    with on_accelerate():
+        plugin = DeepSpeedPlugin(hf_ds_config=config({"stage": 2}))
+        accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
+        model = make_model()
+        engine, optimizer = accelerator.prepare(model, with_momentum(model))
+        clip = clipcore_torch.Clipper(build(BY_LOSS))
+        with pytest.raises(ValueError, match=r"clip.attach\(engine\)"):
+            clip.attach(optimizer)
+        clip.attach(optimizer, engine)
+        for row in DATA.reshape(-1, 2, 2, 5)[:, dist.get_rank()].reshape(-1, 1, 5):
+            with accelerator.accumulate(engine):
+                accelerator.backward(loss_of(engine, row))
+                optimizer.step()
+        assert_trained_as_by_hand(clip, engine)
+
+
+@case
+def in_hugging_face():
+    from clipcore_torch.transformers import ClipCallback
+
+    def trained(name, resume=None):
+        callback, settings = ClipCallback(BY_LOSS), config({"stage": 3}, gradient_clipping="auto")
+        options = {"per_device_train_batch_size": 1, "remove_unused_columns": False}
+        options.update(deepspeed=settings, use_cpu=False, save_steps=4)
+        options["accelerator_config"] = {"use_configured_state": True}
+        with on_accelerate():
+            trainer = hugging_face_trainer(folder() / name, DATA, [callback], **options)
+            trainer.optimizer_cls_and_kwargs = (
+                lambda: lambda model: with_momentum(model.net),
+                {},
+            )
+            trainer.train(resume)
+            assert_trained_as_by_hand(callback, trainer.model_wrapped)
+        return callback, trainer
+
+    first, trainer = trained("first")
+    logged = trainer.state.log_history[3]
+    assert logged["grad_norm"] == pytest.approx(logged["clip/norm"])
+    second, _ = trained("second", str(folder() / "first/checkpoint-4"))
+    assert json.dumps(second.state_dict()) == json.dumps(first.state_dict())
+
+
+@case
+def in_lightning():
+    from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+
+    from clipcore_torch.lightning import ClipCallback
+
+    class OnCpu(DeepSpeedStrategy):
+        """Lightning's own insists on CUDA."""
+
+        setup_environment = DDPStrategy.setup_environment
+
+        def setup_distributed(self):
+            self.set_world_ranks()
+
+        root_device = torch.device("cpu", 0)
+
+    def trained(data, resume=None):
+        settings, callback = config({"stage": 2}), ClipCallback(BY_LOSS)
+        del settings["gradient_accumulation_steps"], settings["gradient_clipping"]
+        own = data.reshape(-1, 2, 2, 5)[:, dist.get_rank()]
+        options = {"devices": 2, "strategy": OnCpu(config=settings), "accumulate_grad_batches": 1}
+        options.update(use_distributed_sampler=False, resume=resume)
+        return callback, lightning_run(folder(), own, [callback], with_momentum, **options)[1]
+
+    trained(DATA[:4])[1].save_checkpoint(folder() / "half")
+    callback, trainer = trained(DATA[4:], folder() / "half")
+    assert_trained_as_by_hand(callback, trainer.model)
+
+
+@contextlib.contextmanager
+def on_accelerate():
+    """Without GPUs, accelerate takes each of DeepSpeed's ranks for the only one."""
+    from accelerate.state import AcceleratorState, PartialState
+
+    os.environ["ACCELERATE_USE_DEEPSPEED"], rank = "true", dist.get_rank()
+    vars(PartialState()).update(num_processes=2, process_index=rank, local_process_index=rank)
+    try:
+        yield
+    finally:
+        del os.environ["ACCELERATE_USE_DEEPSPEED"]
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+if __name__ == "__main__":
+    import deepspeed.comm.torch
+
+    deepspeed.comm.torch.build_shm_op = lambda: None  # It would be compiled.
+    # DeepSpeed offers float16 only on some CPUs, but PyTorch computes it on all.
+    accelerator = type(deepspeed.get_accelerator())
+    accelerator.is_fp16_supported = lambda _: True
+    accelerator.supported_dtypes = lambda _: [torch.float32, torch.bfloat16, torch.float16]
+    deepspeed.init_distributed("gloo", timeout=datetime.timedelta(seconds=60))
+    run_cases(CASES)

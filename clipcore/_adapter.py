@@ -34,6 +34,7 @@ from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS
 from clipcore._ops._ranks import Ranks, Reduction, ShardedRanks, Sharding, Split
 from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
+from clipcore._replay import check_norms_suffice
 from clipcore._rules._monitor import monitor
 from clipcore._rules._norm import spike_guard
 from clipcore._rules._rule import CRITERIA, PRESETS, RESPONSES, Rule, call_arguments, checked_rule
@@ -51,6 +52,7 @@ __all__ = [  # noqa: RUF022
     # Running a step
     "bind", "BoundRule", "Needs", "policy_of", "Policy", "NONFINITE_MESSAGE", "clip_step",
     "Outcome", "Gradients", "Reporter", "STRETCH", "Update", "UpdateOutcome", "BAD_UPDATE_MESSAGE",
+    "check_norms_suffice",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

@@ -18,6 +18,7 @@ from clipcore._adapter import (
     State,
     StatefulClipper,
     Tensor,
+    check_norms_suffice,
     clip_step,
     first_listings,
     policy_of,
@@ -101,12 +102,9 @@ class Clipper(StatefulClipper):
         Decision(scale=0.25, skip=False)
         """
         needs = self._needs
-        if reason := needs.elements or needs.tensor_norms:
-            raise ValueError(f"{self._rule!r} cannot decide from the global norm alone: {reason}")
+        check_norms_suffice(self._rule, needs, "run", has_loss=loss is not None)
         if self._rule.nonfinite == "zero":
             raise ValueError("no scale turns a NaN into 0: use nonfinite='skip' with decide")
-        if needs.loss and loss is None:
-            raise ValueError(f"{needs.loss} needs the loss: call decide(norm, loss)")
         size = _number("norm", norm)
         if -math.inf < size < 0:
             raise ValueError(f"a norm cannot be negative, got {size}")

@@ -34,18 +34,11 @@ def _name(path: tuple[object, ...]) -> str:
 def layout_of(tree: Any) -> Layout:
     leaves = jax.tree_util.tree_leaves_with_path(tree, is_leaf=is_none)
     positional = (jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey)
-    shapes = tuple(None if leaf is None else tuple(jnp.shape(leaf)) for _, leaf in leaves)
-    axes = _equinox_output_axes(tree)
     return Layout(
-        shapes,
+        tuple(None if leaf is None else tuple(jnp.shape(leaf)) for _, leaf in leaves),
         tuple(_name(path) for path, _ in leaves),
         stable_names=any(not isinstance(key, positional) for path, _ in leaves for key in path),
-        outputs_first=axes is not None
-        and all(
-            axis == -len(shape)
-            for axis, shape in zip(axes, shapes, strict=True)
-            if shape and sum(length > 1 for length in shape) > 1
-        ),
+        output_axes=_equinox_output_axes(tree),
     )
 
 

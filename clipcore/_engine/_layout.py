@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     """Whether saved state may be matched by name. TensorFlow renumbers its names on a rebuild."""
     outputs_first: bool = False
     """Whether weights have their output axis first, as in PyTorch."""
+    output_axes: tuple[int | None, ...] | None = None
+    """Each tensor's output axis, in a model that mixes conventions. None is for an unknown one."""
     elsewhere: tuple[str, ...] = ()
     """Names that a pattern may match instead: on other pipeline stages, or not trained yet."""
     unmatched: Literal["raise", "warn", "ignore"] = "raise"

@@ -8,6 +8,7 @@ from clipcore import _settings
 from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
 from clipcore._engine._state import State
+from clipcore._errors import warn
 from clipcore._numerics import shrink_factors
 from clipcore._ops import Ops
 from clipcore._ops._ranks import UnitNorms
@@ -36,9 +37,10 @@ def agc(
     Args:
         clipping: The largest ratio of a unit's gradient norm to its weight norm.
         eps: The floor on a weight norm, which lets weights that start at 0 move.
-        unit_axis: The axes along which units lie. `"auto"` is the first in PyTorch and the last
-            elsewhere; `None` makes whole tensors the units; a dict sets it by name pattern. A
-            tensor with at most one axis longer than 1 is always one unit.
+        unit_axis: The axes along which units lie. `"auto"` is the first in PyTorch, the
+            output axis in Equinox's layers, and the last elsewhere; `None` makes whole tensors
+            the units; a dict sets it by name pattern. A tensor with at most one axis longer than
+            1 is always one unit.
         exclude: As in `clip_norm`.
         nonfinite: As in `clip_norm`.
 
@@ -82,13 +84,27 @@ def _checked_axes(value: object) -> UnitAxis:
     return _settings.size("unit_axis", value, -64, 63)
 
 
+def _output_axis(layout: Layout, position: int) -> int:
+    if layout.output_axes is None:
+        return 0 if layout.outputs_first else -1
+    if (axis := layout.output_axes[position]) is not None:
+        return axis
+    name = layout.names[position] if layout.names else "*"
+    warn(
+        f"agc does not know the output axis of {layout.describe(position)}, which is no weight of "
+        f"a known layer, and takes the last. Pass unit_axis={{{name!r}: -1}} to confirm that, or "
+        "-2 if it is stored as (out, in)"
+    )
+    return -1
+
+
 def _reduced_axes(layout: Layout, position: int, unit_axis: UnitAxis) -> Axes:
     shape = layout.shapes[position] or ()
     rank = len(shape)
     if unit_axis is None or sum(length > 1 for length in shape) <= 1:
         return tuple(range(rank))
     if unit_axis == "auto":
-        unit_axis = 0 if layout.outputs_first else -1
+        unit_axis = _output_axis(layout, position)
     named = (unit_axis,) if isinstance(unit_axis, int) else unit_axis
     kept = {axis % rank for axis in named if -rank <= axis < rank}
     if len(kept) != len(named):

@@ -22,6 +22,10 @@ def by_formula(grad, weight, axis, clipping=0.01):
     return grad * np.minimum(1, clipping * np.maximum(ceiling, 1e-3) / size)
 
 
+def stacked(build):
+    return eqx.filter_vmap(build)(jax.random.split(KEY))
+
+
 def assert_units(tree, axes, **settings):
     """`axes` has one for each leaf."""
     params = eqx.filter(tree, eqx.is_inexact_array)
@@ -44,6 +48,8 @@ def assert_units(tree, axes, **settings):
         (lambda: eqx.nn.MultiheadAttention(2, 4, key=KEY), [0] * 4),
         (lambda: [eqx.nn.Embedding(5, 3, key=KEY), eqx.nn.LayerNorm(3)], [0, None, None]),
         (lambda: {"a": eqx.nn.Linear(3, 2, key=KEY), "gain": jnp.ones(3)}, [0, None, None]),
+        (lambda: stacked(lambda key: eqx.nn.Linear(3, 4, key=key)), [1, 1]),
+        (lambda: stacked(lambda key: eqx.nn.Conv2d(3, 4, 2, key=key)), [1, 1]),
         (lambda: {"kernel": jnp.ones((3, 2))}, [-1]),
     ],
 )
@@ -61,7 +67,16 @@ def mixed():
 
 
 def test_unit_axis_settles_a_tree_with_matrices_of_its_own():
-    assert_units(mixed(), [-1, 0, None], unit_axis={"table": -1, "*": -2})
+    assert_units(mixed(), [-1, 0, None], unit_axis={"table": -1})
+    assert_units(mixed(), [0, 0, None], unit_axis={"table": -2})
+    assert_units(mixed(), [-1, -1, None], unit_axis=-1)
+
+
+def test_a_matrix_of_no_known_layer_gets_a_warning_that_says_what_to_pass():
+    with pytest.warns(UserWarning, match=r"Pass unit_axis=\{'table': -1\}"):
+        assert_units(mixed(), [-1, 0, None])
+    with pytest.warns(UserWarning, match="tensor 'table'"):
+        assert_units({"layer": mixed().layer, "table": mixed().table}, [0, None, -1])
 
 
 def test_the_recipe_clips_by_rows_and_saves_its_history(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from clipcore._rules._rule import PRESETS
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
-    {"_types", "_errors", "_old_names"},
+    {"_types", "_errors", "_old_names", "_version"},
     {"_numerics"},
     {"_settings"},
     {"_criteria"},

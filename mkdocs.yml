@@ -69,7 +69,9 @@ nav:
       - jax.md
       - keras.md
       - tensorflow.md
+      - optimizers.md
       - distributed.md
+      - deepspeed.md
       - recipes.md
       - migration.md
       - support.md

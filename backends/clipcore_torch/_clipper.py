@@ -24,7 +24,6 @@ from clipcore._adapter import (
     UpdateOutcome,
     bind,
     cast_state,
-    clip_step,
     metrics,
     policy_of,
 )
@@ -33,8 +32,9 @@ from clipcore_torch._bounding import Bounding
 from clipcore_torch._call import Call, distributed_call, is_distributed, local_call, returned_norm
 from clipcore_torch._deepspeed._engine import attach_to_engine
 from clipcore_torch._deepspeed._internals import find_engine
+from clipcore_torch._fused._step import Stepper
 from clipcore_torch._guard import Clipped
-from clipcore_torch._internals import after_each_join, assert_on_device
+from clipcore_torch._internals import after_each_join, assert_on_device, foreach_copy_
 from clipcore_torch._join import share_histories
 from clipcore_torch._kernels import TorchArrays, statistics_dtype
 from clipcore_torch._losses import Losses
@@ -56,6 +56,8 @@ class Clipper(StatefulClipper):
             DTensors need none.
         sharded: Name patterns of plain tensors that differ between ranks, such as experts, each
             with the process group whose ranks hold them. Those count as parts of one tensor.
+        fused: On CUDA, take a step of a norm rule in a few Triton kernels. They check themselves on
+            first use. Where they cannot serve, a warning says why and plain operations clip.
 
     >>> import torch
     >>> import clipcore_torch
@@ -70,10 +72,16 @@ class Clipper(StatefulClipper):
     _host_state: State
 
     def __init__(
-        self, rule: Rule, process_group: Any = None, *, sharded: Mapping[str, Any] | None = None
+        self,
+        rule: Rule,
+        process_group: Any = None,
+        *,
+        sharded: Mapping[str, Any] | None = None,
+        fused: bool = False,
     ) -> None:
         super().__init__(rule)
         self._sharded = checked_groups(sharded)
+        self._stepper = Stepper(fused)
         self._device = torch.device("cpu")
         _BY_ID[id(self)] = self
         self._process_group = process_group
@@ -142,7 +150,8 @@ class Clipper(StatefulClipper):
     def __reduce__(self) -> tuple[Any, ...]:
         if self._process_group is not None or self._sharded:
             raise TypeError("a process group cannot be pickled: save state_dict() instead")
-        return super().__reduce__()
+        build, *rest = super().__reduce__()
+        return (functools.partial(build, fused=True) if self._stepper.fused else build, *rest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Clipper":
         build, arguments, state = self.__reduce__()
@@ -287,9 +296,7 @@ class Clipper(StatefulClipper):
         state = self._host_state if on_host else self._state
         with torch.no_grad(), quietly(call.ops):
             loss = self._losses.take_mean(call, from_closure) if self._needs.loss else None
-            outcome = clip_step(
-                call.ops, self._bound, policy, state, call.grads, call.weights, loss
-            )
+            outcome = self._stepper.step(call, self._bound, policy, state, loss)
             outcome.gradients.written()
             if torch.compiler.is_compiling():
                 _overwrite(state, outcome.state)
@@ -318,13 +325,19 @@ class Clipper(StatefulClipper):
 
 
 def _overwrite(state: State, new: State) -> None:
+    # On an accelerator, the arrays of one dtype share a kernel.
+    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for old, array in zip(state.arrays(), new.arrays(), strict=True):
         if old is array:
             continue
-        if isinstance(old, Tensor):
+        if not isinstance(old, Tensor):
+            old[...] = array
+        elif torch.compiler.is_compiling():
             old.copy_(array)
         else:
-            old[...] = array
+            by_dtype.setdefault(old.dtype, []).append((old, array))
+    for pairs in by_dtype.values():
+        foreach_copy_([old for old, _ in pairs], [array for _, array in pairs])
 
 
 def _are_alike(first: State, second: State) -> bool:

@@ -1,0 +1,376 @@
+"""`fused=True`, on a card or in Triton's interpreter. See target.py.
+
+A fall back to plain operations warns, and so fails any test that does not expect it.
+"""
+
+import copy
+import math
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import clipcore
+import clipcore_torch
+from clipcore_torch._fused import _check, _source, _step, _triton
+from clipcore_torch._fused._passes import CHUNK, Passes
+from device.every_function import FORMULAS, namespace_program
+from device.launches import parameters
+from device.target import (
+    DEVICE,
+    DTYPES,
+    IS_CARD,
+    Run,
+    build,
+    in_numpy,
+    launched,
+    on_the_target,  # noqa: F401
+    only_on_a_card,
+)
+
+SHAPES = {"0.weight": (30, 300), "0.bias": (30,), "1.weight": (2, 5), "empty": (0, 3), "scalar": ()}
+FEW = {"a": (3, 4), "b": (5,)}
+RULES = [
+    "clip_norm(0.5, norm_type=1, scope='tensor')",
+    "spike_guard(nonfinite='zero')",
+    "spike_guard(near_zero_steps=True, scope='tensor', max_norm=50)",
+    "autoclip(30, window=4, norm_type='inf', scope='shared')",
+    "autoclip(50, window=3, scope='tensor', interpolation='nearest', include_current=False)",
+    "autoclip(window=1)",
+    "zclip(warmup_steps=2, norm_type=3, scope='tensor', exclude='0.bias')",
+    "zclip(warmup_steps=2, estimator='drytorch', eps=0, max_norm=None, warmup_clip=7)",
+    "ema_clip(warmup_steps=2, scope='tensor', warmup_clip=clip_norm(1, norm_type=1))",
+    "no_op()",
+    "monitor(spike_guard(exclude='scalar'), keep=2, window=5)",
+    "chain(clip_norm(300), partition({'0': adagc(warmup_steps=2), '1': normalize()}, "
+    "autoclip(30, window=5, scope='tensor')), spike_guard())",
+]
+pytestmark = pytest.mark.filterwarnings(
+    "error:fused=True", "ignore:a gradient holds", "ignore:All-NaN slice"
+)
+
+
+def fused(rule):
+    return clipcore_torch.Clipper(build(rule) if isinstance(rule, str) else rule, fused=True)
+
+
+def falls_back(reason):
+    return pytest.warns(UserWarning, match=f"fused=True is not used, because .*{reason}")
+
+
+def assert_alike(found, expected):
+    """Of plain data."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        found, expected = list(found.values()), [expected[key] for key in found]
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_alike(*pair)
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-9, nan_ok=True)
+    else:
+        assert found == expected
+
+
+@pytest.mark.parametrize("text", RULES)
+def test_it_gives_the_numbers_of_numpy_and_the_state_of_plain_operations(text):
+    run, plain = Run(fused(text), SHAPES, DTYPES), clipcore_torch.Clipper(build(text))
+    steps = [(1, ()), (1.2, ["1.weight"]), (math.nan, ()), (0, ()), (0.8, ()), (math.inf, ())]
+    for level, missing in [*steps, (300, ["0.weight"]), (1, list(SHAPES)), (20, ())]:
+        run.draw(level, missing)
+        twins = {name: param.detach().requires_grad_() for name, param in run.params.items()}
+        for name, param in run.params.items():
+            twins[name].grad = None if param.grad is None else param.grad.clone()
+        plain(twins)
+        run.check()
+    assert_alike(run.clip.state_dict(), plain.state_dict())
+    if text.startswith("monitor"):
+        assert_alike(run.clip.events(), run.reference.events())
+
+
+def test_the_windows_of_all_tensors_are_spread_over_the_device():
+    run = Run(fused("autoclip(50, window=9000, scope='tensor')"), FEW, DTYPES)
+    for level in (1, 3, 2, 50):
+        run.step(level)
+    assert run.clip._stepper._traced[1].program.source.blocks == 18
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, 0.5, math.inf])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_norms_are_float64s_over_the_whole_range(dtype, p):
+    info = torch.finfo(dtype)
+    sizes = [1, CHUNK - 1, CHUNK, 2 * CHUNK + 1]
+    grads = [torch.randn(size) for size in sizes] + [torch.full((CHUNK + 5,), 0.7), torch.zeros(3)]
+    # None is subnormal, which the interpreter widens wrongly from bfloat16.
+    grads += [(1 + torch.rand(9)) * level for level in (info.max / 2, info.max**0.5, info.tiny)]
+    grads = [grad.to(DEVICE, dtype) for grad in grads]
+    grads.append(grads[3][1:])
+    passes = Passes(grads[0].device)
+    passes.aim_at(grads)
+    expected = [np.linalg.norm(in_numpy(grad), p) for grad in grads]
+    assert_allclose(in_numpy(passes.norms(float(p))), expected, rtol=1e-6 if p in (1, 2) else 1e-5)
+
+    grads[3][CHUNK + 7], grads[1][-1] = math.nan, -math.inf
+    found = in_numpy(passes.norms(float(p)))
+    assert (found[1], math.isnan(found[3])) == (math.inf, True)
+
+
+def test_a_gradient_may_have_more_chunks_than_one_block_joins(monkeypatch):
+    monkeypatch.setattr("clipcore_torch._fused._passes.CHUNK", 256)
+    grad = torch.randn(256 * 513 + 1, device=DEVICE)
+    passes = Passes(grad.device)
+    passes.aim_at([grad])
+    assert passes.norms(2.0).item() == pytest.approx(np.linalg.norm(in_numpy(grad)), rel=1e-6)
+
+
+def test_it_follows_gradients_that_move_and_leaves_their_neighbours_alone():
+    run = Run(fused("clip_norm(1)"), {"a": (4, 3, 2, 2), "b": (6, 2)}, [torch.float32])
+    a, b = run.params.values()
+    run.step()
+    old, before = a.grad, a.grad.clone()
+    bucket = torch.randn(1 + 48 + 12 + 1, device=DEVICE)
+    ends = bucket[[0, -1]]
+    a.grad = bucket[1:49].view(4, 2, 2, 3).permute(0, 3, 1, 2)  # Channels last.
+    b.grad = bucket[49:61].view(2, 6).T
+    run.check()
+    assert torch.equal(old, before)
+    assert torch.equal(bucket[[0, -1]], ends)
+    assert a.grad._version > 0
+
+
+def test_the_tensors_may_change_in_number_and_size():
+    clip = fused("spike_guard()")
+    for sizes in ([4], [1, 3], [2, 2], [CHUNK + 1]):
+        params = parameters([(size,) for size in sizes], [torch.float32], DEVICE)
+        for param in params:
+            param.grad.fill_(1)
+        assert clip(params).item() == pytest.approx(math.sqrt(sum(sizes)))
+    assert params[0].grad.norm().item() == pytest.approx(2, rel=1e-5)
+
+
+@pytest.mark.parametrize("scope", ["global", "shared", "tensor"])
+@pytest.mark.parametrize("name", ["spike_guard", "autoclip", "zclip", "ema_clip", "monitor"])
+def test_at_most_16_launches_without_a_wait_even_if_the_gradients_move(name, scope):
+    text = f"{name}(scope={scope!r})"
+    if name == "monitor":
+        text = f"monitor(spike_guard(scope={scope!r}))"
+    shapes = [(64, 32), (64,)] * (150 if IS_CARD or text == "spike_guard(scope='global')" else 2)
+    clip, params = fused(text), parameters(shapes, DTYPES[:2], DEVICE)
+    clip(params)
+    held = [param.grad for param in params]
+    for param, grad in zip(params, held, strict=True):
+        param.grad = grad * 100
+    assert launched(lambda: clip(params)) <= 16
+
+
+@pytest.mark.skipif(IS_CARD, reason="only the interpreter shows each load and store")
+def test_a_calm_step_reads_each_element_once_and_writes_none():
+    from triton.runtime import interpreter
+
+    run = Run(fused("spike_guard(scope='tensor')"), SHAPES, [torch.float32])
+    run.step()
+    size, moved = sum(param.numel() for param in run.params.values()), {}
+
+    def counting(name, mask_at):
+        original = getattr(interpreter.InterpreterBuilder, name)
+
+        def method(self, pointers, *args):
+            addresses = pointers.data[args[mask_at].data.astype(bool)]
+            for param in run.params.values():
+                start = param.grad.data_ptr()
+                is_own = (addresses >= start) & (addresses < start + param.grad.nbytes)
+                moved[name] = moved.get(name, 0) + is_own.sum()
+            return original(self, pointers, *args)
+
+        return mock.patch.object(interpreter.InterpreterBuilder, name, method)
+
+    with counting("create_masked_load", 0), counting("create_masked_store", 1):
+        run.step(0.01)
+        assert list(moved.values()) == [size, 0]
+        run.params["0.bias"].grad.fill_(100)
+        run.check()
+        assert list(moved.values()) == [2 * size + 30, 30]
+
+
+def test_loading_resetting_copying_and_a_schedule_need_no_new_kernels():
+    run = Run(fused("zclip(warmup_steps=2, scope='tensor', max_norm=9)"), FEW, DTYPES)
+    run.step()
+    run.step()
+    saved, compiled = run.clip.state_dict(), _triton.kernels_in.cache_info().misses
+    for change in [
+        lambda clip: clip.reset(),
+        lambda clip: clip.load_state_dict(saved),
+        lambda clip: setattr(
+            clip, "rule", build("zclip(warmup_steps=2, scope='tensor', max_norm=0.7)")
+        ),
+    ]:
+        change(run.clip)
+        change(run.reference)
+        with mock.patch.object(_check, "check_statistics", side_effect=AssertionError):
+            run.step(5)
+    for copied in (copy.deepcopy, lambda clip: pickle.loads(pickle.dumps(clip))):
+        run.clip = copied(run.clip)
+        run.step(5)
+        assert run.clip._stepper._traced is not None
+    assert _triton.kernels_in.cache_info().misses == compiled
+
+
+@pytest.mark.parametrize("in_kernel", [False, True])
+def test_attached_it_skips_bad_steps_and_spikes_of_the_norm_or_the_loss(in_kernel):
+    spikes = clipcore.skip_spikes(window=4, warmup_steps=3, on="both", learn_from="boundary")
+    clip = fused(clipcore.monitor(clipcore.chain(spikes, clipcore.clip_norm(1)), window=9, keep=4))
+    weight = torch.zeros(1, device=DEVICE, requires_grad=True)
+    optimizer, events = torch.optim.SGD([weight], 1, fused=in_kernel), []
+    clip.attach(optimizer, on_event=events.append)
+    steps = [(2, 1), (3, 2), (2.5, 1), (math.nan, 1), (900, 1), (2, 900), (0.5, 1)]
+    for norm, loss in steps:
+        weight.grad = torch.full_like(weight, norm)
+        clip.observe_loss(torch.tensor(float(loss), device=DEVICE))
+        optimizer.step()
+    assert weight.item() == pytest.approx(-3.5)
+    assert [(e["step"], e["action"]) for e in events] == [(n, "skipped") for n in (4, 5, 6)]
+
+
+def test_step_guard_bounds_the_update_after_a_fused_clip():
+    weights = [torch.ones(4, device=DEVICE, requires_grad=True) for _ in "12"]
+    for weight, is_fused in zip(weights, (False, True), strict=True):
+        optimizer = torch.optim.SGD([weight], 0.1)
+        clipcore_torch.Clipper(clipcore.step_guard(0.05), fused=is_fused).attach(optimizer)
+        for size in (0.1, 1.0, 100.0):
+            weight.grad = torch.full_like(weight, size)
+            optimizer.step()
+    torch.testing.assert_close(*weights)
+    assert 0.99 * 0.95**2 - 1e-6 < weights[1][0] < 0.99
+
+
+def test_norms_that_the_host_reads_later_are_not_overwritten():
+    clip, (param,) = fused("no_op()"), parameters([(1,)], [torch.float32], DEVICE)
+    with mock.patch("clipcore_torch._reports.Reports.read", return_value=[]):
+        for norm in (1, 7, 2):
+            param.grad.fill_(norm)
+            clip(param)
+    assert clip._take_peak() == (7, 2)
+
+
+def test_shards_on_two_ranks_of_which_one_falls_back(tmp_path):
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", "device.fused_ranks", tmp_path / "store"]
+    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+# Falling back
+
+
+@dataclass(frozen=True)
+class UsesTorch(clipcore.Criterion):
+    def init(self, xp, groups):
+        return {}
+
+    def step(self, xp, state, x):
+        limit = torch.ones_like(x) if xp is not np else np.ones_like(x)
+        return limit, limit, {}
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason"),
+    [
+        (clipcore.agc(unit_axis=0), "needs the gradients' elements"),
+        (clipcore.chain(clipcore.clip_norm(2), clipcore.clip_value(0.125)), "elements"),
+        (clipcore.clip_norm(UsesTorch()), "raised TypeError"),
+    ],
+    ids=str,
+)
+def test_a_rule_that_it_cannot_take_warns_once(rule, reason):
+    run = Run(fused(rule), FEW, [torch.float32])
+    with falls_back(reason):
+        run.step()
+    run.step()
+
+
+@pytest.mark.parametrize(
+    ("grad", "reason"),
+    [
+        (lambda ones: ones.double(), "in torch.float64"),
+        (lambda ones: ones.to_sparse(), "sparse"),
+        (lambda ones: ones.repeat(2)[::2], "gaps"),
+    ],
+)
+def test_a_gradient_that_it_cannot_take_costs_only_that_step(grad, reason):
+    clip, ones = fused("clip_norm(1)"), torch.ones(4, device=DEVICE)
+    odd = grad(ones.clone())
+    param = torch.zeros(4, dtype=odd.dtype, device=DEVICE, requires_grad=True)
+    param.grad = odd
+    with falls_back(reason):
+        clip(param)
+    assert param.grad.to_dense().tolist() == [0.5] * 4
+    param = torch.zeros_like(ones, requires_grad=True)
+    param.grad = ones
+    with mock.patch.object(_step, "clip_step", side_effect=AssertionError):
+        clip(param)
+    assert ones.tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize("broken", ["measure_chunks", "scale_chunks", "formula", "compiler"])
+def test_a_broken_kernel_is_found_before_it_touches_a_gradient(broken, monkeypatch):
+    launch, expression = _triton.launch, _source._expression
+
+    def faulty(kernel, programs, *args, **options):
+        if broken == "compiler":
+            raise RuntimeError("no ptxas")
+        if kernel is getattr(_triton, broken, None):
+            options["CHUNK"] //= 2
+        launch(kernel, programs, *args, **options)
+
+    monkeypatch.setattr(_triton, "launch", faulty)
+    if broken == "formula":
+        monkeypatch.setattr(_source, "_expression", lambda n: expression(n).replace("exp", "abs"))
+    run = Run(fused("spike_guard()"), SHAPES, [torch.float32])
+    with falls_back("no ptxas" if broken == "compiler" else "disagree with plain operations"):
+        run.step()
+    run.step(100)
+
+
+def test_the_check_passes_beyond_a_warm_up_and_draws_no_random_number():
+    run = Run(fused("zclip(max_norm=None)"), FEW, [torch.float32])
+    run.draw()
+    before = torch.get_rng_state()
+    with mock.patch.object(_check, "CALM_STEPS", run.clip.rule.limit.warmup_steps + 1):
+        run.check()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@only_on_a_card
+def test_a_captured_graph_holds_plain_operations():
+    clip, (param,) = fused("clip_norm(1)"), parameters([(1,)], [torch.float32], DEVICE)
+    clip(param)
+    graph = torch.cuda.CUDAGraph()
+    with falls_back("CUDA graph"), torch.cuda.graph(graph):
+        clip(param)
+    param.grad.fill_(4)
+    graph.replay()
+    assert param.grad.item() == 1
+
+
+def test_every_function_of_xp_gives_what_numpy_does():
+    program, arrays, tensors, results = namespace_program(DEVICE)
+    found = program.run(tensors)
+    for text, node in zip(FORMULAS, results, strict=True):
+        with np.errstate(all="ignore"):
+            expected = np.asarray(eval(text, {"xp": np, "np": np, **arrays}))
+        array = found[node].cpu().numpy()
+        assert (array.shape, array.dtype.kind) == (expected.shape, expected.dtype.kind), text
+        assert_allclose(array, expected, rtol=1e-6 if "float32" in text else 1e-12, err_msg=text)

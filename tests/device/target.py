@@ -1,0 +1,132 @@
+"""Where on_card.py and fused.py run: on a CUDA card, or with TRITON_INTERPRET=1 on the CPU.
+
+The CPU then runs the code for accelerators, and a model stands in for the profiler. The default
+run collects neither file: use `python dev.py -s gpu` or `-s triton`.
+"""
+
+import contextlib
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+import clipcore
+from clipcore_torch import _ops, _reports
+from clipcore_torch._fused import _triton
+from device.launches import Launches
+
+IS_CARD = os.environ.get("TRITON_INTERPRET") != "1"
+if IS_CARD and not torch.cuda.is_available():
+    pytest.exit(
+        f"PyTorch {torch.__version__} finds no CUDA card, and these tests need one. Without one, "
+        "`python dev.py -s triton` runs them in Triton's interpreter",
+        returncode=1,
+    )
+DEVICE = torch.device("cuda" if IS_CARD else "cpu")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+only_on_a_card = pytest.mark.skipif(not IS_CARD, reason="only on a card")
+
+
+@contextlib.contextmanager
+def as_on_a_card():
+    with contextlib.ExitStack() as stack:
+        if not IS_CARD:
+            stack.enter_context(np.errstate(all="ignore"))
+            for name, value in {
+                "_call.ops_for": _ops.accelerator_ops,
+                "_ops.ops_for": _ops.accelerator_ops,
+                "_kernels.DEVICES_THAT_UNSCALE": {"cpu"},
+                "_fused._step.DEVICES_WITH_TRITON": {"cpu"},
+                "_fused._check.CALM_STEPS": 1,
+            }.items():
+                stack.enter_context(mock.patch(f"clipcore_torch.{name}", value))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def on_the_target():
+    torch.manual_seed(0)
+    with as_on_a_card():
+        yield
+
+
+def build(text):
+    return eval(text, vars(clipcore).copy())
+
+
+def launched(function):
+    """How many kernels, copies and fills it runs. It fails if the host waits for the device."""
+    return _profiled(function) if IS_CARD else modelled(function)
+
+
+def _profiled(function):
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    count = sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+    assert count > 0, "the profiler sees no kernels: is CUPTI missing?"
+    return count
+
+
+def modelled(function):
+    seen, launch = Launches(), _triton.launch
+
+    def counted(*args, **options):
+        seen.by_name["triton"] += 1
+        with _disable_current_modes():  # The interpreter has operations of its own.
+            launch(*args, **options)
+
+    with (
+        mock.patch.object(_triton, "launch", counted),
+        mock.patch.object(_reports.Reports, "read", return_value=[]),  # It reads a CPU at once.
+        mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("the host waits")),
+        seen,
+    ):
+        function()
+    assert not seen.by_name["_local_scalar_dense.default"], "the host waits"
+    return seen.by_name.total()
+
+
+def in_numpy(tensor):
+    return None if tensor is None else tensor.detach().cpu().double().numpy()
+
+
+class Run:
+    """Steps a clipper on the device, beside the NumPy adapter in float64."""
+
+    def __init__(self, clip, shapes, dtypes):
+        self.clip, self.reference = clip, clipcore.Clipper(clip.rule)
+        self.params = {}
+        for position, (name, shape) in enumerate(shapes.items()):
+            weight = torch.randn(shape).to(DEVICE, dtypes[position % len(dtypes)])
+            self.params[name] = torch.nn.Parameter(weight)
+
+    def draw(self, level=1.0, missing=()):
+        for name, param in self.params.items():
+            grad = (level * torch.randn(param.shape)).to(param)
+            param.grad = None if name in missing else grad
+
+    def step(self, level=1.0, missing=(), units=1):
+        self.draw(level, missing)
+        self.check(units)
+
+    def check(self, units=1):
+        """Clip the gradients that are there. Each may be off by so many units in the last place."""
+        grads = {name: in_numpy(param.grad) for name, param in self.params.items()}
+        expected = self.reference(grads, {n: in_numpy(p) for n, p in self.params.items()})
+        norm, metrics = self.clip(self.params), self.reference.metrics()
+        assert norm.item() == pytest.approx(metrics["norm"], rel=1e-5, nan_ok=True)
+        for name, param in self.params.items():
+            if param.grad is not None:
+                info = torch.finfo(param.dtype)
+                tolerance = {"rtol": 1e-4 + units * info.eps, "atol": info.tiny}
+                np.testing.assert_allclose(in_numpy(param.grad), expected[name], **tolerance)
+        assert self.clip.metrics() == pytest.approx(metrics, rel=1e-4, nan_ok=True)

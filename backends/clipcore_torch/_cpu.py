@@ -1,17 +1,18 @@
 """Eager PyTorch on the CPU. Values are free to read, so the statistics run in NumPy.
 
-A small operation costs several times less there. Large tensors are worked on piece by piece.
+The native kernel takes the tensors that it can. PyTorch's operations take the rest, piece by piece.
 """
 
-import ctypes
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from clipcore import Array
 from clipcore._adapter import (
@@ -23,20 +24,14 @@ from clipcore._adapter import (
     entry,
     unsafe_positions,
 )
-from clipcore_torch import _internals
+from clipcore_torch import _internals, _native
 from clipcore_torch._kernels import Grads, TorchStorage, clamp_real, factor_dtype, native_unit_norms
 
 _PIECE = 2**18
 """Elements in a temporary copy."""
 _LONGEST_UNIT = 2**14
 """Up to this length, PyTorch's own float32 norm is accurate enough."""
-# BLAS keeps four times as many partial sums as PyTorch does.
-_BLAS_ROW, _TORCH_ROW = 2048, 512
-_THREADED = 2**18
-"""From this size on, PyTorch's threads repay its overhead for each call."""
-_PLAIN = (Tensor, torch.nn.Parameter)
-_FLOAT32 = np.dtype(np.float32)
-_memory_at: Callable[[int], Any] = (ctypes.c_float * _THREADED).from_address
+_ROW = 512
 
 
 class CpuKernels(Kernels):
@@ -50,8 +45,13 @@ class CpuKernels(Kernels):
     def norms(self, grads: Grads, p: float) -> NDArray[Any]:
         storage = self.storage
         if p == 2:
-            norms = np.sqrt(_sums_of_squares(grads, storage.stored))
-            remaining = unsafe_positions(norms)
+            table = _native.NATIVE.table(grads)
+            norms = np.sqrt(_native.NATIVE.squares(table))
+            if not table.left_out:
+                return norms
+            rest = [storage.stored(cast(Tensor, grads[i])) for i in table.left_out]
+            norms[table.left_out] = rough = self._norms_by_pytorch(rest)
+            remaining = [table.left_out[i] for i in unsafe_positions(rough)]
         else:
             norms, remaining = np.zeros(len(grads)), list(range(len(grads)))
         for position in remaining:
@@ -61,6 +61,13 @@ class CpuKernels(Kernels):
                     norms[position] = torch.maximum(values.amax(), -values.amin()).abs().item()
                 else:
                     norms[position] = careful_norm(storage, storage.pieces(values), p)
+        return norms
+
+    def unit_norms(self, tensors: Sequence[Tensor], reduced: Sequence[Axes]) -> Array:
+        table, starts = _in_units(tensors, reduced)
+        norms = np.sqrt(_native.NATIVE.squares(table))
+        for i in table.left_out:
+            norms[starts[i] : starts[i + 1]] = self._unit_norms_of(tensors[i], reduced[i])
         return norms
 
     def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
@@ -83,22 +90,25 @@ class CpuKernels(Kernels):
         return cast(Tensor, super().vector(scalars)).numpy()
 
     def scale(self, grads: Grads, factors: Array) -> list[Tensor | None]:
-        numbers, stored = np.asarray(factors).tolist(), self.storage.stored
-        if len(numbers) > 1:
-            for grad, factor in zip(grads, numbers, strict=True):
-                if grad is not None and factor != 1:
-                    stored(grad).mul_(factor)
-        elif numbers[0] != 1:
-            # Not `grouped`, whose look at each device and size shows with many small tensors.
-            by_dtype: dict[torch.dtype, list[Tensor]] = {}
-            for grad in grads:
-                if grad is not None:
-                    values = grad if grad.layout is torch.strided else stored(grad)
-                    by_dtype.setdefault(values.dtype, []).append(values)
-            for dtype, members in by_dtype.items():
-                # A 0-d factor keeps its precision on the CPU, whatever the gradient's dtype.
-                factor = torch.tensor(numbers[0], dtype=factor_dtype(dtype), device="cpu")
-                _internals.foreach_mul_(members, factor)
+        numbers = np.broadcast_to(factors, len(grads)).tolist()
+        changed = [i for i, grad in enumerate(grads) if grad is not None and numbers[i] != 1]
+        tensors = cast(list[Tensor], [grads[i] for i in changed])
+        table = _native.NATIVE.table(tensors)
+        _native.NATIVE.scale(table, np.array([numbers[i] for i in changed]))
+        _count_writes(tensors, table)
+        for i in table.left_out:
+            # A Python number keeps its precision in `mul_`, whatever the gradient's dtype.
+            self.storage.stored(tensors[i]).mul_(numbers[changed[i]])
+        return list(grads)
+
+    def scale_units(
+        self, grads: Sequence[Tensor], reduced: Sequence[Axes], factors: Array
+    ) -> list[Tensor]:
+        table, starts = _in_units(grads, reduced)
+        _native.NATIVE.scale(table, np.asarray(factors))
+        _count_writes(grads, table)
+        for i in table.left_out:
+            super().scale_units([grads[i]], [reduced[i]], factors[starts[i] : starts[i + 1]])
         return list(grads)
 
     def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
@@ -131,13 +141,10 @@ class CpuKernels(Kernels):
         return self.norms(tensors, 2.0)
 
     def change_norms(self, new: Grads, old: Grads) -> NDArray[Any]:
-        norms, buffer = np.zeros(len(new)), np.empty(_PIECE // 4, _FLOAT32)
-        for position, (end, start) in enumerate(zip(new, old, strict=True)):
-            if end is None or start is None:
-                continue
-            if (squares := _blas_squares_between(end, start, buffer)) < math.inf:
-                norms[position] = math.sqrt(squares)
-                continue
+        squares, left_out = _native.NATIVE.squared_distances(new, old)
+        norms = np.sqrt(squares)
+        for position in left_out:
+            end, start = cast(Tensor, new[position]), cast(Tensor, old[position])
             pieces = (self.storage.pieces_along(t, range(end.ndim), end) for t in (end, start))
             parts = (self.norms([a - b], 2.0)[0] for a, b in zip(*pieces, strict=True))
             norms[position] = math.hypot(*parts)
@@ -153,87 +160,63 @@ class CpuKernels(Kernels):
                 torch.lerp(start, end, factor, out=end)
         return list(new)
 
+    def _norms_by_pytorch(self, tensors: Sequence[Tensor]) -> NDArray[Any]:
+        """To 1e-6, unless float32 squares overflow or vanish."""
+        norms, storage = np.zeros(len(tensors)), self.storage
+        small = [
+            i for i, t in enumerate(tensors) if t.numel() <= _LONGEST_UNIT and not t.is_complex()
+        ]
+        if small:
+            found = _internals.foreach_norm([tensors[i] for i in small], 2, dtype=torch.float64)
+            norms[small] = torch.stack(found).detach().numpy()
+        for i in set(range(len(tensors))).difference(small):
+            values = _native.in_memory_order(tensors[i].detach())
+            needs_copy = values.element_size() < 4 or not values.is_contiguous()
+            pieces = map(storage.widened, storage.pieces(values)) if needs_copy else [values]
+            norms[i] = math.sqrt(sum(_squares_by_rows(piece.reshape(-1)) for piece in pieces))
+        return norms
+
 
 def copy_of(tensor: Tensor) -> Tensor:
     """On Linux, NumPy asks for huge pages from 4 MiB on, which fill five times as fast."""
-    is_plain = tensor.is_cpu and type(tensor) in _PLAIN and tensor.is_contiguous()
+    is_plain = (
+        tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous()
+    )
     if not is_plain or tensor.nbytes < 2**22:
         return tensor.clone()
     memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
     return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-def _sums_of_squares(grads: Grads, stored: Callable[[Tensor], Tensor]) -> list[float]:
-    """In one read of each gradient, and to 1e-6.
-
-    A float32 sum is that accurate only while it is short, so rows are summed on their own and then
-    combined in float64.
-    """
-    sums, float32, strided = [], torch.float32, torch.strided
-    others: dict[int, Tensor] = {}
-    with np.errstate(all="ignore"):
-        for grad in grads:  # With many small tensors this loop is most of the step.
-            if grad is None:
-                sums.append(0.0)
-                continue
-            is_plain = type(grad) in _PLAIN and grad.dtype is float32 and grad.layout is strided
-            if is_plain and (size := grad.numel()) < _THREADED:
-                values = grad if grad.is_contiguous() else _in_memory_order(grad).contiguous()
-                # Not `.numpy()`, after which a gradient's storage can never be resized or freed.
-                if address := values.data_ptr():
-                    flat = np.frombuffer(_memory_at(address), _FLOAT32, size)
-                    sums.append(float(flat.dot(flat)) if size <= _BLAS_ROW else _blas_squares(flat))
-                    continue
-            others[len(sums)] = _in_memory_order(stored(grad))
-            sums.append(0.0)
-        narrow = sum(values.numel() for values in others.values() if values.element_size() < 4)
-        # 16-bit values pass through one float32 buffer, of about 1% of their size.
-        rows = min(max(narrow // 160, 2**17), 2**20) // _TORCH_ROW
-        buffer = torch.empty(rows * _TORCH_ROW, dtype=float32, device="cpu") if narrow else None
-        for position, values in others.items():
-            if buffer is None or values.element_size() >= 4:
-                sums[position] = _torch_squares(values)
-                continue
-            for piece in values.split(len(buffer)):
-                sums[position] += _torch_squares(buffer[: len(piece)].copy_(piece))
-    return sums
+def _in_units(
+    tensors: Sequence[Tensor], reduced: Sequence[Axes]
+) -> tuple[_native.Table, list[int]]:
+    """A table whose rows are the units, and where each tensor's begin."""
+    table, counts, unfit = _native.NATIVE.table(tensors), [], []
+    for position, (tensor, axes) in enumerate(zip(tensors, reduced, strict=True)):
+        kept = [axis for axis, n in enumerate(tensor.shape) if n > 1 and axis not in axes]
+        counts.append(math.prod([tensor.shape[axis] for axis in kept]))
+        # Units are rows if their axes are outermost in memory, and in order.
+        length = tensor.numel()
+        for axis in kept if tensor.layout is torch.strided else ():
+            length //= tensor.shape[axis]
+            if tensor.stride(axis) != length:
+                unfit.append(position)
+                break
+    return _native.in_rows(table, counts, unfit), [0, *itertools.accumulate(counts)]
 
 
-def _in_memory_order(values: Tensor) -> Tensor:
-    """A flat view, whatever the order of the axes. Only a tensor with gaps is copied."""
-    if not values.is_contiguous():
-        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-    return values.reshape(-1)
+def _count_writes(tensors: Sequence[Tensor], table: _native.Table) -> None:
+    """So that autograd notices, if it has saved one of them."""
+    left_out = set(table.left_out)
+    increment_version(
+        [t for i, t in enumerate(tensors) if i not in left_out] if left_out else tensors
+    )
 
 
-def _blas_squares(flat: NDArray[np.float32]) -> float:
-    total, whole = 0.0, len(flat) - len(flat) % _BLAS_ROW
-    if whole < len(flat):
-        flat, rest = flat[:whole], flat[whole:]
-        total = float(rest.dot(rest))
-    rows = flat.reshape(-1, _BLAS_ROW)
-    return float(sum(np.vecdot(rows, rows).tolist(), total))
-
-
-def _blas_squares_between(end: Tensor, start: Tensor, buffer: NDArray[np.float32]) -> float:
-    """The squared distance, through a buffer that stays in the cache; or inf if that cannot be."""
-    size, is_plain = end.numel(), type(end) in _PLAIN and end.dtype is torch.float32
-    is_worth_threads = size >= _THREADED and torch.get_num_threads() > 4
-    if is_worth_threads or not (is_plain and end.is_contiguous() and start.is_contiguous()):
-        return math.inf
-    total, addresses = 0.0, (end.data_ptr(), start.data_ptr())
-    for done in range(0, size, len(buffer)):
-        count = min(len(buffer), size - done)
-        a, b = (np.frombuffer(_memory_at(at + 4 * done), _FLOAT32, count) for at in addresses)
-        total += _blas_squares(np.subtract(a, b, out=buffer[:count]))
-    return total
-
-
-def _torch_squares(flat: Tensor) -> float:
-    whole = len(flat) - len(flat) % _TORCH_ROW
-    rows = torch.linalg.vector_norm(flat[:whole].view(-1, _TORCH_ROW), dim=1).numpy()
-    total = float(np.einsum("i,i->", rows, rows, dtype=np.float64))
-    if whole == len(flat):
-        return total
+def _squares_by_rows(flat: Tensor) -> float:
+    """A float32 sum is accurate only while it is short, so rows are combined in float64."""
+    whole = len(flat) - len(flat) % _ROW
+    rows = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1).numpy()
     rest = float(torch.linalg.vector_norm(flat[whole:]))
-    return total + rest * rest
+    return float(np.einsum("i,i->", rows, rows, dtype=np.float64)) + rest * rest

@@ -1,5 +1,6 @@
 """Every use of a private part of PyTorch or a trainer. Look here first when a release breaks."""
 
+import ctypes
 import functools
 import inspect
 import sys
@@ -23,6 +24,14 @@ foreach_copy_ = torch._foreach_copy_
 foreach_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 foreach_sub = torch._foreach_sub
 assert_on_device = torch._assert_async
+
+
+def openmp_team_runner() -> ctypes.c_void_p | None:
+    """`GOMP_parallel` of the OpenMP that PyTorch has loaded. A second one would fight its threads."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
+    except (AttributeError, OSError):
+        return None
 
 
 def takes_found_inf(optimizer: Optimizer) -> bool:

@@ -28,8 +28,8 @@ def full_window(norm, window=10_000):
     return saved
 
 
-def compare(title, entries, rounds, before=None, clock=wall_clock, memory=None, warm_up=3):
-    """Time the entries in turn, round after round. Ratios are to each entry that is not ours."""
+def timed(entries, rounds, before=None, clock=wall_clock, warm_up=3):
+    """Each entry's quartiles in milliseconds. They run in turn, round after round."""
     times = {name: [] for name in entries}
     rng = np.random.default_rng(0)
     for _ in range(warm_up + rounds):
@@ -37,7 +37,12 @@ def compare(title, entries, rounds, before=None, clock=wall_clock, memory=None, 
             if before:
                 before()
             times[name].append(clock(entries[name]))
-    quartiles = {n: np.percentile(t[warm_up:], [25, 50, 75]) * 1e3 for n, t in times.items()}
+    return {name: np.percentile(t[warm_up:], [25, 50, 75]) * 1e3 for name, t in times.items()}
+
+
+def compare(title, entries, rounds, before=None, clock=wall_clock, memory=None, warm_up=3):
+    """Ratios are to each entry that is not ours."""
+    quartiles = timed(entries, rounds, before, clock, warm_up)
     peers = [name for name in entries if not name.startswith("clipcore")]
     print(f"\n{title}")
     for name, (low, median, high) in quartiles.items():

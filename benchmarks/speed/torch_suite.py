@@ -3,8 +3,6 @@
 import functools
 import importlib.util
 import runpy
-import sys
-import tracemalloc
 from pathlib import Path
 
 import torch
@@ -13,67 +11,11 @@ from torch import nn
 from zclip import ZClip
 
 import clipcore_torch
-from speed.harness import SHAPES_22M, compare, full_window, wall_clock, wanted
+from speed.harness import SHAPES_22M, compare, full_window, wanted
+from speed.torch_models import CLOCK, DEVICE, GPT2, LORA, SMALL, Model, exact_norm, peak_bytes
 
-DEVICE = torch.device(sys.argv[2])
 # Importing timm needs torchvision, which this one file of it does not.
 TIMM = runpy.run_path(str(Path(importlib.util.find_spec("timm").origin).parent / "utils/agc.py"))
-
-
-def transformer(width, layers, vocabulary, context):
-    block = [(3 * width, width), (3 * width,), (width, width), (4 * width, width), (4 * width,)]
-    block += [(width, 4 * width), *[(width,)] * 6]
-    return [(vocabulary, width), (context, width), *block * layers, (width,), (width,)]
-
-
-GPT2, SMALL = transformer(768, 12, 50257, 1024), transformer(64, 2, 1200, 64)
-
-
-class Model:
-    def __init__(self, shapes, dtype=torch.float32, layout=torch.contiguous_format):
-        def random(shape):
-            return torch.randn(shape, device=DEVICE).to(dtype, memory_format=layout)
-
-        self.params = [nn.Parameter(random(shape)) for shape in shapes]
-        self.original = [random(shape) for shape in shapes]
-        for param, grad in zip(self.params, self.original, strict=True):
-            param.grad = grad.clone()
-        self.grads = [param.grad for param in self.params]
-        self.module = nn.ParameterList(self.params)
-        self.norm = exact_norm(self.grads)
-
-    def restore(self):
-        torch._foreach_copy_(self.grads, self.original)
-
-
-def exact_norm(grads):
-    return sum(grad.double().square().sum().item() for grad in grads) ** 0.5
-
-
-def device_clock(function):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    start.record()
-    function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
-
-
-def peak_bytes(function):
-    if DEVICE.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        function()
-        return torch.cuda.max_memory_allocated() - held
-    with torch.profiler.profile(profile_memory=True) as profile:
-        tracemalloc.start()  # For NumPy's and Python's share.
-        function()
-        outside = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return outside + torch.tensor([0, *changes]).cumsum(0).max().item()
 
 
 def run(title, model, ours, peers, rounds, clips=False):
@@ -90,7 +32,7 @@ def run(title, model, ours, peers, rounds, clips=False):
         entries,
         rounds,
         before=model.restore if clips else None,
-        clock=device_clock if DEVICE.type == "cuda" else wall_clock,
+        clock=CLOCK,
         memory=lambda name: peak_bytes(entries[name]) / sum(g.nbytes for g in model.grads),
     )
     for name, clip in ours.items():
@@ -127,7 +69,7 @@ def monitor_case(title, shapes, rounds):
         watched = clipcore_torch.monitor(plain.rule)
         entries = {"clipcore monitor": lambda: watched(model.module)}
         entries["spike_guard alone"] = lambda: plain(model.module)
-        compare(title, entries, rounds, clock=device_clock if DEVICE.type == "cuda" else wall_clock)
+        compare(title, entries, rounds, clock=CLOCK)
 
 
 def per_tensor_case(title, count):
@@ -161,7 +103,7 @@ def guarded_case(title, shapes, build, rounds, is_bounded=False, dtype=torch.flo
         title,
         entries,
         rounds,
-        clock=device_clock if DEVICE.type == "cuda" else wall_clock,
+        clock=CLOCK,
         memory=lambda name: peak_bytes(entries[name]) / sum(g.nbytes for g in model.grads),
     )
     assert clip.metrics()["bounded_steps"] == clip.metrics()["steps"] * is_bounded
@@ -213,5 +155,5 @@ for name, build in OPTIMIZERS.items():
 fused = OPTIMIZERS["fused AdamW"]
 guarded_case("step_guard, fused AdamW, GPT-2 124M, bounding", GPT2, fused, 9, is_bounded=True)
 guarded_case("step_guard, fused AdamW, GPT-2 124M, bfloat16", GPT2, fused, 9, dtype=torch.bfloat16)
-guarded_case("step_guard, fused AdamW, LoRA's 448 tensors", [(16, 896)] * 448, fused, 41)
+guarded_case("step_guard, fused AdamW, LoRA's 448 tensors", LORA, fused, 41)
 accuracy("accuracy: the norm's relative error on GPT-2 124M")

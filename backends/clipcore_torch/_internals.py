@@ -27,7 +27,7 @@ assert_on_device = torch._assert_async
 
 
 def openmp_team_runner() -> ctypes.c_void_p | None:
-    """`GOMP_parallel` of the OpenMP that PyTorch has loaded. A second one would fight its threads."""
+    """`GOMP_parallel` of the OpenMP that PyTorch has loaded, whose threads a second would fight."""
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
     except (AttributeError, OSError):

@@ -81,10 +81,10 @@ def callback(title):
                 enable_checkpointing=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
-            ).fit(Model(), list(torch.randn(500, 64, 8)))
+            ).fit(Model(), torch.utils.data.DataLoader(torch.randn(500, 64, 8), batch_size=None))
         each = np.reshape(spent, (-1, len(names))).sum(axis=1) * 1e3
         print(
-            f"  logging every {every:>2}: median {np.median(each):.3f} ms, mean {each.mean():.3f} ms"
+            f"  logging every {every:>2}: median {np.median(each):.3f}, mean {each.mean():.3f} ms"
         )
 
 

@@ -1,4 +1,4 @@
-"""`spike_guard` against `clip_grad_norm_` over many shapes and dtypes, so that no cliff can hide."""
+"""`spike_guard` against `clip_grad_norm_` over many shapes and dtypes, to show any cliff."""
 
 import math
 

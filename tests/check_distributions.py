@@ -3,6 +3,7 @@
 `python dev.py -s package` runs it. Unlike test_package.py, it needs a package index.
 """
 
+import ctypes
 import json
 import os
 import shutil
@@ -50,6 +51,9 @@ def use(distribution, folder):
     assert Path(place).resolve().is_relative_to(folder.resolve()), place
     assert version == released, f"__version__ is {version}, but the metadata say {released}"
     assert {f"{package}/py.typed" for package in PACKAGES} <= set(files), files
+    if shutil.which("cc"):
+        kernel = next(file for file in files if file.endswith("-portable.so"))
+        ctypes.CDLL(str(Path(place).parents[1] / kernel))
     assert run(clipcore, "--version", cwd=folder) == f"clipcore {version}\n"
     assert "torch" in run(clipcore, "info", cwd=folder).partition("Not found")[2]
 

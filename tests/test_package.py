@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import clipcore
+from clipcore._cli._main import main
 
 ROOT = Path(__file__).parents[1]
 ADAPTERS = {
@@ -68,6 +70,13 @@ def test_adapters_export_every_preset_with_its_signature(adapter):
         assert (ours.__doc__, ours.__module__) == (core.__doc__, adapter)
 
 
+def test_info_names_the_kernel_in_use(capsys):
+    from clipcore_torch import _native
+
+    assert main(["info"]) == 0
+    assert re.search(r"^CPU kernel +(.*)", capsys.readouterr().out, re.M)[1] == _native.describe()
+
+
 def use_outside_the_checkout(requirement, folder):
     """Install into a new environment that holds NumPy and nothing else."""
     venv.create(folder / "env")
@@ -84,11 +93,13 @@ def use_outside_the_checkout(requirement, folder):
 
 def test_the_wheel(tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    (wheel,) = tmp_path.glob("*-py3-none-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert packages == {"clipcore", *ADAPTERS}
     assert all(f"{package}/py.typed" in names for package in packages)
+    assert any(name.endswith("-portable.so") for name in names)
+    assert not wheel.name.endswith("-any.whl")
 
     python = use_outside_the_checkout(wheel, tmp_path)
     assert "spike_guard" in run(
@@ -101,13 +112,15 @@ def test_the_wheel(tmp_path):
         assert f"clipcore[{extra}]" in done.stderr.decode()
 
 
-def test_a_git_url(tmp_path):
+def test_a_git_url_on_a_machine_without_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
     repository = tmp_path / "repository"
     for folder in ("clipcore", "backends"):
         shutil.copytree(ROOT / folder, repository / folder)
-    for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for file in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / file, repository)
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
         run(*git, *arguments)
     use_outside_the_checkout(f"git+{repository.as_uri()}", tmp_path)
+    assert not any((tmp_path / "env").rglob("kernel-*.so"))

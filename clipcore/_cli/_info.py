@@ -3,7 +3,7 @@
 import contextlib
 import platform
 from collections.abc import Iterator
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 
 from clipcore._errors import printable
@@ -41,10 +41,20 @@ def render() -> str:
         facts |= found
         if not found:
             missing.append(name)
+    if "torch" in facts:
+        facts["CPU kernel"] = _kernel()
     if missing:
         facts["Not found"] = ", ".join(missing)
     width = max(map(len, facts)) + 2
     return "\n".join(f"{name:<{width}}{printable(value)}" for name, value in facts.items())
+
+
+def _kernel() -> str:
+    """What PyTorch's adapter uses on a CPU. Only loading it can tell."""
+    try:
+        return str(import_module("clipcore_torch._native").describe())
+    except Exception as error:  # A broken installation is what this command is for.
+        return f"unknown, as clipcore_torch fails to import: {error!r}"
 
 
 def _installed(*names: str) -> Iterator[tuple[str, str]]:

@@ -88,7 +88,8 @@ def parser() -> argparse.ArgumentParser:
     info = commands.add_parser(
         "info",
         help="describe this installation, for a bug report",
-        description="Print the versions of clipcore, Python and the frameworks that are installed.",
+        description="Print the versions of clipcore, Python and the frameworks that are "
+        "installed, and the kernel that clips PyTorch's gradients on a CPU.",
     )
     info.set_defaults(run=lambda _: [_info.render()])
     return top

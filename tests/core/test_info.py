@@ -22,9 +22,11 @@ def test_the_version(capsys):
     assert capsys.readouterr().out == f"clipcore {clipcore.__version__}\n"
 
 
-def test_info_gives_the_versions_of_frameworks_without_importing_them(tmp_path):
-    for name, module in {"jax": "jax", "tensorflow_cpu": "tensorflow"}.items():
+def test_info_imports_only_torch_and_survives_a_broken_one(tmp_path):
+    for module in ("jax", "tensorflow"):
         (tmp_path / f"{module}.py").write_text("raise SystemExit('imported')")
+    (tmp_path / "torch.py").write_text("raise OSError('no libtorch')")
+    for name in ("jax", "tensorflow_cpu", "torch"):
         (tmp_path / f"{name}-9.8.dist-info").mkdir()
         (tmp_path / f"{name}-9.8.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 9.8\n")
     command = [sys.executable, "-m", "clipcore", "info"]
@@ -35,3 +37,4 @@ def test_info_gives_the_versions_of_frameworks_without_importing_them(tmp_path):
     assert facts["Python"].startswith(platform.python_version())
     assert (facts["numpy"], facts["jax"], facts["tensorflow-cpu"]) == (np.__version__, "9.8", "9.8")
     assert "tensorflow" not in facts.get("Not found", "")
+    assert "no libtorch" in facts["CPU kernel"]

@@ -43,7 +43,8 @@ class Shards(NamedTuple):
 
 
 _KNOWN = WeakIdKeyDictionary()
-"""By a call's first parameter: what decided the last layout and sharding, and those two."""
+"""By a call's first parameter: what decided each of the last layouts and shardings, and those."""
+_MOST_KNOWN = 4
 
 
 def _dtensor_types() -> tuple[type, ...]:
@@ -90,18 +91,20 @@ def find_shards(found: Listed, stages: Any, sharded: GroupsByName) -> Shards:
     params, dtensors = found.params, _dtensor_types()
     if _internals.has_misplaced_gradient(params, dtensors):
         _match_placements([param for param in params if is_dtensor(param)])
-    key = _internals.descriptions(params, dtensors), found.names, found.aliases, found.other_names
-    known_key, *known = _KNOWN.get(params[0], (None,))
-    if known_key == (key, stages, sharded):
-        grads = _internals.local_parts([param.grad for param in params], dtensors)
-        weights = cast(list[Tensor], _internals.local_parts(params, dtensors))
-        return Shards(params, weights, grads, *known)
+    names = found.names, found.aliases, found.other_names
+    key = _internals.descriptions(params, dtensors), names, stages, list(sharded)
+    known = _KNOWN.get(params[0], [])
+    for known_key, layout, sharding in known:
+        if known_key == key:
+            grads = _internals.local_parts([param.grad for param in params], dtensors)
+            weights = cast(list[Tensor], _internals.local_parts(params, dtensors))
+            return Shards(params, weights, grads, layout, sharding)
     if any(map(is_flattened, params)):
         reason = "in FSDP1's flat shards: use FSDP2 (fully_shard), or unit_axis=None"
         flat = _flat_shards(found.modules)
         return joined(_each_shard(found, stages, sharded, flat), found, stages, reason)
     shards = joined(_each_shard(found, stages, sharded, {}), found, stages)
-    _KNOWN[params[0]] = (key, stages, sharded), shards.layout, shards.sharding
+    _KNOWN[params[0]] = [(key, shards.layout, shards.sharding), *known][:_MOST_KNOWN]
     return shards
 
 

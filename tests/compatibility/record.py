@@ -64,7 +64,7 @@ if __name__ == "__main__":
     folder.mkdir(exist_ok=True)
     warnings.simplefilter("ignore")
     outputs = {}
-    for kind in scenarios.ALL:
+    for kind in scenarios.of_format(version):
         outputs[kind.__name__] = kind().resume(kind().save(folder, runs.FORMATS[version]))
     write(folder / "outputs.json", outputs)
     write(folder / "signatures.json", signatures())

@@ -5,6 +5,7 @@ such objects from the files alone, and `resume` trains on and returns what came 
 """
 
 import functools
+import itertools
 import json
 import pickle
 import shutil
@@ -519,6 +520,64 @@ class HuggingFace(Callbacks):
         return trainer.model
 
 
+class LossRules:
+    """PyTorch's clippers and optax's states, of the rules that need a loss."""
+
+    RULES = tuple(f"skip_spikes(3, window=4, warmup_steps=3, on={on!r})" for on in ("loss", "both"))
+    LOSSES = (0.2, 0.1, -0.1, 0.0, 0.1, -0.2, 9.0, 0.0, 0.1, 0.0)
+
+    def transformation(self, text):
+        import optax
+
+        import clipcore_jax
+
+        return clipcore_jax.wrap(optax.sgd(1.0), build(text))
+
+    def save(self, folder, rules):
+        import clipcore_torch
+
+        start = {t: self.transformation(t).init(runs.weights()) for t in self.RULES}
+        objects = {t: [clipcore_torch.Clipper(build(t)), state] for t, state in start.items()}
+        self.resume(objects, BEFORE_SAVING)
+        return dump(folder / "loss_rules.pickle", objects)
+
+    def load(self, folder, rules):
+        return undump(folder / "loss_rules.pickle")
+
+    def resume(self, objects, steps=AFTER_SAVING):
+        found = {text: [] for text in objects}
+        for (text, pair), step in itertools.product(objects.items(), steps):
+            pair[0].observe_loss(loss := self.LOSSES[step])
+            update = self.transformation(text).update
+            changes, pair[1] = update(runs.gradients(step), pair[1], value=loss)
+            found[text] += [*TorchPickles().train(pair[0], [step]), sizes(changes.values())]
+        return {text: [found[text], pair[0].state_dict()] for text, pair in objects.items()}
+
+
+class SeveralOptimizers:
+    """Lightning's callback for a GAN, as a pickle and as its entry in a checkpoint."""
+
+    def callback(self):
+        from clipcore_torch.lightning import ClipCallback
+
+        return ClipCallback("autoclip(40, window=4)", optimizers=[0, 2])
+
+    def save(self, folder, rules):
+        callback, clipper = self.callback(), clipcore.Clipper(build("autoclip(40, window=4)"))
+        NumPyPickles().train(clipper, BEFORE_SAVING)
+        callback.load_state_dict({**callback.state_dict(), "optimizer_2": clipper.state_dict()})
+        entry = {callback.state_key: callback.state_dict()}
+        return dump(folder / "several_optimizers.pickle", (callback, entry))
+
+    def load(self, folder, rules):
+        return undump(folder / "several_optimizers.pickle")
+
+    def resume(self, objects):
+        (unpickled, entry), new = objects, self.callback()
+        new.load_state_dict(entry[new.state_key])
+        return [unpickled.state_dict(), new.state_dict()]
+
+
 KERAS = [KerasFile, KerasWeights, KerasPickles, KerasConfigs]
 ALL = [
     *(CorePickles, NumPyPickles),
@@ -528,3 +587,7 @@ ALL = [
     *KERAS,
     AdapterExports,
 ]
+
+
+def of_format(version):
+    return ALL if version == 1 else [*ALL, LossRules, SeveralOptimizers]

@@ -11,7 +11,6 @@ from compatibility.check import assert_close, check_resumes
 from compatibility.record import DATA, parameters
 
 pytestmark = [
-    pytest.mark.parametrize("version", runs.FORMATS),
     pytest.mark.filterwarnings("ignore:a gradient holds"),
     pytest.mark.xdist_group("compatibility"),  # JAX compiles the same operations for each scenario.
 ]
@@ -19,20 +18,22 @@ pytestmark = [
 
 # tests/keras_/ runs Keras's on each back end.
 @pytest.mark.parametrize(
-    "kind",
-    [kind for kind in scenarios.ALL if kind not in scenarios.KERAS],
-    ids=lambda k: k.__name__,
+    ("kind", "version"),
+    [(k, v) for v in runs.FORMATS for k in scenarios.of_format(v) if k not in scenarios.KERAS],
+    ids=lambda value: getattr(value, "__name__", value),
 )
 def test_a_run_resumes_as_it_did_in_that_release(kind, version):
     check_resumes(kind, version)
 
 
+@pytest.mark.parametrize("version", runs.FORMATS)
 def test_the_same_state_is_still_written(version, tmp_path):
     scenarios.JsonStates().save(tmp_path, runs.FORMATS[version])
     folders = tmp_path, DATA / f"format_{version}"
     assert_close(*(json.loads((folder / "states.json").read_text()) for folder in folders))
 
 
+@pytest.mark.parametrize("version", runs.FORMATS)
 def test_every_call_that_was_valid_still_is(version):
     released = json.loads((DATA / f"format_{version}" / "signatures.json").read_text())
     for path, before in released.items():

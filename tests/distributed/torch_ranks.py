@@ -464,6 +464,35 @@ def updates_are_bounded_by_the_norms_of_whole_tensors():
 
 
 @case
+def two_optimizers_share_the_norm_of_a_sharded_model():
+    def train(model, parts):
+        optimizers = [torch.optim.AdamW(part, 0.05, eps=1e-3) for part in parts]
+        clip = clipcore_torch.chain(clipcore.autoclip(30), clipcore.clip_update(0.02))
+        clip.attach(optimizers, model)
+        for step in range(5):
+            backward(model, step)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+        return {name: whole(value) for name, value in model.state_dict().items()}, clip.metrics()
+
+    expected = train(plain := network(), [plain.parameters()])
+    for wrap in (fsdp2_on(4), fsdp1_with(ShardingStrategy.FULL_SHARD, True)):
+        params = list((model := wrap(network())).parameters())
+        found = train(model, [params[::2], params[1::2]])
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+@case
+def a_gradient_that_changes_its_placement_or_goes_missing_is_found_again():
+    param, clip = placed([3.0, 4.0, 0.0, 0.0], [Shard(0)]), clipcore_torch.no_op()
+    ones = DTensor.from_local(torch.ones(4), mesh(4), [Partial()])
+    for grad, norm in [(param.grad, 5), (ones, 8), (None, 0)] * 2:
+        param.grad = grad
+        assert clip(param).item() == pytest.approx(norm)
+
+
+@case
 def a_monitor_names_whole_tensors_at_no_further_cost():
     for wrap in (fsdp2_on(4), fsdp1_with(ShardingStrategy.FULL_SHARD, False)):
         model, plain = wrap(network()), network()

@@ -77,6 +77,11 @@ def test_info_names_the_kernel_in_use(capsys):
     assert re.search(r"^CPU kernel +(.*)", capsys.readouterr().out, re.M)[1] == _native.describe()
 
 
+@pytest.fixture
+def _no_way_back(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def use_outside_the_checkout(requirement, folder):
     """Install into a new environment that holds NumPy and nothing else."""
     venv.create(folder / "env")
@@ -91,6 +96,7 @@ def use_outside_the_checkout(requirement, folder):
     return python
 
 
+@pytest.mark.usefixtures("_no_way_back")
 def test_the_wheel(tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*-py3-none-*.whl")
@@ -112,6 +118,7 @@ def test_the_wheel(tmp_path):
         assert f"clipcore[{extra}]" in done.stderr.decode()
 
 
+@pytest.mark.usefixtures("_no_way_back")
 def test_a_git_url_on_a_machine_without_a_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     repository = tmp_path / "repository"

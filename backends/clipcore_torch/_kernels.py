@@ -18,8 +18,8 @@ Grads: TypeAlias = Sequence[Tensor | None]
 Groups: TypeAlias = dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]]
 
 DEVICES_WITH_FLOAT64 = {"cpu", "cuda", "meta"}
-DEVICES_THAT_UNSCALE = {"cuda", "meta"}
-"""Those that are known to have GradScaler's kernel."""
+DEVICES_THAT_SHARE_KERNELS = {"cuda", "meta"}
+"""Those that are known to scale many 16-bit tensors in one launch."""
 FOREACH_ORDERS = (1, 2, math.inf)
 
 
@@ -261,11 +261,13 @@ def _scale_together(values: list[Tensor], factor: Tensor) -> bool:
     dtype = values[0].dtype
     if dtype == factor.dtype:
         _internals.foreach_mul_(values, factor[0])
-    elif dtype == torch.bfloat16 and len(values) > 1:
+    elif factor.device.type not in DEVICES_THAT_SHARE_KERNELS or len(values) == 1:
+        return False
+    elif dtype == torch.bfloat16:
         # The kernel takes only a bfloat16 factor. That is the upper half of a float32, and cutting
         # off the rest rounds down, so the limit still holds.
         _internals.foreach_mul_(values, factor.view(dtype)[int(sys.byteorder == "little")])
-    elif dtype == torch.float16 and factor.device.type in DEVICES_THAT_UNSCALE:
+    elif dtype == torch.float16:
         # In float16 a factor of 1e-8 would be 0. GradScaler's kernel takes a float32 one.
         _internals.foreach_unscale_(values, torch.empty_like(factor), factor)
     else:

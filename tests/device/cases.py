@@ -26,6 +26,7 @@ def is_like_cuda(request, monkeypatch):
     hardware.has_float64 = hardware.honours_found_inf = is_cuda
     if is_cuda:
         monkeypatch.setattr(_kernels, "DEVICES_WITH_FLOAT64", {"cpu", DEVICE.type})
+        monkeypatch.setattr(_kernels, "DEVICES_THAT_SHARE_KERNELS", {DEVICE.type})
         monkeypatch.setattr(_optimizers, "DEVICES_THAT_SKIP", {DEVICE.type})
     with Simulation():
         yield is_cuda

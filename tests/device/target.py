@@ -1,7 +1,7 @@
 """Where on_card.py and fused.py run: on a CUDA card, or with TRITON_INTERPRET=1 on the CPU.
 
 The CPU then runs the code for accelerators, and a model stands in for the profiler. The default
-run collects neither file: use `python dev.py -s gpu` or `-s triton`.
+run collects neither file: use `python dev.py -s gpu` or `-s fused`.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ IS_CARD = os.environ.get("TRITON_INTERPRET") != "1"
 if IS_CARD and not torch.cuda.is_available():
     pytest.exit(
         f"PyTorch {torch.__version__} finds no CUDA card, and these tests need one. Without one, "
-        "`python dev.py -s triton` runs them in Triton's interpreter",
+        "`python dev.py -s fused` runs them in Triton's interpreter",
         returncode=1,
     )
 DEVICE = torch.device("cuda" if IS_CARD else "cpu")
@@ -38,7 +38,7 @@ def as_on_a_card():
             for name, value in {
                 "_call.ops_for": _ops.accelerator_ops,
                 "_ops.ops_for": _ops.accelerator_ops,
-                "_kernels.DEVICES_THAT_UNSCALE": {"cpu"},
+                "_kernels.DEVICES_THAT_SHARE_KERNELS": {"cpu"},
                 "_fused._step.DEVICES_WITH_TRITON": {"cpu"},
                 "_fused._check.CALM_STEPS": 1,
             }.items():

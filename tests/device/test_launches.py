@@ -74,7 +74,7 @@ def test_agc_launches_at_most_1000(dtype):
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(_kernels, "DEVICES_THAT_UNSCALE", {"cpu"})
+    monkeypatch.setattr(_kernels, "DEVICES_THAT_SHARE_KERNELS", {"cpu"})
     with mock.patch("clipcore_torch._call.ops_for", accelerator_ops):
         yield
 

@@ -374,3 +374,11 @@ def test_every_function_of_xp_gives_what_numpy_does():
         array = found[node].cpu().numpy()
         assert (array.shape, array.dtype.kind) == (expected.shape, expected.dtype.kind), text
         assert_allclose(array, expected, rtol=1e-6 if "float32" in text else 1e-12, err_msg=text)
+
+
+def test_under_torch_compile_the_plain_formulas_are_traced():
+    clip, (param,) = fused("clip_norm(1)"), parameters([(1,)], [torch.float32], DEVICE)
+    param.grad.fill_(4)
+    torch.compile(lambda: clip([param]), fullgraph=True, backend="aot_eager")()
+    assert param.grad.item() == 1
+    assert clip._stepper._traced is None

@@ -36,8 +36,7 @@ def as_on_a_card():
         if not IS_CARD:
             stack.enter_context(np.errstate(all="ignore"))
             for name, value in {
-                "_call.ops_for": _ops.accelerator_ops,
-                "_ops.ops_for": _ops.accelerator_ops,
+                "_ops._CPU_OPS": _ops.accelerator_ops(DEVICE),
                 "_kernels.DEVICES_THAT_SHARE_KERNELS": {"cpu"},
                 "_fused._step.DEVICES_WITH_TRITON": {"cpu"},
                 "_fused._check.CALM_STEPS": 1,

@@ -69,6 +69,7 @@ nav:
       - jax.md
       - keras.md
       - tensorflow.md
+      - gpu.md
       - optimizers.md
       - distributed.md
       - deepspeed.md

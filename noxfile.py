@@ -11,6 +11,7 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4"]
+ON_DEVICE = ["--noconftest", "tests/device/on_card.py", "tests/device/fused.py"]
 # Each demo's extra, and the dependency group that pins its framework.
 DEMOS = {
     "torch": ("torch", "torch"),
@@ -90,6 +91,25 @@ def recipes(session):
 
 
 @nox.session
+def fused(session):
+    """Run the GPU kernels in Triton's interpreter, and compile them for an H100."""
+    session.install("--editable", ".", *group("torch", "pytest"))
+    session.install("--no-deps", *group("triton"))
+    session.run("pytest", *ON_DEVICE, *session.posargs, env={"TRITON_INTERPRET": "1"})
+    session.run("pytest", "--noconftest", "tests/device/compiled.py")
+
+
+@nox.session
+def gpu(session):
+    """On a CUDA card, run the device tests and then the benchmarks."""
+    session.install("--editable", ".", *group("torch", "pytest"))
+    session.run("pytest", *ON_DEVICE, *session.posargs, env={"TRITON_INTERPRET": "0"})
+    session.install("--no-deps", *group("peers"))
+    suites = ["--suite", "gpu", "torch", "--device", "cuda"]
+    session.run("python", "-m", "speed", *suites, env={"PYTHONPATH": "benchmarks"})
+
+
+@nox.session
 def oldest(session):
     """Run the tests on the lower bounds in pyproject.toml. Arguments go to pytest."""
     project = PROJECT["project"]
@@ -119,7 +139,7 @@ def demo(session):
 @nox.session
 def bench(session):
     """Time clipcore beside its peers, on an otherwise idle machine: `-- --help`."""
-    session.install("--editable", ".", *group("torch", "jax", "tensorflow"))
+    session.install("--editable", ".", *group("torch", "jax", "tensorflow", "lightning"))
     session.install("--no-deps", *group("peers"))
     session.run("python", "-m", "speed", *session.posargs, env={"PYTHONPATH": "benchmarks"})
 

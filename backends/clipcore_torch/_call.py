@@ -14,6 +14,8 @@ from clipcore_torch._ops import has_doubles, is_on_host, ops_for, sharded_ops
 from clipcore_torch._parameters import Listed, gradients
 from clipcore_torch._sharding import GroupsByName, Shards, any_sharded, find_shards
 
+_CPU = torch.device("cpu")
+
 
 class Call(NamedTuple):
     """Gradients and weights are this rank's own parts. The layout is the whole tensors'."""
@@ -76,4 +78,4 @@ def _statistics_device(params: Sequence[Tensor]) -> torch.device:
     for param in params:
         if not param.is_cpu:
             return param.device
-    return torch.device("cpu")
+    return _CPU

@@ -90,7 +90,7 @@ class CpuKernels(Kernels):
         return cast(Tensor, super().vector(scalars)).numpy()
 
     def scale(self, grads: Grads, factors: Array) -> list[Tensor | None]:
-        numbers = np.broadcast_to(factors, len(grads)).tolist()
+        numbers = np.asarray(factors).tolist() * (len(grads) if factors.shape[0] == 1 else 1)
         changed = [i for i, grad in enumerate(grads) if grad is not None and numbers[i] != 1]
         tensors = cast(list[Tensor], [grads[i] for i in changed])
         table = _native.NATIVE.table(tensors)

@@ -7,6 +7,8 @@ import sys
 
 SUITES = {
     "torch": ("torch_suite", {}),
+    "shapes": ("shapes_suite", {}),
+    "host": ("host_suite", {}),
     "gpu": ("gpu_suite", {}),
     "jax": ("jax_suite", {}),
     "tensorflow": ("tensorflow_suite", {}),
@@ -18,7 +20,9 @@ SUITES = {
 
 parser = argparse.ArgumentParser(prog="bench", description=__doc__)
 parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
-parser.add_argument("--device", default="cpu", help="for the torch and gpu suites, such as cuda")
+parser.add_argument(
+    "--device", default="cpu", help="for the torch, shapes and gpu suites, such as cuda"
+)
 parser.add_argument("--only", default="", help="run only the cases whose title contains this")
 options = parser.parse_args()
 

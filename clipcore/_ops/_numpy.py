@@ -21,7 +21,17 @@ def _where(flag: bool, if_set: float, if_clear: float) -> float:
     return np.float64(chosen) if type(chosen) is float else chosen
 
 
+def _minimum(a: Any, b: float) -> Any:
+    return a if a <= b or a != a else type(a)(b)
+
+
+def _maximum(a: Any, b: float) -> Any:
+    return a if a >= b or a != a else type(a)(b)
+
+
 _FOR_SCALARS = {
+    "minimum": _minimum,
+    "maximum": _maximum,
     "where": _where,
     "astype": lambda x, dtype: dtype.type(x),
     "asarray": lambda x, dtype: dtype.type(x),

@@ -57,7 +57,7 @@ class Native:
         return Table(fields, len(tensors), left_out)
 
     def squares(self, table: Table) -> NDArray[np.float64]:
-        return self._run(_SQUARES, table, np.zeros(table.rows))
+        return self._run(_SQUARES, table, bytes(8 * table.rows))
 
     def squared_distances(
         self, ends: Sequence[Tensor | None], starts: Sequence[Tensor | None]
@@ -74,16 +74,15 @@ class Native:
             else:
                 continue
             fields[position * _FIELDS + 4] = 0
-        return self._run(_SQUARED_DISTANCES, table, np.zeros(table.rows)), sorted(left_out)
+        return self._run(_SQUARED_DISTANCES, table, bytes(8 * table.rows)), sorted(left_out)
 
     def scale(self, table: Table, factors: NDArray[Any]) -> None:
-        """By one factor, or by one for each row. The caller tells autograd of the writes."""
-        values = np.empty(table.rows)
-        values[:] = factors
-        self._run(_SCALE, table, values)
+        """By a factor for each row. The caller tells autograd of the writes."""
+        assert factors.shape == (table.rows,)
+        self._run(_SCALE, table, factors.astype(np.float64, copy=False).tobytes())
 
-    def _run(self, pass_: int, table: Table, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return values
+    def _run(self, pass_: int, table: Table, doubles: bytes) -> NDArray[np.float64]:
+        return np.frombuffer(doubles).copy()
 
 
 class _Compiled(Native):
@@ -105,13 +104,14 @@ class _Compiled(Native):
         threads = "PyTorch's threads" if self._team else "its own threads"
         self.description = f"native ({variant}, on {threads})"
 
-    def _run(self, pass_: int, table: Table, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        fields = array.array("q", table.fields)
+    def _run(self, pass_: int, table: Table, doubles: bytes) -> NDArray[np.float64]:
+        # These tell their address ten times as fast as NumPy's arrays.
+        fields, values = array.array("q", table.fields), array.array("d", doubles)
         matrices, count = fields.buffer_info()[0], len(fields) // _FIELDS
         threads = torch.get_num_threads()
-        if self._function(pass_, matrices, count, values.ctypes.data, threads, self._team):
+        if self._function(pass_, matrices, count, values.buffer_info()[0], threads, self._team):
             raise MemoryError("clipcore's kernel could not allocate its list of tasks")
-        return values
+        return np.frombuffer(values)
 
 
 def in_rows(table: Table, rows: Sequence[int], unfit: Sequence[int]) -> Table:

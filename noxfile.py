@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nox
 
-nox.options.sessions = ["lint", "tests"]
+nox.options.sessions = ["lint", "docs", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -52,6 +52,20 @@ def tests(session):
 
 
 @nox.session
+def docs(session):
+    """Build the site strictly into build/site, without any framework. `-- serve` shows it."""
+    session.install("--no-compile", *group("docs"))
+    session.run("mkdocs", *(session.posargs or ["build"]), env={"NO_MKDOCS_2_WARNING": "1"})
+
+
+@nox.session(python=["3.11", "3.13"])
+def package(session):
+    """Build the sdist and the wheel, check them, and use each outside the checkout."""
+    session.install(*group("package"))
+    session.run("python", "tests/check_distributions.py")
+
+
+@nox.session
 def quick(session):
     """Run ruff, the core's tests and the main numbers in each framework, in under two minutes."""
     session.install("--editable", ".[demo]", *group("dev", "lint"))
@@ -68,7 +82,7 @@ def quick(session):
 def sweeps(session):
     """Run every rule on each distributed layout and Keras back end, where CI takes some."""
     session.install("--editable", ".[demo]", *group("dev"))
-    folders = ["tests/distributed", "tests/keras_"]
+    folders = ["tests/distributed", "tests/keras_", "tests/test_readme.py"]
     session.run("pytest", *PARALLEL, *folders, *session.posargs, env={"EVERY_CASE": "1"})
 
 

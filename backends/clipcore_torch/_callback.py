@@ -69,9 +69,11 @@ class AttachingCallback:
         return self._clipper.events()
 
     def state_dict(self) -> dict[str, Any]:
+        """As `Clipper.state_dict`."""
         return self._clipper.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `Clipper.load_state_dict`."""
         self._clipper.load_state_dict(state_dict)
 
     def reset(self) -> None:

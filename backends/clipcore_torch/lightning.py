@@ -90,11 +90,13 @@ class ClipCallback(AttachingCallback, Callback):
         return sorted(events, key=lambda event: event["step"])
 
     def state_dict(self) -> dict[str, Any]:
+        """As `Clipper.state_dict`. Several optimizers' are under `optimizer_0` and so on."""
         if len(self._watches) == 1:
             return super().state_dict()
         return {f"optimizer_{i}": clip.state_dict() for i, clip in self._clippers().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `Clipper.load_state_dict`."""
         saved = _by_position(state_dict) or {self._positions[0]: state_dict}
         if self._chosen is not None and tuple(saved) != self._chosen:
             raise StateError(_other_optimizers(list(saved), self._chosen))

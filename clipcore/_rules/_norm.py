@@ -101,7 +101,8 @@ def autoclip(
 ) -> Rule:
     """Clip to a percentile of the recent norms (AutoClip, https://arxiv.org/abs/2007.14469).
 
-    This is `clip_norm(Percentile(...), ...)`; those two describe the arguments.
+    This is `clip_norm(Percentile(...), ...)`; those two describe the arguments. Its authors keep
+    the whole history, and this keeps the last `window` norms.
 
     >>> import clipcore
     >>> clipper = clipcore.Clipper(clipcore.autoclip(50))

@@ -1,10 +1,13 @@
 """How a framework's tensors hold their elements, which is all that the kernels' formulas ask."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
-from clipcore._numerics import narrowed, vector_norm
+from clipcore._numerics import narrowed, root, vector_norm
 from clipcore._types import Array, Axes, DType, Namespace, Tensor
+
+T = TypeVar("T")
 
 
 class Storage:
@@ -57,6 +60,64 @@ class Storage:
     def scalar(self, norm: Array) -> Array:
         """One tensor's norm without axes, moved to where the statistics are."""
         return narrowed(self.xp, self.xp.reshape(norm, ()), self.dtype)
+
+    def reused(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
+        """The same function, which a compiler traces once for all tensors that are alike."""
+        return function
+
+    def range_shift(self, values: Tensor) -> float:
+        """A power of two that brings squares into range, if they overflow or vanish."""
+        dtypes = [] if values is None else [self.dtype, values.dtype]
+        is_double = dtypes and all(self.xp.finfo(dtype).bits > 32 for dtype in dtypes)
+        return 2.0**600 if is_double else 2.0**80
+
+    def range_shifts(self, stored: Sequence[Tensor]) -> Array:
+        return self.xp.asarray([self.range_shift(values) for values in stored], dtype=self.dtype)
+
+    def out_of_range(self, stored: Sequence[Tensor], rough: Array) -> tuple[Array, Array]:
+        """Which of these 2-norms came from squares that may have vanished, and overflowed."""
+        shifts = self.range_shifts(stored)
+        return rough < shifts**-0.55, ~(rough < shifts**0.7)
+
+    def norms_in_one_read(self, stored: Sequence[Tensor]) -> Array:
+        """Each tensor's 2-norm at any magnitude, without a branch, for a compiler that fuses.
+
+        Small, ordinary and large elements have a sum of squares each, at a scale of its own
+        (Blue 1978, "A portable Fortran program to find the Euclidean norm of a vector").
+        """
+        xp = self.xp
+
+        def three_sums(values: Array) -> list[Array]:
+            sizes, shift = xp.abs(self.widened(values)), self.range_shift(values)
+            is_small, is_large = sizes < shift**-0.5, sizes > shift**0.5
+            # XLA would multiply the two shifts of a square first, but not across a `where`.
+            parts = [
+                xp.where(is_small, sizes * shift, 0.0),
+                xp.where(is_small | is_large, 0.0, sizes),
+                xp.where(is_large, sizes * (1 / shift), 0.0),
+            ]
+            return [self.scalar(xp.sum(part * part)) for part in parts]
+
+        measure, zeros = self.reused(three_sums), [xp.zeros((), dtype=self.dtype)] * 3
+        each = [zeros if is_empty(values) else measure(values) for values in stored]
+        small, ordinary, large = (xp.stack(sums) for sums in zip(*each, strict=True))
+        shifts, has_large, has_ordinary = self.range_shifts(stored), large != 0, ordinary != 0
+
+        def by_largest(
+            if_large: Array, if_ordinary: Array | float, if_small: Array | float
+        ) -> Array:
+            return xp.where(has_large, if_large, xp.where(has_ordinary, if_ordinary, if_small))
+
+        # The largest elements set the scale, and only those of the next size still count.
+        rest = by_largest(root(xp, ordinary, 2.0) / shifts, root(xp, small, 2.0) / shifts, 0.0)
+        sums = by_largest(large, ordinary, small) + rest * rest
+        return self.shifted_back(sums, by_largest(shifts, 1.0, 1 / shifts))
+
+    def shifted_back(self, sums: Array, shifts: Array) -> Array:
+        """Norms from shifted elements' sums of squares. One that is too large saturates."""
+        xp = self.xp
+        norms = xp.minimum(root(xp, sums, 2.0) * shifts, float(xp.finfo(self.dtype).max))
+        return xp.where(xp.isfinite(sums), norms, sums)
 
 
 def product(storage: Storage, values: Array, factors: Array) -> Array:

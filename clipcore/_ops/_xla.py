@@ -4,27 +4,26 @@ The optax and Keras adapters hand in `jax` itself. This is not in `clipcore_jax`
 JAX must work without optax.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
-from clipcore._numerics import root
+from clipcore._numerics import is_same, root
 from clipcore._ops import Ops
 from clipcore._ops._arrays import Arrays
 from clipcore._ops._kernels import Kernels
 from clipcore._ops._ranks import Ranks
-from clipcore._ops._storage import Storage
+from clipcore._ops._storage import Storage, product
 from clipcore._types import Array, DType, Namespace, Tensor
 
 T = TypeVar("T")
 
 
 def xla_ops(jax: ModuleType, dtype: DType) -> Ops:
-    arrays = _XlaArrays(jax, dtype)
-    is_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    kernels = _OneCpuKernels if is_one_cpu else Kernels
-    return Ops(arrays, kernels(arrays, _XlaStorage(jax, dtype)), _CompilerRanks(jax.numpy))
+    kernels = _XlaKernels(jax, dtype)
+    return Ops(kernels.arrays, kernels, _CompilerRanks(jax.numpy))
 
 
 class _XlaArrays(Arrays):
@@ -40,8 +39,57 @@ class _XlaArrays(Arrays):
         return chosen
 
 
-class _OneCpuKernels(Kernels):
+class _XlaKernels(Kernels):
+    def __init__(self, jax: ModuleType, dtype: DType) -> None:
+        super().__init__(_XlaArrays(jax, dtype), _XlaStorage(jax, dtype))
+        self._jax = jax
+
+    def norms(self, grads: Sequence[Tensor], p: float) -> Array:
+        with_a_branch = functools.partial(super().norms, grads, p)
+        if not is_same(p, 2.0):
+            return with_a_branch()
+        # A branch can make the host wait for a GPU. On a CPU, the way without is far slower.
+        without = functools.partial(self.storage.norms_in_one_read, grads)
+        norms: Array = self._jax.lax.platform_dependent(
+            cuda=without, rocm=without, default=with_a_branch
+        )
+        return norms
+
+    def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> Array:
+        # XLA compiles equal kernels once, and would tell them apart by the index of each tensor's
+        # own factor. So a loop shifts all tensors up, and then all down.
+        if not isinstance(rough, self._jax.core.Tracer):
+            return super()._rescaled(stored, rough)
+        storage, xp, lax = self.storage, self.storage.xp, self._jax.lax
+        each = [storage.range_shift(values) for values in stored]
+        shifts, (is_tiny, is_huge) = (
+            storage.range_shifts(stored),
+            storage.out_of_range(stored, rough),
+        )
+
+        def shifted_sums(is_up: Array) -> Array:
+            factors = {shift: xp.where(is_up, shift, 1 / shift) for shift in dict.fromkeys(each)}
+            # If tensors of one shape shared their factor, XLA would store it at that shape.
+            own = lax.optimization_barrier([factors[shift] for shift in each])
+            return self._each(
+                stored,
+                lambda i, a: self._sum_of_squares(product(storage, storage.widened(a), own[i])),
+            )
+
+        def if_needed(is_up: Array) -> Array:
+            is_needed = xp.any(xp.where(is_up, is_tiny, is_huge))
+            return self.arrays.branch(
+                is_needed, lambda: shifted_sums(is_up), lambda: xp.zeros_like(rough)
+            )
+
+        up, down = lax.map(if_needed, xp.asarray([True, False], dtype=xp.bool))
+        sums = xp.where(is_tiny, up, xp.where(is_huge, down, 0.0))
+        norms = storage.shifted_back(sums, xp.where(is_tiny, 1 / shifts, shifts))
+        return xp.where(is_tiny | is_huge, norms, rough)
+
     def norms_of_temporaries(self, tensors: Sequence[Tensor]) -> Array:
+        if self._jax.default_backend() != "cpu" or self._jax.device_count() > 1:
+            return super().norms_of_temporaries(tensors)
         # On a CPU, XLA stores all of them before it sums any. Making each large one wait for the
         # one before lets them share a buffer. With shards it would cost a collective for each.
         xp, last = self.storage.xp, list[Array]()
@@ -65,6 +113,11 @@ class _XlaStorage(Storage):
     def some_element(self, values: Any) -> Array:
         # Indexing could gather a sharded array.
         return self.xp.astype(self.xp.max(values.real), values.dtype)
+
+    def reused(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
+        # Outside jit, it would be compiled anew at every step.
+        jitted, tracer = self._jax.jit(function), self._jax.core.Tracer
+        return lambda values: (jitted if isinstance(values, tracer) else function)(values)
 
     def collected(self, norms: Any) -> Array:
         # Under explicit sharding, JAX cannot flatten several axes if one of them is sharded.

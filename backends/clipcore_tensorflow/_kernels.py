@@ -7,15 +7,21 @@ import tensorflow as tf
 
 from clipcore import Array, Namespace
 from clipcore._adapter import Arrays, Kernels, Ops, Ranks, Storage, Tensor, product
+from clipcore_tensorflow._batches import batches, either
+from clipcore_tensorflow._internals import is_under_xla
 from clipcore_tensorflow._namespace import TensorFlowNamespace
 
 T = TypeVar("T")
 
 
 def ops_for(dtype: tf.DType) -> Ops:
-    xp = cast(Namespace, TensorFlowNamespace(dtype))
-    arrays = _GraphArrays(xp, dtype)
-    return Ops(arrays, _GraphKernels(arrays, _DenseOrRows(xp, dtype)), Ranks())
+    kernels = _GraphKernels(dtype)
+    return Ops(kernels.arrays, kernels, Ranks())
+
+
+def _is_fused_on_a_gpu() -> bool:
+    """There a branch makes the host wait, and XLA fuses away the passes that it would save."""
+    return is_under_xla() and bool(tf.config.list_logical_devices("GPU"))
 
 
 class Rows(NamedTuple):
@@ -62,25 +68,90 @@ class _DenseOrRows(Storage):
         by_row = isinstance(tensor, Rows) and factors.shape[0] > 1
         return tf.gather(factors, tensor.indices) if by_row else factors
 
+    def scalar(self, norm: Array) -> Array:
+        return norm if norm.shape == () and norm.dtype == self.dtype else super().scalar(norm)
+
+    def reused(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
+        traced: Callable[[Array], T] = tf.function(function, autograph=False)
+        return traced
+
 
 class _GraphKernels(Kernels):
+    def __init__(self, dtype: tf.DType) -> None:
+        xp = cast(Namespace, TensorFlowNamespace(dtype))
+        super().__init__(_GraphArrays(xp, dtype), _DenseOrRows(xp, dtype))
+
+    def norms(self, grads: Sequence[Tensor], p: float) -> Array:
+        if p == 2 and _is_fused_on_a_gpu():
+            return self.storage.norms_in_one_read([self.storage.stored(grad) for grad in grads])
+        return super().norms(grads, p)
+
+    def rough_norms(self, tensors: Sequence[Tensor]) -> Array:
+        halves = self._each(tensors, lambda _, a: self._half_the_squares(a))
+        xp, is_zero = self.storage.xp, halves == 0
+        return xp.where(is_zero, 0.0, xp.sqrt(xp.where(is_zero, 1.0, 2 * halves)))
+
     def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
-        storage, scale_each = self.storage, super().scale
-        unscaled = [storage.stored(grad) for grad in grads if grad is not None]
-
-        def scaled() -> list[Array]:
-            if factors.shape[0] > 1:
-                return [storage.stored(g) for g in scale_each(grads, factors) if g is not None]
-            products = (product(storage, storage.widened(a), factors[0]) for a in unscaled)
-            return [tf.cast(new, old.dtype) for new, old in zip(products, unscaled, strict=True)]
-
+        storage, is_for_all = self.storage, factors.shape[0] == 1
+        positions = [i for i, grad in enumerate(grads) if grad is not None]
+        unscaled = [storage.stored(grads[i]) for i in positions]
         if not unscaled:
             return list(grads)
-        # Most steps clip nothing, and then the gradients are not written at all.
-        values = iter(tf.cond(tf.reduce_any(factors != 1), scaled, lambda: unscaled))
+        factors = factors if is_for_all else tf.gather(factors, tf.constant(positions, tf.int64))
+        if _is_fused_on_a_gpu():
+            scaled = _scaled_unless_by_1(unscaled, factors)
+        else:
+            # Most steps clip nothing, and then the gradients are not written at all.
+            is_any, scaled = tf.reduce_any(factors != 1), []
+            branches = _scaled if is_for_all else _scaled_unless_by_1, _unscaled
+            for batch in batches(len(unscaled)):
+                own = factors if is_for_all else factors[batch]
+                scaled += either(is_any, branches, unscaled[batch], own, like=unscaled[batch])
+        values = iter(scaled)
         return [None if grad is None else storage.with_stored(grad, next(values)) for grad in grads]
 
     def _sum_of_squares(self, values: Array) -> tf.Tensor:
-        if values.dtype.is_complex:
-            return super()._sum_of_squares(values)
-        return 2 * tf.nn.l2_loss(self.storage.widened(values))
+        return 2 * self._half_the_squares(values)
+
+    def _half_the_squares(self, values: Array) -> tf.Tensor:
+        values = self.storage.widened(values)
+        return tf.nn.l2_loss(tf.abs(values) if values.dtype.is_complex else values)
+
+    def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> tf.Tensor:
+        nothing, norms = tf.zeros(0), []
+        for batch in batches(len(stored)):
+            tensors, own = [nothing if a is None else a for a in stored[batch]], rough[batch]
+            is_any = tf.reduce_any(tf.logical_or(*self.storage.out_of_range(stored[batch], own)))
+            norms += either(is_any, (_measured_again, _as_measured), tensors, own, like=[own])
+        return tf.concat(norms, 0)
+
+
+def _measured_again(tensors: Sequence[tf.Tensor], rough: tf.Tensor) -> list[tf.Tensor]:
+    flat = [tf.reshape(values, [-1]) for values in tensors]
+    return [Kernels._rescaled(_GraphKernels(rough.dtype), flat, rough)]
+
+
+def _as_measured(_: Sequence[tf.Tensor], rough: tf.Tensor) -> list[tf.Tensor]:
+    return [rough]
+
+
+def _for_each(tensors: Sequence[tf.Tensor], vector: tf.Tensor) -> list[tf.Tensor]:
+    entries: list[tf.Tensor] = tf.unstack(vector)
+    return entries * len(tensors) if len(entries) == 1 else entries
+
+
+def _scaled(tensors: Sequence[tf.Tensor], factors: tf.Tensor) -> list[tf.Tensor]:
+    storage = _GraphKernels(factors.dtype).storage
+    return [
+        tf.cast(product(storage, storage.widened(values), factor), values.dtype)
+        for values, factor in zip(tensors, _for_each(tensors, factors), strict=True)
+    ]
+
+
+def _scaled_unless_by_1(tensors: Sequence[tf.Tensor], factors: tf.Tensor) -> list[tf.Tensor]:
+    # Multiplying by 1 is not enough to leave a gradient alone: subnormals are flushed.
+    return list(map(tf.where, _for_each(tensors, factors != 1), _scaled(tensors, factors), tensors))
+
+
+def _unscaled(tensors: Sequence[tf.Tensor], _: tf.Tensor) -> list[tf.Tensor]:
+    return list(tensors)

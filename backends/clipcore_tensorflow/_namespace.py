@@ -1,5 +1,6 @@
 """`xp` for TensorFlow, which promotes no dtypes: Python scalars take their partner's."""
 
+import builtins
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -23,7 +24,8 @@ def _shape(shape: Shape) -> list[int]:
 
 
 class TensorFlowNamespace:
-    bool, int32, float32 = tf.bool, tf.int32, tf.float32
+    bool, float32 = tf.bool, tf.float32
+    int32 = tf.int64  # A GPU leaves int32 to the host, which then has to wait for it.
     inf, nan, e, pi = math.inf, math.nan, math.e, math.pi
 
     abs = staticmethod(tf.abs)
@@ -44,7 +46,6 @@ class TensorFlowNamespace:
     logical_or = staticmethod(tf.logical_or)
     max = staticmethod(tf.reduce_max)
     mean = staticmethod(tf.reduce_mean)
-    min = staticmethod(tf.reduce_min)
     ones_like = staticmethod(tf.ones_like)
     reshape = staticmethod(tf.reshape)
     round = staticmethod(tf.round)
@@ -86,7 +87,15 @@ class TensorFlowNamespace:
         return tf.ones(_shape(shape), dtype or self._dtype)
 
     def arange(self, *bounds: int, dtype: tf.DType | None = None) -> tf.Tensor:
-        return tf.range(*bounds, dtype=dtype)
+        values = tf.range(*bounds, dtype=dtype)
+        return tf.cast(values, self.int32) if values.dtype == tf.int32 else values
+
+    def min(
+        self, x: tf.Tensor, axis: Shape | None = None, keepdims: builtins.bool = False
+    ) -> tf.Tensor:
+        if x.dtype.is_integer:  # A GPU has no kernel for their minimum.
+            return -tf.reduce_max(-x, axis, keepdims)
+        return tf.reduce_min(x, axis, keepdims)
 
     def isfinite(self, x: tf.Tensor) -> tf.Tensor:
         return tf.math.is_finite(x) if x.dtype.is_floating else tf.ones_like(x, tf.bool)

@@ -52,7 +52,7 @@ def clip_gradients(
 
 
 def opened(variables_of_state: State) -> tuple[Ops, State]:
-    state = variables_of_state.map(read_variable)
+    state = variables_of_state.map(lambda variable: variable.read_value())
     return ops_for(state.readings.dtype), state
 
 
@@ -78,11 +78,6 @@ def name_of(variable: tf.Variable) -> str:
     return name.partition(":")[0].replace("/", ".")
 
 
-def read_variable(variable: tf.Variable) -> tf.Tensor:
-    value = variable.read_value()
-    return tf.cast(value, tf.int32) if value.dtype == tf.int64 else value
-
-
 def _checked(ops: Ops, grad: Tensor, variable: tf.Variable) -> Tensor:
     if grad is None:
         return None
@@ -93,9 +88,9 @@ def _checked(ops: Ops, grad: Tensor, variable: tf.Variable) -> Tensor:
             f"the gradient of {name_of(variable)!r} must be float or complex, got {grad.dtype.name}"
         )
     shape = tuple(variable.shape)
-    return (
-        summed_rows(ops.kernels.storage, grad, shape) if is_sparse else tf.ensure_shape(grad, shape)
-    )
+    if is_sparse:
+        return summed_rows(ops.kernels.storage, grad, shape)
+    return grad if grad.shape == shape else tf.ensure_shape(grad, shape)
 
 
 def _returned(given: Tensor, clipped: Tensor) -> Tensor:

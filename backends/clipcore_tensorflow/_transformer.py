@@ -32,7 +32,6 @@ from clipcore_tensorflow._step import (
     clip_gradients,
     name_of,
     once,
-    read_variable,
     require_aggregated,
 )
 
@@ -117,7 +116,7 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         if self._state is None:
             raise ValueError("inside a graph, metrics() must come after the clipper's first call")
         with without_numerics_checks():
-            return metrics(ops_for(self._dtype).xp, self._state, read_variable)
+            return metrics(ops_for(self._dtype).xp, self._state, _as_metric)
 
     def _save_with(self, optimizer: Any) -> None:
         """Join the optimizer's checkpoints, which is how `BackupAndRestore` finds the history."""
@@ -186,9 +185,20 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         self._state = state.map(lambda array: _holding(array, next(old, None)))
 
 
+def _as_metric(variable: tf.Variable) -> tf.Tensor:
+    value = variable.read_value()
+    return tf.cast(value, tf.int32) if value.dtype == tf.int64 else value
+
+
 def _holding(array: Array, variable: tf.Variable | None) -> tf.Variable:
     if variable is not None and variable.shape == array.shape:
         variable.assign(array)  # Traced graphs hold on to this variable.
         return variable
-    aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
-    return tf.Variable(array, trainable=False, aggregation=aggregation, name="clipcore")
+    return tf.Variable(
+        array,
+        trainable=False,
+        aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+        name="clipcore",
+        # It is made outside the graph. If tf.function took note, it would trace the step twice.
+        experimental_enable_variable_lifting=False,
+    )

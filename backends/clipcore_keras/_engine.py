@@ -61,6 +61,10 @@ class Engine(abc.ABC):
     def when(self, flag: Array | bool, action: Action, touched: Variables) -> None:
         """Run `action` if `flag` is set. `touched` holds every variable that it reads or writes."""
 
+    def usually(self, flag: Array | bool, action: Action, touched: Variables) -> None:
+        """Like `when`, for a flag that is nearly always set."""
+        self.when(flag, action, touched)
+
     def bound(self, job: Job, variables: Variables, before: list[Tensor]) -> None:
         """Bound the moves that `variables` have made since their `snapshot`s, which may be None."""
         ops, state = self.opened(job)

@@ -1,5 +1,8 @@
 """Keras on JAX, where a step is a pure function and the compiler handles sharding."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import jax
 import jax.numpy as jnp
 import keras
@@ -7,6 +10,9 @@ import keras
 from clipcore import Array
 from clipcore._adapter import Ops, Policy, State, Tensor, UpdateOutcome, clip_step, xla_ops
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
+
+Values: TypeAlias = list[jax.Array]
+Change: TypeAlias = Callable[[Values], Values]
 
 
 class JaxEngine(Engine):
@@ -58,18 +64,47 @@ class JaxEngine(Engine):
         return Clipped(outcome.gradients.written, ~outcome.skip[0], is_traced)
 
     def when(self, flag: Array | bool, action: Action, touched: Variables) -> None:
-        if not isinstance(flag, jax.core.Tracer):
-            if flag:
-                action()
-            return
-        old = [variable.value for variable in touched]
+        _conditionally(_by_branch, flag, action, touched)
 
-        def changed() -> list[jax.Array]:
-            with keras.StatelessScope(list(zip(touched, old, strict=True))) as scope:
-                action()
-            return [scope.get_current_value(variable) for variable in touched]
+    def usually(self, flag: Array | bool, action: Action, touched: Variables) -> None:
+        _conditionally(_without_a_wait, flag, action, touched)
 
-        # Selecting old or new values instead makes XLA copy the optimizer's slots at every step.
-        new = jax.lax.cond(flag, changed, lambda: old)
-        for variable, value in zip(touched, new, strict=True):
-            variable.assign(value)
+
+def _conditionally(
+    choose: Callable[[jax.Array, Change, Values], Values],
+    flag: Array | bool,
+    action: Action,
+    touched: Variables,
+) -> None:
+    if not isinstance(flag, jax.core.Tracer):
+        if flag:
+            action()
+        return
+
+    def change(old: Values) -> Values:
+        with keras.StatelessScope(list(zip(touched, old, strict=True))) as scope:
+            action()
+        return [scope.get_current_value(variable) for variable in touched]
+
+    new = choose(flag, change, [variable.value for variable in touched])
+    for variable, value in zip(touched, new, strict=True):
+        variable.assign(value)
+
+
+def _by_branch(flag: jax.Array, change: Change, old: Values) -> Values:
+    new: Values = jax.lax.cond(flag, change, lambda old: old, old)
+    return new
+
+
+def _without_a_wait(flag: jax.Array, change: Change, old: Values) -> Values:
+    # A branch can make the host wait for a GPU. On a CPU, selecting old or new values instead
+    # makes XLA copy the optimizer's slots at every step.
+    traced_once = jax.jit(change)
+
+    def by_selection() -> Values:
+        return [jnp.where(flag, a, b) for a, b in zip(traced_once(old), old, strict=True)]
+
+    new: Values = jax.lax.platform_dependent(
+        cuda=by_selection, rocm=by_selection, default=lambda: _by_branch(flag, traced_once, old)
+    )
+    return new

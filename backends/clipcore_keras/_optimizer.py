@@ -151,7 +151,7 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
             update()
         else:
             states = [variable for job in jobs for variable in job.variables.arrays()]
-            engine.when(proceed, update, [*weights, *inner.variables, *states])
+            engine.usually(proceed, update, [*weights, *inner.variables, *states])
 
     # What Keras's trainers and callbacks ask of an optimizer is the stock optimizer's.
 

@@ -158,6 +158,24 @@ def test_a_skipped_step_changes_nothing():
     assert skipped == [2, SPIKE]
 
 
+@only_on("jax")
+def test_on_a_gpu_a_step_is_skipped_without_a_branch(monkeypatch):
+    import jax
+
+    from lowered import slow_on_a_gpu
+
+    optimizer = ClippedOptimizer(optimizers.SGD(1.0, momentum=0.5), [clipcore.clip_norm(2)])
+    optimizer.build([keras.Variable([0.0])])
+    state, weights = [variable.value for variable in optimizer.variables], [np.zeros(1, "f")]
+    assert slow_on_a_gpu(optimizer.stateless_apply, state, weights, weights) == []
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cuda, **others: cuda())
+    step = jax.jit(lambda *arguments: optimizer.stateless_apply(*arguments))
+    for grad, expected in [(8, -2), (np.nan, -2), (1, -4)]:
+        weights, state = step(state, [np.full(1, grad, "f")], weights)
+        assert weights[0] == expected
+
+
 @pytest.mark.parametrize("scale", [None, 1024.0])
 def test_the_rule_sees_the_unscaled_mean_of_the_micro_batches(scale):
     clip = clipcore_keras.autoclip(50)

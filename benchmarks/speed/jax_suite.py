@@ -1,10 +1,13 @@
 """JAX: a jitted Adam step, bare and with clipping."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import optax
 
 import clipcore_jax
+from speed.compiled_shapes import LAYOUTS
 from speed.harness import SHAPES_22M, compare, first_calls, full_window, wanted
 
 
@@ -52,13 +55,17 @@ if wanted(title := "JAX, Adam step on 22M parameters, clipping"):
     }
     compare(title, steps, 41, memory=lambda name: steps[name].temporary_share())
 
-if wanted(title := "JAX, compile time for 1,000 tensors"):
-    grads = random([(2048,)] * 1000)
-    clips = {
-        "clipcore autoclip": clipcore_jax.autoclip(),
-        "clip_by_global_norm": optax.clip_by_global_norm(1),
-    }
-    first_calls(
-        title,
-        {n: lambda tx=tx: jax.jit(tx.update)(grads, tx.init(grads)) for n, tx in clips.items()},
-    )
+
+def first_call(tx, grads):
+    jax.clear_caches()
+    jax.jit(tx.update)(grads, tx.init(grads))
+
+
+for kind, shapes in LAYOUTS.items():
+    if wanted(title := f"JAX, compile time for 1,000 tensors of {kind}"):
+        grads = random(shapes)
+        clips = {
+            "clipcore autoclip": clipcore_jax.autoclip(),
+            "clip_by_global_norm": optax.clip_by_global_norm(1),
+        }
+        first_calls(title, {n: partial(first_call, tx, grads) for n, tx in clips.items()})

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 import clipcore_tensorflow
+from speed.compiled_shapes import LAYOUTS
 from speed.harness import SHAPES_22M, compare, first_calls, full_window, wanted
 
 
@@ -21,5 +22,6 @@ print(f"\ntensorflow {tf.__version__}")
 for step, share in (("no clipping", 2), ("clipping", 0.5)):
     if wanted(title := f"TensorFlow, 22M parameters, {step}"):
         compare(title, entries(SHAPES_22M, share), 101)
-if wanted(title := "TensorFlow, compile time for 1,000 tensors"):
-    first_calls(title, entries([(2048,)] * 1000, 2))
+for kind, shapes in LAYOUTS.items():
+    if wanted(title := f"TensorFlow, compile time for 1,000 tensors of {kind}"):
+        first_calls(title, entries(shapes, 2))

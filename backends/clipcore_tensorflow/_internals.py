@@ -7,10 +7,23 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.ops import control_flow_util_v2
 
 
 def is_under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def inline_branches(if_op: tf.Operation) -> None:
+    """Have TensorFlow merge an `If`'s branches into the graph, as it does those of `tf.cond`."""
+    control_flow_util_v2.maybe_set_lowering_attr(if_op)
+
+
+def keep_branches_apart(result: tf.Tensor) -> None:
+    """Undo that for the `tf.cond` in a graph that gave `result`."""
+    for source in result.op.inputs:  # It is the copy of an `If`'s output.
+        if source.op.type in ("If", "StatelessIf"):
+            source.op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
 def replicas_can_merge() -> bool:

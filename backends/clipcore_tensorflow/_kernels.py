@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from clipcore import Array, Namespace
 from clipcore._adapter import Arrays, Kernels, Ops, Ranks, Storage, Tensor, product
-from clipcore_tensorflow._batches import batches, either
-from clipcore_tensorflow._internals import is_under_xla
+from clipcore_tensorflow._batches import batches, batches_by_size, either
+from clipcore_tensorflow._internals import is_under_xla, keep_branches_apart
 from clipcore_tensorflow._namespace import TensorFlowNamespace
 
 T = TypeVar("T")
@@ -46,6 +46,8 @@ def summed_rows(storage: Storage, slices: tf.IndexedSlices, shape: tuple[int, ..
 class _GraphArrays(Arrays):
     def branch(self, flag: Array, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
         result: T = tf.cond(flag, if_set, if_clear)
+        if not tf.executing_eagerly():
+            keep_branches_apart(result)  # Inlined, they add operations for every tensor.
         return result
 
 
@@ -92,23 +94,22 @@ class _GraphKernels(Kernels):
         return xp.where(is_zero, 0.0, xp.sqrt(xp.where(is_zero, 1.0, 2 * halves)))
 
     def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
-        storage, is_for_all = self.storage, factors.shape[0] == 1
-        positions = [i for i, grad in enumerate(grads) if grad is not None]
-        unscaled = [storage.stored(grads[i]) for i in positions]
-        if not unscaled:
-            return list(grads)
-        factors = factors if is_for_all else tf.gather(factors, tf.constant(positions, tf.int64))
-        if _is_fused_on_a_gpu():
-            scaled = _scaled_unless_by_1(unscaled, factors)
-        else:
-            # Most steps clip nothing, and then the gradients are not written at all.
-            is_any, scaled = tf.reduce_any(factors != 1), []
-            branches = _scaled if is_for_all else _scaled_unless_by_1, _unscaled
-            for batch in batches(len(unscaled)):
-                own = factors if is_for_all else factors[batch]
-                scaled += either(is_any, branches, unscaled[batch], own, like=unscaled[batch])
-        values = iter(scaled)
-        return [None if grad is None else storage.with_stored(grad, next(values)) for grad in grads]
+        storage, scaled = self.storage, list(grads)
+        present = [i for i, grad in enumerate(grads) if grad is not None]
+        is_for_all, is_any = factors.shape[0] == 1, tf.reduce_any(factors != 1)
+        for batch, in_place in batches_by_size([storage.stored(grads[i]) for i in present]):
+            positions = [present[i] for i in batch]
+            old = [storage.stored(grads[i]) for i in positions]
+            own = factors if is_for_all else tf.gather(factors, tf.constant(positions, tf.int64))
+            if _is_fused_on_a_gpu():
+                new = _scaled_unless_by_1(old, own)
+            else:
+                # Most steps clip nothing, and then the gradients are not written at all.
+                branches = _scaled if is_for_all else _scaled_unless_by_1, _unscaled
+                new = either(is_any, branches, old, own, like=old, in_place=in_place)
+            for position, values in zip(positions, new, strict=True):
+                scaled[position] = storage.with_stored(grads[position], values)
+        return scaled
 
     def _sum_of_squares(self, values: Array) -> tf.Tensor:
         return 2 * self._half_the_squares(values)

@@ -116,12 +116,12 @@ def test_xla_compiles_a_kernel_for_each_shape_and_not_for_each_tensor():
     assert len(set(re.findall(r"stablehlo.slice \S+ (\[.*?\])", program))) < len(grads) / 2
 
 
-def traced(rule, count=2, **options):
+def traced(rule, count=2, shape=(3, 2), **options):
     """The graph of a clipper's first call, and how often the call was traced."""
-    clip, grads = clipcore_tensorflow.GradientTransformer(rule), [tf.ones((3, 2))] * count
+    clip, grads = clipcore_tensorflow.GradientTransformer(rule), [tf.ones(shape)] * count
     variables = [tf.Variable(grad) for grad in grads]
     step = tf.function(lambda gs: [g for g, _ in clip(zip(gs, variables, strict=True))], **options)
-    graph = step.get_concrete_function([tf.TensorSpec((3, 2))] * count).graph
+    graph = step.get_concrete_function([tf.TensorSpec(shape)] * count).graph
     return graph, step.experimental_get_tracing_count()
 
 
@@ -138,6 +138,17 @@ def test_tensorflow_traces_once_and_adds_few_operations_for_each_tensor():
 
     # A tensor is an input and an output, and is measured. Calls are shared by many.
     assert (size(48) - size(16)) / 32 < 8
+
+
+@pytest.mark.parametrize(("shape", "expected"), [((3, 2), 0), ((128, 128), 128)])
+def test_tensorflow_inlines_the_branches_of_only_a_few_large_tensors(shape, expected):
+    graph, _ = traced(clipcore.clip_norm(1), 130, shape)
+    inlined = [op for op in graph.get_operations() if is_inlined(op.node_def.attr)]
+    assert sum(len(op.outputs) for op in inlined) == expected
+
+
+def is_inlined(attributes):
+    return "_lower_using_switch_merge" in attributes and attributes["_lower_using_switch_merge"].b
 
 
 @pytest.mark.parametrize(
@@ -157,14 +168,15 @@ def test_tensorflow_under_xla_gives_a_gpu_nothing_to_wait_for():
     assert branch_flags(traced(clipcore.autoclip(), jit_compile=True)[0]) == set()
 
 
-def test_a_tape_sees_through_a_clipper_in_a_graph():
-    clip, weight = clipcore_tensorflow.clip_norm(1), tf.Variable([0.0, 0.0])
+@pytest.mark.parametrize("zeros", [0, 2**14])
+def test_a_tape_sees_through_a_clipper_in_a_graph(zeros):
+    clip, weight = clipcore_tensorflow.clip_norm(1), tf.Variable(tf.zeros(2 + zeros))
 
     @tf.function
     def slope(grad):
         with tf.GradientTape() as tape:
             tape.watch(grad)
-            first = clip([(grad, weight)])[0][0][0]
+            first = clip([(tf.pad(grad, [[0, zeros]]), weight)])[0][0][0]
         return tape.gradient(first, grad)
 
     assert_allclose(slope(tf.constant([3.0, 4.0])), [16 / 125, -12 / 125], rtol=1e-5)

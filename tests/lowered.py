@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.export
 
 
 def slow_on_a_gpu(function, *arguments):

@@ -36,11 +36,13 @@ def is_distributed(found: Listed, process_group: Any) -> bool:
 def local_call(found: Listed, *, with_layout: bool) -> Call:
     if not torch.compiler.is_compiling():
         refuse_engines_parameters(found)
-    device = _statistics_device(found.params)
     layout = found.layout() if with_layout else UNKNOWN
-    return Call(
-        ops_for(device), device, gradients(found.params), found.params, layout, found.params
-    )
+    return call_on_whole(found.params, gradients(found.params), layout)
+
+
+def call_on_whole(params: list[Tensor], grads: list[Tensor | None], layout: Layout) -> Call:
+    device = _statistics_device(params)
+    return Call(ops_for(device), device, grads, params, layout, params)
 
 
 @torch.no_grad()

@@ -183,8 +183,9 @@ class Clipper(StatefulClipper):
 
     def _twin(self) -> "Clipper":
         """With the same settings, and no history."""
-        twin = Clipper(self._rule, self._process_group, sharded=dict(self._sharded))
-        twin.__setstate__((twin.state_dict(), self._other_attributes()))
+        sharded, fused = dict(self._sharded), self._stepper.fused
+        twin = Clipper(self._rule, self._process_group, sharded=sharded, fused=fused)
+        twin.max_skipped_steps = self.max_skipped_steps
         return twin
 
     def _needs_names(self) -> bool:

@@ -170,7 +170,8 @@ class CpuKernels(Kernels):
             found = _internals.foreach_norm([tensors[i] for i in small], 2, dtype=torch.float64)
             norms[small] = torch.stack(found).detach().numpy()
         for i in set(range(len(tensors))).difference(small):
-            values = _native.in_memory_order(tensors[i].detach())
+            outermost_first = sorted(range(tensors[i].ndim), key=tensors[i].stride, reverse=True)
+            values = tensors[i].detach().permute(outermost_first)
             needs_copy = values.element_size() < 4 or not values.is_contiguous()
             pieces = map(storage.widened, storage.pieces(values)) if needs_copy else [values]
             norms[i] = math.sqrt(sum(_squares_by_rows(piece.reshape(-1)) for piece in pieces))

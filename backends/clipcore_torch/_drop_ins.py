@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import Gradients, filled_like
+from clipcore._adapter import UNKNOWN, Gradients, filled_like
 from clipcore_torch._call import (
     Call,
     as_statistic,
+    call_on_whole,
     distributed_call,
     is_distributed,
     local_call,
@@ -64,8 +65,7 @@ def get_total_norm(
     given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not given:
         return torch.zeros(())
-    call = _call(Listed([_with_gradient(tensor) for tensor in given], None, [], []))
-    p = float(norm_type)
+    call, p = _call_on_gradients(given), float(norm_type)
     with torch.no_grad(), quietly(call.ops):
         norm = _total(call, Gradients(call.ops, call.grads), p, error_if_nonfinite)
         return _returned(call, norm, p)
@@ -119,17 +119,22 @@ def _elementwise_call(found: Listed) -> Call:
     return _call(found) if has_dtensors else local_call(found, with_layout=False)
 
 
-def _with_gradient(tensor: Tensor) -> Tensor:
-    """A stand-in for the parameter whose gradient is `tensor`."""
-    grad: Any = tensor.detach()
-    if is_dtensor(grad) and any(placement.is_partial() for placement in grad.placements):
+def _call_on_gradients(tensors: list[Tensor]) -> Call:
+    """They stand in for their parameters too."""
+    found = Listed([_summed(t.detach() if t.requires_grad else t) for t in tensors], None, [], [])
+    if any(map(is_dtensor, found.params)):
+        call = distributed_call(found, None)
+        return call._replace(grads=list(call.weights))
+    return call_on_whole(found.params, list(found.params), UNKNOWN)
+
+
+def _summed(tensor: Any) -> Tensor:
+    if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
         from torch.distributed.tensor import Replicate
 
-        whole = [Replicate() if each.is_partial() else each for each in grad.placements]
-        grad = grad.redistribute(placements=whole)
-    param: Tensor = grad.detach()
-    param.grad = grad
-    return param
+        whole = [Replicate() if each.is_partial() else each for each in tensor.placements]
+        tensor = tensor.redistribute(placements=whole)
+    return cast(Tensor, tensor)
 
 
 def _total(call: Call, gradients: Gradients, p: float, error_if_nonfinite: bool) -> Array:

@@ -31,6 +31,16 @@ def factor_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32).to_real()
 
 
+def has_no_gaps(tensor: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, in any order."""
+    expected = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride != expected:
+            return False
+        expected *= length
+    return True
+
+
 def _namespace(device: torch.device) -> Namespace:
     return cast(Namespace, TorchNamespace(device, statistics_dtype(device)))
 

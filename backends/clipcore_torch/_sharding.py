@@ -1,5 +1,6 @@
 """Finding this rank's part of each gradient, and which ranks hold the rest."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
@@ -16,6 +17,7 @@ from clipcore_torch._parameters import Listed
 
 T = TypeVar("T")
 GroupsByName: TypeAlias = Sequence[tuple[str, dist.ProcessGroup]]
+_Cuts: TypeAlias = tuple[Split, list[dist.ProcessGroup]]
 
 
 class Shard(NamedTuple):
@@ -138,6 +140,7 @@ def _each_shard(
 ) -> list[Shard]:
     named_groups = _groups_by_position(found, sharded, may_be_elsewhere=stages is not None)
     shards: list[Shard] = []
+    cuts = functools.cache(_cuts)  # Most tensors are laid out alike.
     for position, param in enumerate(found.params):
         own = as_whole(found, position)
         if position in named_groups:
@@ -150,7 +153,7 @@ def _each_shard(
                 "pass the module itself, as in clip(model) or attach(optimizer, model=model)"
             )
         else:
-            shards.append(_local(own) if is_dtensor(param) else own)
+            shards.append(_local(own, cuts) if is_dtensor(param) else own)
     return shards
 
 
@@ -185,20 +188,20 @@ def _check_disjoint(stages: Any, groups: Sequence[Any]) -> None:
         )
 
 
-def _local(whole: Shard) -> Shard:
+def _local(whole: Shard, cuts: Callable[[Any, Any, int], _Cuts]) -> Shard:
     param: Any = whole.weight
-    grad: Any = whole.grad
-    mesh = param.device_mesh
+    weight, grad = _internals.local_parts([param, whole.grad], _dtensor_types())
+    split, groups = cuts(param.device_mesh, param.placements, len(whole.shape))
+    return whole._replace(weight=cast(Tensor, weight), grad=grad, split=split, groups=groups)
+
+
+def _cuts(mesh: Any, placements: Any, ndim: int) -> _Cuts:
     is_member = mesh.get_coordinate() is not None
     dims = [dim for dim in range(mesh.ndim) if is_member and mesh.size(dim) > 1]
     # Not is_shard(), which is False for the strided shards of FSDP2 with tensor parallelism.
-    cut = [dim for dim in dims if not param.placements[dim].is_replicate()]
-    return whole._replace(
-        weight=param.to_local(),
-        grad=None if grad is None else grad.to_local(),
-        split={mesh.get_group(dim): param.placements[dim].dim % param.ndim for dim in cut},
-        groups=[mesh.get_group(dim) for dim in dims],
-    )
+    cut = [dim for dim in dims if not placements[dim].is_replicate()]
+    split: Split = {mesh.get_group(dim): placements[dim].dim % ndim for dim in cut}
+    return split, [mesh.get_group(dim) for dim in dims]
 
 
 def _match_placements(params: Sequence[Any]) -> None:

@@ -3,7 +3,6 @@
 Times run from an idle card until it is idle again, so they hold the host's share too.
 """
 
-import sys
 import warnings
 
 import torch
@@ -12,20 +11,13 @@ from torch import nn
 import clipcore
 import clipcore_torch
 from speed.harness import compare, wall_clock, wanted
-
-DEVICE = torch.device(sys.argv[2])
-
-
-def llama(width, inner, layers):
-    block = [*[(width, width)] * 4, (inner, width), (inner, width), (width, inner), *[(width,)] * 2]
-    return [(32_000, width), *block * layers, (width,)]
-
+from speed.torch_models import DEVICE, LLAMA, LORA, POLICY, llama
 
 MODELS = {
-    "Llama-like, 100M": llama(768, 2048, 11),
-    "Llama-like, 500M": llama(1536, 4096, 16),
-    "LoRA, 448 tensors": [(16, 896)] * 448,
-    "an RL policy, 12 tensors": [(64, 17), (64,), (64, 64), (64,), (6, 64), (6,)] * 2,
+    "Llama-like, 100M": LLAMA,
+    "Llama-like, 500M": llama(1536, 16, 4096, 32000),
+    "LoRA, 448 tensors": LORA,
+    "an RL policy, 12 tensors": POLICY,
 }
 RULES = {
     "spike_guard": lambda limit: clipcore.spike_guard(max_norm=limit),

@@ -31,12 +31,14 @@ def shards(title):
     for param in params:
         param.grad = sharded()
     found, clip = listed(params), clipcore_torch.spike_guard()
+    fresh = iter([[sharded() for _ in params] for _ in range(43)])  # As after each backward pass.
     entries = {
         "clipcore, finding shards": lambda: distributed_call(found, None),
         "clipcore, the whole step": lambda: clip(params),
+        "clipcore get_total_norm": lambda: clipcore_torch.get_total_norm(next(fresh)),
         "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(params, 1e9),
     }
-    compare(title, entries, 100)
+    compare(title, entries, 40)
     dist.destroy_process_group()
 
 

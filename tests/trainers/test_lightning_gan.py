@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import clipcore
+import clipcore_torch
 from clipcore_torch.lightning import ClipCallback
 from torch_training import RULE, adamw, batches, make_model
 
@@ -136,6 +137,14 @@ def test_bad_positions_and_other_histories_are_errors(tmp_path):
     (single := ClipCallback(RULE)).load_state_dict(saved["optimizer_0"])
     with pytest.raises(clipcore.StateError, match=r"at \[0\]"):
         fit(tmp_path / "c", [single])
+
+
+def test_every_optimizers_clipper_has_the_given_ones_settings(tmp_path):
+    clipper = clipcore_torch.Clipper(clipcore.skip_above(1e-9))
+    clipper.max_skipped_steps = None
+    callback = ClipCallback(clipper)
+    fit(tmp_path, [callback], batches(101))
+    assert callback.metrics()["optimizer_1/skipped_steps"] == 101
 
 
 def test_the_callback_needs_only_pytorch_lightning(tmp_path):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from clipcore_torch._fused import _triton
 from clipcore_torch._fused._graph import UnfusableError
-from clipcore_torch._kernels import Grads
+from clipcore_torch._kernels import Grads, has_no_gaps
 
 CHUNK = 8192
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -43,7 +43,7 @@ class Passes:
         ]
         if kinds != self._kinds:
             self._lay_out(kinds)
-        if not all(g is None or g.is_contiguous() or _has_no_gaps(g) for g in grads):
+        if not all(g is None or g.is_contiguous() or has_no_gaps(g) for g in grads):
             raise UnfusableError("a gradient has gaps or repeats in memory")
         addresses = [0 if g is None else g.data_ptr() for g in grads]
         if addresses != self._known_addresses:
@@ -94,13 +94,3 @@ class Passes:
             raise UnfusableError(f"the gradients are on {self.device} and on {device}")
         if dtype not in DTYPES:
             raise UnfusableError(f"a gradient is in {dtype}")
-
-
-def _has_no_gaps(tensor: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in any order."""
-    expected = 1
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if length > 1 and stride != expected:
-            return False
-        expected *= length
-    return True

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clipcore_torch import _internals
+from clipcore_torch._kernels import has_no_gaps
 
 _SQUARES, _SQUARED_DISTANCES, _SCALE = range(3)
 _FIELDS = 5
@@ -47,7 +48,7 @@ class Native:
                     kind is not None
                     and tensor.is_cpu
                     and tensor.layout is strided
-                    and (tensor.is_contiguous() or in_memory_order(tensor).is_contiguous())
+                    and (tensor.is_contiguous() or has_no_gaps(tensor))
                     and (address := tensor.data_ptr())
                 ):
                     fields += (address, 0, kind, 1, tensor.numel())
@@ -122,11 +123,6 @@ def in_rows(table: Table, rows: Sequence[int], unfit: Sequence[int]) -> Table:
     for position in unfit:
         fields[position * _FIELDS + 4] = 0
     return Table(fields, sum(rows), sorted({*table.left_out, *unfit}))
-
-
-def in_memory_order(values: Tensor) -> Tensor:
-    """A view that is contiguous unless the tensor has gaps or repeats."""
-    return values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:

@@ -25,7 +25,8 @@ class CompileKernel(BuildHookInterface):
         self.scratch = tempfile.TemporaryDirectory()
         folder = source.parent if version == "editable" else Path(self.scratch.name)
         for variant, flags in VARIANTS.items():
-            library = folder / f"kernel-{zlib.crc32(source.read_bytes()):08x}-{variant}.so"
+            # With the second dot, tools that walk packages do not take it for a module.
+            library = folder / f"kernel-{zlib.crc32(source.read_bytes()):08x}.{variant}.so"
             command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *flags]
             try:
                 subprocess.run([*command, source, "-o", library], check=True)

@@ -52,7 +52,7 @@ def use(distribution, folder):
     assert version == released, f"__version__ is {version}, but the metadata say {released}"
     assert {f"{package}/py.typed" for package in PACKAGES} <= set(files), files
     if shutil.which("cc"):
-        kernel = next(file for file in files if file.endswith("-portable.so"))
+        kernel = next(file for file in files if file.endswith(".portable.so"))
         ctypes.CDLL(str(Path(place).parents[1] / kernel))
     assert run(clipcore, "--version", cwd=folder) == f"clipcore {version}\n"
     assert "torch" in run(clipcore, "info", cwd=folder).partition("Not found")[2]

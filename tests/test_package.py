@@ -104,7 +104,7 @@ def test_the_wheel(tmp_path):
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert packages == {"clipcore", *ADAPTERS}
     assert all(f"{package}/py.typed" in names for package in packages)
-    assert any(name.endswith("-portable.so") for name in names)
+    assert any(name.endswith(".portable.so") for name in names)
     assert not wheel.name.endswith("-any.whl")
 
     python = use_outside_the_checkout(wheel, tmp_path)

@@ -152,8 +152,8 @@ def _warn_of_other_optimizers(clipper: Clips, optimizers: Sequence[Optimizer]) -
     """One that holds some of the same parameters is being replaced, and is no mistake."""
 
     def has_another() -> bool:
-        others = [each.optimizer for each in _GUARDS.values() if _find(clipper, each.optimizer)]
-        held = (param_ids(other) for other in others)
+        guarded = [guard.optimizer for guard in _GUARDS.values()]
+        held = (param_ids(other) for other in guarded if _find(clipper, other))
         return any(all(ids.isdisjoint(param_ids(own)) for own in optimizers) for ids in held)
 
     if has_another():

@@ -96,9 +96,19 @@ class CpuKernels(Kernels):
         table = _native.NATIVE.table(tensors)
         _native.NATIVE.scale(table, np.array([numbers[i] for i in changed]))
         _count_writes(tensors, table)
-        for i in table.left_out:
-            # A Python number keeps its precision in `mul_`, whatever the gradient's dtype.
-            self.storage.stored(tensors[i]).mul_(numbers[changed[i]])
+        rest = [self.storage.stored(tensors[i]) for i in table.left_out]
+        # On the CPU a 0-d tensor keeps its precision, whatever the gradient's dtype. So does a
+        # Python number, but not in `foreach`.
+        if rest and factors.shape[0] == 1:
+            by_dtype: dict[torch.dtype, list[Tensor]] = {}
+            for values in rest:
+                by_dtype.setdefault(values.dtype, []).append(values)
+            for dtype, members in by_dtype.items():
+                factor = torch.tensor(numbers[0], dtype=factor_dtype(dtype), device="cpu")
+                _internals.foreach_mul_(members, factor)
+        else:
+            for i, values in zip(table.left_out, rest, strict=True):
+                values.mul_(numbers[changed[i]])
         return list(grads)
 
     def scale_units(

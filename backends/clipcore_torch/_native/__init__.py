@@ -138,7 +138,7 @@ def load(variants: Sequence[str]) -> Native:
         return Native()
     for variant in variants:
         try:
-            return _Compiled(folder / f"kernel-{version}-{variant}.so", variant)
+            return _Compiled(folder / f"kernel-{version}.{variant}.so", variant)
         except OSError:
             continue
     return Native()

@@ -64,11 +64,27 @@ class CpuKernels(Kernels):
         return norms
 
     def unit_norms(self, tensors: Sequence[Tensor], reduced: Sequence[Axes]) -> Array:
+        return self._units_and_starts(tensors, reduced)[0]
+
+    def norms_with_units(
+        self, tensors: Grads, reduced: Sequence[Axes]
+    ) -> tuple[Array, Array] | None:
+        present = {i: t for i, t in enumerate(tensors) if t is not None and t.numel()}
+        if not present:
+            return None
+        units, starts = self._units_and_starts([*present.values()], [reduced[i] for i in present])
+        norms = np.zeros(len(tensors))
+        norms[[*present]] = np.sqrt(np.add.reduceat(units * units, starts[:-1]))
+        return self.norms(tensors, 2.0) if unsafe_positions(norms) else norms, units
+
+    def _units_and_starts(
+        self, tensors: Sequence[Tensor], reduced: Sequence[Axes]
+    ) -> tuple[NDArray[Any], list[int]]:
         table, starts = _in_units(tensors, reduced)
         norms = np.sqrt(_native.NATIVE.squares(table))
         for i in table.left_out:
             norms[starts[i] : starts[i + 1]] = self._unit_norms_of(tensors[i], reduced[i])
-        return norms
+        return norms, starts
 
     def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
         storage, values = self.storage, self.storage.dense(tensor)

@@ -12,7 +12,17 @@ from zclip import ZClip
 
 import clipcore_torch
 from speed.harness import SHAPES_22M, compare, full_window, wanted
-from speed.torch_models import CLOCK, DEVICE, GPT2, LORA, SMALL, Model, exact_norm, peak_bytes
+from speed.torch_models import (
+    CLOCK,
+    DEVICE,
+    GPT2,
+    LORA,
+    SMALL,
+    Model,
+    exact_norm,
+    peak_bytes,
+    resnet50,
+)
 
 # Importing timm needs torchvision, which this one file of it does not.
 TIMM = runpy.run_path(str(Path(importlib.util.find_spec("timm").origin).parent / "utils/agc.py"))
@@ -79,11 +89,11 @@ def per_tensor_case(title, count):
         run(title, model, ours, {"drytorch": lambda: drytorch(model.params)}, 30)
 
 
-def agc_case(title):
+def agc_case(title, shapes, rounds, **options):
     if wanted(title):
-        model = Model(GPT2)
+        model = Model(shapes, **options)
         timm = {"timm": lambda: TIMM["adaptive_clip_grad"](model.params, 0.01)}
-        run(title, model, {"agc": clipcore_torch.agc()}, timm, 9, clips=True)
+        run(title, model, {"agc": clipcore_torch.agc()}, timm, rounds, clips=True)
 
 
 def guarded_case(title, shapes, build, rounds, is_bounded=False, dtype=torch.float32):
@@ -140,7 +150,10 @@ for count in (100, 1000, 10_000):
     per_tensor_case(f"{count:,} tensors of 2,048, per tensor", count)
 convolutions = [(512, 512, 3, 3)] * 8 + [(64, 64, 3, 3)] * 8
 global_case("channels last, clipping", convolutions, 21, clips=True, layout=torch.channels_last)
-agc_case("agc, GPT-2 124M")
+agc_case("agc, GPT-2 124M", GPT2, 15)
+agc_case("agc, GPT-2 124M, bfloat16", GPT2, 9, dtype=torch.bfloat16)
+agc_case("agc, ResNet-50", resnet50(), 21, layout=torch.channels_last)
+agc_case("agc, LoRA's 448 tensors", LORA, 21)
 monitor_case("monitor, GPT-2 124M", GPT2, 61)
 monitor_case("monitor, 1,000 tensors of 2,048", [(2048,)] * 1000, 61)
 OPTIMIZERS = {

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from clipcore._numerics import is_same, shrink_factors
 from clipcore._ops import Ops
-from clipcore._types import Array, Tensor
+from clipcore._types import Array, Axes, Tensor
 
 Mask: TypeAlias = tuple[bool, ...] | None
 """Which tensors are meant. None means all, and costs nothing."""
@@ -37,6 +37,7 @@ class Gradients:
         self._factors: Array | None = None
         self._scaled: Mask = None
         """The tensors that `_factors` are for."""
+        self._units: tuple[Sequence[Axes], Array] | None = None
 
     def norms(self, chosen: Mask, p: float) -> Array:
         """The chosen tensors' p-norms, as all scaling so far leaves them. The others have 0."""
@@ -52,11 +53,24 @@ class Gradients:
             self._readings[found[0]] = _Reading(p, norms, _union(valid, missing))
         return self._where(chosen, self._after_scaling(norms), 0.0)
 
+    def read_with_units(self, chosen: Mask, reduced: Sequence[Axes]) -> None:
+        """Before anything is read, let one read serve both `norms` and `known_units`."""
+        if self._readings or self._factors is not None or self.ops.ranks.has_shards:
+            return
+        both = self.ops.kernels.norms_with_units(_only(chosen, self._tensors), reduced)
+        if both is not None:
+            self._readings, self._units = [_Reading(2.0, both[0], chosen)], (reduced, both[1])
+
+    def known_units(self, reduced: Sequence[Axes]) -> Array | None:
+        """For the caller of `read_with_units`, unless a gradient has changed since."""
+        return self._units[1] if self._units is not None and self._units[0] is reduced else None
+
     def total(self, chosen: Mask, p: float) -> Array:
         return self.ops.total(self.norms(chosen, p), p)
 
     def scale(self, chosen: Mask, factors: Array) -> None:
         """Multiply the chosen tensors by one factor, or by one each. Nothing is written yet."""
+        self._units = None
         if self._factors is None:
             self._factors, self._scaled = factors, chosen
         elif chosen == self._scaled:
@@ -82,7 +96,7 @@ class Gradients:
 
     def replace(self, chosen: Mask, tensors: Sequence[Tensor]) -> None:
         """Take back what became of `elements(chosen)`. If one rank calls it, all must."""
-        self._tensors = _merged(chosen, tensors, self._tensors)
+        self._tensors, self._units = _merged(chosen, tensors, self._tensors), None
         self._readings = [
             _Reading(p, norms, self._without(valid, chosen))
             for p, norms, valid in self._readings

@@ -69,6 +69,12 @@ class Kernels:
         pairs = zip(tensors, reduced, strict=True)
         return self.arrays.xp.concat([self._unit_norms_of(*pair) for pair in pairs])
 
+    def norms_with_units(
+        self, tensors: Sequence[Tensor], reduced: Sequence[Axes]
+    ) -> tuple[Array, Array] | None:
+        """The 2-norms, and `unit_norms` of the tensors with elements, if one read gives both."""
+        return None
+
     def vector(self, scalars: Sequence[Array]) -> Array:
         """A vector for the statistics, from numbers that were computed on the elements."""
         return self.storage.xp.stack(scalars)

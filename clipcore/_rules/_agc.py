@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from clipcore import _settings
 from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
+from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import Layout
 from clipcore._engine._state import State
 from clipcore._errors import warn
@@ -160,6 +161,12 @@ class _BoundAGC(BoundRule):
                     f"agc cannot find the units of {layout.describe(i)} {layout.opaque_reason}"
                 )
 
+    def measure(
+        self, gradients: Gradients, active: Array | None = None, verdict: Applied | None = None
+    ) -> Measured:
+        gradients.read_with_units(self.chosen, self.reduced)
+        return super().measure(gradients, active, verdict)
+
     def apply(self, seen: Measured, state: State) -> Applied:
         ops, gradients, weights = seen.ops, seen.gradients, seen.gradients.weights
         xp, ranks, grads = ops.xp, ops.ranks, gradients.elements(self.chosen)
@@ -172,10 +179,12 @@ class _BoundAGC(BoundRule):
             whole = self._whole_unit_norms(ops, grads, weights, axes)
             norms = [[xp.concat([whole[i][side] for i in b]) for b in batches] for side in (0, 1)]
         else:
-            norms = [
-                [ops.kernels.unit_norms(_at(b, tensors), _at(b, axes)) for b in batches]
-                for tensors in (grads, weights)
-            ]
+
+            def measured(tensors: Sequence[Tensor]) -> list[Array]:
+                return [ops.kernels.unit_norms(_at(b, tensors), _at(b, axes)) for b in batches]
+
+            known = gradients.known_units(self.reduced)
+            norms = [measured(grads) if known is None else [known], measured(weights)]
 
         totals, changed = [], [seen.total < 0]
         for batch, sizes, bases in zip(batches, *map(ranks.merge_collectives, norms), strict=True):

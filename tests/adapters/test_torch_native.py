@@ -157,6 +157,15 @@ def test_an_update_is_measured(kernel, dtype):
         assert clip.metrics()["update_ratio"] == pytest.approx(ratio.item(), rel=1e-3)
 
 
+def test_agc_reads_each_gradient_once(monkeypatch):
+    kernel, rows = copy.copy(INSTALLED), []
+    kernel.squares = lambda table: rows.append(table.rows) or INSTALLED.squares(table)
+    monkeypatch.setattr(_native, "NATIVE", kernel)
+    grads = [torch.ones(3, 12), torch.ones(0), torch.full((7,), 2.0)]
+    assert clipcore_torch.agc()(with_grads(grads)) == 8
+    assert rows == [4, 4]  # The gradients' units, and the weights'.
+
+
 def test_autograd_learns_of_the_write(kernel):
     (param,) = with_grads([torch.ones(40)])
     product = (param * param.grad).sum()

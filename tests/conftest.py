@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Set before any framework loads. Test processes run side by side, so each gets one thread.
@@ -11,6 +12,8 @@ import pytest
 
 import drivers
 
+# With several frameworks loaded, each full collection takes a second.
+gc.set_threshold(100_000, 20, 100)
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,6 +1,7 @@
 """Many cases to one launch: what a worker script needs, and what its test needs to read it."""
 
 import ast
+import gc
 import json
 import os
 import signal
@@ -47,6 +48,8 @@ def folder():
 def run_cases(cases):
     """Run all cases, or those named after the folder, writing each result as it comes."""
     warnings.simplefilter("ignore")
+    gc.freeze()  # Or each collection walks the framework, and DeepSpeed forces dozens.
+    gc.set_threshold(100_000, 20, 100)
     results = {}
     for name in sys.argv[2:] or cases:
         try:

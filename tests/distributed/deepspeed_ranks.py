@@ -254,7 +254,7 @@ def the_engines_checkpoints_carry_the_history():
         assert_close(weights(resumed), weights(engine), rtol=0, atol=0)
 
     command = [sys.executable, "-m", "clipcore", "report", path]
-    assert "2.weight" in subprocess.run(command, capture_output=True, text=True).stdout
+    assert " 4  clipped" in subprocess.run(command, capture_output=True, text=True).stdout
 
     tuned, fresh = attached(text, LAYOUTS[name])
     tuned.load_checkpoint(path, load_module_only=True)

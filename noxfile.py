@@ -134,7 +134,9 @@ def oldest(session):
     }
     pins = sorted(requirement.replace(">=", "==") for requirement in bounded)
     session.install("uv")  # pip takes very long to find old releases that fit together.
-    session.run_install("uv", "pip", "install", "--editable", ".", *pins, *group("testing"))
+    session.run_install(
+        "uv", "pip", "install", "--editable", ".", *pins, *group("testing", "types")
+    )
     session.run_install("uv", "pip", "install", "--no-deps", *group("optimizers"))
     session.run("pytest", *PARALLEL, *session.posargs)
 

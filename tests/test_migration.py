@@ -1,6 +1,7 @@
 """The equivalences on docs/migration.md, read from that page and run beside the originals."""
 
 import importlib.util
+import inspect
 import re
 import sys
 import types
@@ -51,6 +52,8 @@ def test_optax(rule, original):
     import clipcore_jax
 
     call, _, only_on = original.partition(", on ")
+    if "axis=" in call and "axis" not in inspect.signature(optax.adaptive_grad_clip).parameters:
+        pytest.skip("this release of optax has no axis")
     both = clipcore_jax.transform(rule), eval(call, {"optax": optax})
     updates = [jax.jit(lambda w, g, tx=tx: tx.update(g, tx.init(w), w)[0]) for tx in both]
     for step in steps({"dense": SHAPES["dense"]} if only_on == "matrices" else SHAPES):

@@ -78,9 +78,8 @@ class _XlaKernels(Kernels):
 
         def if_needed(is_up: Array) -> Array:
             is_needed = xp.any(xp.where(is_up, is_tiny, is_huge))
-            return self.arrays.branch(
-                is_needed, lambda: shifted_sums(is_up), lambda: xp.zeros_like(rough)
-            )
+            # Any values do otherwise. Inside shard_map, these also vary as the sums do.
+            return self.arrays.branch(is_needed, lambda: shifted_sums(is_up), lambda: rough)
 
         up, down = lax.map(if_needed, xp.asarray([True, False], dtype=xp.bool))
         sums = xp.where(is_tiny, up, xp.where(is_huge, down, 0.0))

@@ -297,7 +297,9 @@ def test_clip_update_can_be_chained_after_the_optimizer():
 
 
 def test_a_bound_takes_a_scheduled_ratio_and_integer_parameters():
-    tx = optax.inject_hyperparams(clipcore_jax.clip_update)(optax.linear_schedule(0.5, 0.25, 1))
+    # The oldest optax would cast the ratio to the first parameter's dtype.
+    scheduled = optax.inject_hyperparams(clipcore_jax.clip_update, hyperparam_dtype=jnp.float32)
+    tx = scheduled(optax.linear_schedule(0.5, 0.25, 1))
     params = {"w": jnp.ones(1), "count": jnp.ones(1, int)}
     state, changes = tx.init(params), {"w": jnp.ones(1), "count": np.zeros(1, jax.dtypes.float0)}
     for expected in (0.5, 0.25):

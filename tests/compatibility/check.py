@@ -1,11 +1,19 @@
 """Compares a scenario with what the release that saved its files went on to do."""
 
 import json
+from importlib import metadata
 
 import pytest
+from packaging.version import Version
 
 from compatibility import runs
 from compatibility.record import DATA
+
+WRITTEN_BY = {
+    "HuggingFace": ("transformers", "5.27"),
+    "KerasFile": ("keras", "3.16"),
+    "KerasPickles": ("keras", "3.16"),
+}
 
 
 def assert_close(found, expected, where=""):
@@ -24,6 +32,9 @@ def assert_close(found, expected, where=""):
 
 
 def check_resumes(kind, version):
+    package, wrote_them = WRITTEN_BY.get(kind.__name__, (None, None))
+    if package and Version(metadata.version(package)) < Version(wrote_them):
+        pytest.skip(f"{package} itself cannot read the files of its later release {wrote_them}")
     folder = DATA / f"format_{version}"
     expected = json.loads((folder / "outputs.json").read_text())[kind.__name__]
     assert_close(kind().resume(kind().load(folder, runs.FORMATS[version])), expected)

@@ -377,10 +377,12 @@ def assert_trained_as_by_hand(clipper, engine):
 @case
 def in_accelerate():
     from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate.utils import GradientAccumulationPlugin
 
     with on_accelerate():
         plugin = DeepSpeedPlugin(hf_ds_config=config({"stage": 2}))
-        accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
+        twice = GradientAccumulationPlugin(2, sync_each_batch=True)  # ZeRO has no no_sync.
+        accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_plugin=twice)
         model = make_model()
         engine, optimizer = accelerator.prepare(model, with_momentum(model))
         clip = clipcore_torch.Clipper(build(BY_LOSS))

@@ -407,10 +407,7 @@ def in_hugging_face():
         options["accelerator_config"] = {"use_configured_state": True}
         with on_accelerate():
             trainer = hugging_face_trainer(folder() / name, DATA, [callback], **options)
-            trainer.optimizer_cls_and_kwargs = (
-                lambda: lambda model: with_momentum(model.net),
-                {},
-            )
+            trainer.optimizer = with_momentum(trainer.model.net)
             trainer.train(resume)
             assert_trained_as_by_hand(callback, trainer.model_wrapped)
         return callback, trainer

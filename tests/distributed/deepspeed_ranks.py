@@ -402,6 +402,7 @@ def in_hugging_face():
 
     def trained(name, resume=None):
         callback, settings = ClipCallback(BY_LOSS), config({"stage": 3}, gradient_clipping="auto")
+        settings["fp16"] = {"enabled": False}  # Older releases cast the inputs otherwise.
         options = {"per_device_train_batch_size": 1, "remove_unused_columns": False}
         options.update(deepspeed=settings, use_cpu=False, save_steps=4)
         options["accelerator_config"] = {"use_configured_state": True}

@@ -398,17 +398,25 @@ def in_accelerate():
 
 @case
 def in_hugging_face():
+    import transformers
+
     from clipcore_torch.transformers import ClipCallback
 
     def trained(name, resume=None):
         callback, settings = ClipCallback(BY_LOSS), config({"stage": 3}, gradient_clipping="auto")
         settings["fp16"] = {"enabled": False}  # Older releases cast the inputs otherwise.
-        options = {"per_device_train_batch_size": 1, "remove_unused_columns": False}
+        # The oldest release and DeepSpeed would each divide the loss among the micro-batches.
+        micro_batches = 1 if transformers.__version__.startswith("4.") else 2
+        settings["train_micro_batch_size_per_gpu"] = settings["gradient_accumulation_steps"] = (
+            "auto"
+        )
+        options = {"per_device_train_batch_size": 2 // micro_batches}
+        options.update(gradient_accumulation_steps=micro_batches, remove_unused_columns=False)
         options.update(deepspeed=settings, use_cpu=False, save_steps=4)
         options["accelerator_config"] = {"use_configured_state": True}
         with on_accelerate():
             trainer = hugging_face_trainer(folder() / name, DATA, [callback], **options)
-            trainer.optimizer = with_momentum(trainer.model.net)
+            trainer.create_optimizer = lambda: with_momentum(trainer.model.net)
             trainer.train(resume)
             assert_trained_as_by_hand(callback, trainer.model_wrapped)
         return callback, trainer

@@ -402,11 +402,13 @@ def in_hugging_face():
 
     from clipcore_torch.transformers import ClipCallback
 
+    is_oldest = transformers.__version__.startswith("4.")
+
     def trained(name, resume=None):
         callback, settings = ClipCallback(BY_LOSS), config({"stage": 3}, gradient_clipping="auto")
         settings["fp16"] = {"enabled": False}  # Older releases cast the inputs otherwise.
         # The oldest release and DeepSpeed would each divide the loss among the micro-batches.
-        micro_batches = 1 if transformers.__version__.startswith("4.") else 2
+        micro_batches = 1 if is_oldest else 2
         settings["train_micro_batch_size_per_gpu"] = settings["gradient_accumulation_steps"] = (
             "auto"
         )
@@ -423,7 +425,8 @@ def in_hugging_face():
 
     first, trainer = trained("first")
     logged = trainer.state.log_history[3]
-    assert logged["grad_norm"] == pytest.approx(logged["clip/norm"])
+    if not is_oldest:  # That logs no norm unless it clips.
+        assert logged["grad_norm"] == pytest.approx(logged["clip/norm"])
     second, _ = trained("second", str(folder() / "first/checkpoint-4"))
     assert json.dumps(second.state_dict()) == json.dumps(first.state_dict())
 

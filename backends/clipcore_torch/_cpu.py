@@ -75,7 +75,9 @@ class CpuKernels(Kernels):
         units, starts = self._units_and_starts([*present.values()], [reduced[i] for i in present])
         norms = np.zeros(len(tensors))
         norms[[*present]] = np.sqrt(np.add.reduceat(units * units, starts[:-1]))
-        return self.norms(tensors, 2.0) if unsafe_positions(norms) else norms, units
+        if unsafe_positions(norms):
+            norms[:] = self.norms(tensors, 2.0)
+        return cast(Array, norms), cast(Array, units)
 
     def _units_and_starts(
         self, tensors: Sequence[Tensor], reduced: Sequence[Axes]

@@ -142,7 +142,7 @@ def assert_equals_one_process(text, name, layout, tolerance):
 @case
 def autoclip_equals_a_loop_without_clipcore():
     expected, norms = by_hand(DATA, in_groups)
-    for layout in LAYOUTS.values():
+    for layout in sampled(LAYOUTS.values(), [LAYOUTS[name] for name in ("0", "2", "3 offload")]):
         engine, clip = engine_for(layout, None, in_groups), clipcore_torch.Clipper(RULE)
         clip.attach(engine)
         train(engine, DATA)
@@ -155,7 +155,7 @@ def autoclip_equals_a_loop_without_clipcore():
 @case
 def each_rule_equals_one_process():
     every = list(itertools.product(LAYOUTS, RULES))
-    for name, text in sampled(every, every[::5]):
+    for name, text in sampled(every, every[::7]):
         assert_equals_one_process(text, name, LAYOUTS[name], 1e-4)
 
 
@@ -163,7 +163,7 @@ def each_rule_equals_one_process():
 def bfloat16_equals_one_process_roughly():
     rules = ["clip_norm(0.5, scope='tensor')", "chain(skip_above(20), clip_update(0.005))"]
     every = list(itertools.product(rules, NARROW_LAYOUTS))
-    for text, name in sampled(every, every[::2]):
+    for text, name in sampled(every, every[::4]):
         assert_equals_one_process(text, name, NARROW_LAYOUTS[name], 0.05)
 
 

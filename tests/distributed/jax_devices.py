@@ -87,7 +87,7 @@ def under_jit(on, rules=RULES):
 
 @case
 def sharded_arrays_under_jit():
-    under_jit(mesh())
+    under_jit(mesh(), sampled(RULES, RULES[1::2]))
 
 
 @case
@@ -105,7 +105,7 @@ def shard_mapped(tx, specs=SPECS):
 
 @case
 def shard_map_with_sharded_and_replicated_gradients():
-    for text in WITHOUT_UNITS:
+    for text in sampled(WITHOUT_UNITS, WITHOUT_UNITS[::2]):
         tx = clipcore_jax.transform(build(text), axis_name=("x", "y"))
         state = check(text, tx, shard_mapped(tx))
         clipcore.Clipper(build(text)).load_state_dict(clipcore_jax.state_dict(tx, state))

@@ -89,10 +89,18 @@ class Attachment(Handle):
                 guard.clip_inside_step(self)
 
     def _clip(
-        self, optimizer: Optimizer, params: Listed, loss: object, *, kernel_can_skip: bool
+        self,
+        optimizer: Optimizer,
+        params: Listed,
+        loss: object,
+        *,
+        kernel_can_skip: bool,
+        is_skipped: bool,
     ) -> Clipped:
         if self._rounds is None:
             return self._clip_all(params, loss, kernel_can_skip=kernel_can_skip)
+        if is_skipped:
+            return self._rounds.sit_out(optimizer, loss, self._clip_all)
         return self._rounds.step(optimizer, params, loss, self._clip_all)
 
     def _clip_all(self, params: Listed, loss: object, *, kernel_can_skip: bool) -> Clipped:

@@ -34,7 +34,13 @@ class Clipped(NamedTuple):
 
 class Client(Protocol):
     def _clip(
-        self, optimizer: Optimizer, params: Listed, loss: object, *, kernel_can_skip: bool
+        self,
+        optimizer: Optimizer,
+        params: Listed,
+        loss: object,
+        *,
+        kernel_can_skip: bool,
+        is_skipped: bool,
     ) -> Clipped: ...
 
 
@@ -240,7 +246,7 @@ class OptimizerGuard:
         starts = []
         for client in clients or self.clients:
             skip, start_bounding = client._clip(
-                optimizer, found, step.loss, kernel_can_skip=by_kernel
+                optimizer, found, step.loss, kernel_can_skip=by_kernel, is_skipped=is_skipped
             )
             if start_bounding is not None:
                 starts.append(start_bounding)

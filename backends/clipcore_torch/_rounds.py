@@ -62,6 +62,15 @@ class Rounds:
             return self._verdict
         return Clipped(self._verdict.skip, functools.partial(self._bounding_of, own.params))
 
+    def sit_out(self, optimizer: Optimizer, loss: object, clip: ClipAll) -> Clipped:
+        """An earlier clipper skips this step, so this one must see no optimizer's gradients."""
+        if self._waiting.pop(id(optimizer), None) is None:
+            with _without_gradients(self._optimizers):
+                self._begin(optimizer, loss, clip)
+            self._verdict = Clipped(skip=True)
+        self._finish_if_over()
+        return Clipped(skip=True)
+
     def close(self) -> None:
         self._waiting = {}
         self._finish_if_over()
@@ -120,3 +129,13 @@ class Rounds:
                 "a new step. If each has a backward pass of its own, as in a GAN, attach a clipper "
                 "to each"
             )
+
+
+@contextlib.contextmanager
+def _without_gradients(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    params = [param for each in optimizers for param in listed(each.param_groups).params]
+    with contextlib.ExitStack() as undo:
+        for param in params:
+            undo.callback(setattr, param, "grad", param.grad)
+            param.grad = None
+        yield

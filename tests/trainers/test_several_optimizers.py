@@ -118,6 +118,40 @@ def test_an_overflow_in_one_optimizer_skips_both(overflows, set_to_none):
     assert scaler.get_scale() == 512
 
 
+@pytest.mark.parametrize("second_rule", [RULE, clipcore.step_guard()])
+def test_a_later_clipper_learns_nothing_from_a_skipped_step(second_rule):
+    def trained(build, order):
+        model, clip = make_model(), clipcore_torch.Clipper(second_rule)
+        optimizers = build(model)
+        for each in (clipcore_torch.no_op(), clip):
+            each.attach(optimizers, model)
+        for step, batch in enumerate(batches()):
+            model.zero_grad()
+            loss_of(model, batch).backward()
+            if step in (4, 7):  # The other optimizer's gradients stay finite.
+                model[0].bias.grad[0] = math.nan
+            for position in order(step):
+                optimizers[position].step()
+        return model.state_dict(), clip.state_dict()
+
+    weights, state = trained(halves, lambda n: (n % 2, 1 - n % 2))
+    expected_weights, expected_state = trained(lambda model: [adamw(model)], lambda _: (0,))
+    assert state == expected_state
+    assert_close(weights, expected_weights, rtol=0, atol=0)
+
+
+def test_a_skip_of_one_optimizer_leaves_the_other_clipped():
+    model, clip = make_model(), clipcore_torch.clip_norm(0.01)
+    first, second = halves(model)
+    clipcore_torch.no_op().attach(first)
+    clip.attach([first, second])
+    loss_of(model, DATA[0]).backward()
+    model[0].bias.grad[0] = math.nan
+    first.step(), first.zero_grad(), second.step()
+    norm = torch.cat([param.grad.flatten() for param in model[2].parameters()]).norm()
+    assert norm.item() == pytest.approx(0.01)
+
+
 def test_zeroing_may_not_hide_an_overflow_from_the_scaler():
     model, scaler = make_model(), torch.amp.GradScaler("cpu")
     clipcore_torch.no_op(nonfinite="zero").attach(optimizers := halves(model))

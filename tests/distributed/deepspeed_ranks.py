@@ -180,6 +180,29 @@ def float16_is_unscaled_and_its_scale_backs_off():
 
 
 @case
+def float16_at_stage_0_is_unscaled_as_the_engine_does_it():
+    """DeepSpeed 0.20.3 divides by the loss scale there, but never multiplies the loss by it."""
+    expected, _ = in_one_process("clip_norm(0.5)", DATA)
+    engine, _ = attached("clip_norm(0.5)", {"fp16": {"enabled": True, "loss_scale": 1}})
+    train(engine, DATA)
+    assert_close(weights(engine), expected, rtol=0.01, atol=1e-3)
+
+    def norm_of_a_step(engine):
+        before = torch.cat([weight.flatten() for weight in weights(engine)])
+        train(engine, DATA[:1])
+        return float(before.dist(torch.cat([w.flatten() for w in weights(engine)])))
+
+    def plain_sgd(model):
+        return torch.optim.SGD(model.parameters(), 1.0)  # Small steps would round away.
+
+    bare, engine = (engine_for(FLOAT16, None, plain_sgd) for _ in range(2))
+    unclipped = norm_of_a_step(bare)
+    (clip := clipcore_torch.clip_norm(unclipped / 2)).attach(engine)
+    assert norm_of_a_step(engine) == pytest.approx(unclipped / 2, rel=0.05)
+    assert clip.metrics()["norm"] == pytest.approx(unclipped, rel=0.05)
+
+
+@case
 def deepspeeds_own_optimizers_equal_pytorchs():
     """They are compiled on first use, which takes a minute. So CI takes only PyTorch's."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
@@ -327,6 +350,22 @@ def what_cannot_work_is_refused_at_set_up():
     deepspeed.utils.groups.mpu = None
 
 
+@case
+def variants_with_a_step_of_their_own_are_refused():
+    zenflow = {"zenflow": {"update_interval": 2}, **OFFLOAD}
+    adam = {"optimizer": {"type": "Adam", "params": {"lr": 0.01}}}
+    autocast = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
+    for reason, layout in (
+        ("torch_autocast", {"zero": {"stage": 2}, **autocast}),
+        ("torch_autocast", {"zero": {"stage": 3}, **autocast}),
+        ("ZenFlow", {"zero": {"stage": 2, **zenflow}, **adam}),
+        ("ZenFlow", {"zero": {"stage": 3, **zenflow}, **adam}),
+    ):
+        engine = engine_for(layout, nn.Linear(4, 4), in_groups)
+        with pytest.raises(ValueError, match=reason):
+            clipcore_torch.spike_guard().attach(engine)
+
+
 @contextlib.contextmanager
 def counting_collectives():
     sizes, all_reduce = [], dist.all_reduce
@@ -372,6 +411,17 @@ def assert_trained_as_by_hand(clipper, engine):
     assert_close(weights(engine), expected, rtol=1e-4, atol=1e-5)
     mine, theirs = (each.state_dict()["parts"]["1"]["history"] for each in (clipper, alone))
     assert_close(mine, theirs, rtol=1e-4, atol=0)
+
+
+@case
+def the_loop_may_count_the_micro_batches_itself():
+    for name in sampled(("0", "2", "3"), ("2",)):
+        engine, clip = attached(BY_LOSS, {**LAYOUTS[name], "managed_gradient_accumulation": False})
+        for batch in DATA:
+            for row in batch.chunk(2)[dist.get_rank()]:
+                engine.backward(loss_of(engine, row[None]))
+            engine.step()
+        assert_trained_as_by_hand(clip, engine)
 
 
 @case
@@ -458,6 +508,16 @@ def in_lightning():
     trained(DATA[:4])[1].save_checkpoint(folder() / "half")
     callback, trainer = trained(DATA[4:], folder() / "half")
     assert_trained_as_by_hand(callback, trainer.model)
+
+
+@case
+def tensor_parallelism_is_refused():
+    """It comes last, because it changes DeepSpeed's groups for the whole process."""
+    split = {"layer_specs": [{"patterns": [r"0\.weight"], "partition_type": "column"}]}
+    layout = {"tensor_parallel": {"autotp_size": 2, "partition_config": split}}
+    engine = engine_for(layout, nn.Sequential(nn.Linear(4, 4)))
+    with pytest.raises(ValueError, match="tensor parallelism"):
+        clipcore_torch.spike_guard().attach(engine)
 
 
 @contextlib.contextmanager

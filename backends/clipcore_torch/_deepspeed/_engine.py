@@ -115,7 +115,9 @@ class _EngineGuard:
         return share
 
     def _step(self, step: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if self.engine.is_gradient_accumulation_boundary():
+        engine = self.engine
+        # If the loop counts the micro-batches itself, every call is a step.
+        if engine.is_gradient_accumulation_boundary() or not engine.managed_gradient_accumulation():
             loss, self._loss = self._loss, None
             for each in self.clients:
                 if each._clipper._needs.loss:

@@ -89,6 +89,8 @@ def unsupported_feature(engine: Any) -> str | None:
         return None
     if type(outer).__name__ not in _HOLDERS:
         return f"{type(outer).__name__}, which keeps its gradients in a way of its own"
+    if engine.zenflow:  # At stage 3 it has no class of its own.
+        return "ZenFlow, which updates some weights outside the optimizer's step"
     if getattr(outer, "swap_optimizer", False):
         return "its optimizer on NVMe, where the gradients are out of reach"
     if is_zero and any(group.get("use_muon") for group in engine.basic_optimizer.param_groups):

@@ -31,6 +31,8 @@ WITH_CODE = [page for page in PAGES if blocks(page) and page.name not in RUN_ELS
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
+    if "torch.optim.Muon" in page.read_text() and import_module("torch").__version__ < "2.9":
+        pytest.skip("torch.optim has no Muon yet")
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # Tracing compilers read a function's source from its file.
     script.write_text("\n".join(blocks(page)))

@@ -132,9 +132,8 @@ def ops_for(dtype: DType, sharding: Sharding | None) -> Ops:
         axes = tuple(axis for axis in sharding.groups if axis in varying_axes(values))
         return jax.lax.psum(values / jax.lax.psum(1, axes), axes) if axes else values
 
-    return ops._replace(
-        ranks=ShardedRanks(ops.arrays, sharding, _all_reduce, mark_equal=mark_equal)
-    )
+    ranks = ShardedRanks(ops.arrays, sharding, _all_reduce, mark_equal=mark_equal)
+    return Ops(ops.arrays, ops.kernels, ranks)
 
 
 def _all_reduce(values: Any, axis: Hashable, reduction: Reduction) -> Any:

@@ -45,7 +45,7 @@ def sharded_ops(device: torch.device, sharding: Sharding, weights: Sequence[Tens
     # Stages may differ in dtype, and all must choose alike.
     squares_fit = is_wider and sharding.stages is None
     ranks = ShardedRanks(local.arrays, sharding, all_reduce, squares_fit=squares_fit)
-    return local._replace(ranks=ranks)
+    return Ops(local.arrays, local.kernels, ranks)
 
 
 def all_reduce(values: Array, group: Any, reduction: Reduction) -> Array:

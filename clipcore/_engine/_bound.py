@@ -49,6 +49,7 @@ class Needs(NamedTuple):
 class Measured(NamedTuple):
     """The gradients as one rule finds them."""
 
+    ops: Ops
     gradients: Gradients
     norms: Array
     """One for each tensor. It is 0 where the tensor is missing, not this rule's, or not active."""
@@ -62,10 +63,6 @@ class Measured(NamedTuple):
     """Whether `reported` is not finite."""
     verdict: "Applied | None" = None
     """What `judge` found in this step, if the rule can skip."""
-
-    @property
-    def ops(self) -> Ops:
-        return self.gradients.ops
 
 
 class Applied(NamedTuple):
@@ -186,7 +183,7 @@ class BoundRule:
             # On a stage with one tensor, the shape does not show whether the flag is for all.
             is_for_all = is_outermost or (active.shape == total.shape and not ops.ranks.has_stages)
             total = xp.where(active, total, 0.0) if is_for_all else ops.total(norms, p)
-        return Measured(gradients, norms, total, active, reported, is_bad, verdict)
+        return Measured(gradients.ops, gradients, norms, total, active, reported, is_bad, verdict)
 
     def judge(self, seen: Measured, state: State) -> Applied:
         """Decide whether to skip, before any rule changes anything. Needs `Needs.skip`."""

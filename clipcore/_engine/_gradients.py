@@ -111,7 +111,7 @@ class Gradients:
         return _merged(self._scaled, scaled, self._tensors)
 
     def _measured(self, chosen: Mask, p: float) -> Array:
-        _, kernels, ranks = self.ops
+        kernels, ranks = self.ops.kernels, self.ops.ranks
         return ranks.agree(ranks.join_shards(kernels.norms(_only(chosen, self._tensors), p), p))
 
     def _after_scaling(self, norms: Array) -> Array:

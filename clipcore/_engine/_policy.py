@@ -26,15 +26,9 @@ class Policy(NamedTuple):
     """Whether the adapter has to look at a step's `skip` flag."""
     steady_norms: str
     """As in `Needs`."""
-
-    @property
-    def raises(self) -> bool:
-        return self.on_bad_step == "raise"
-
-    @property
-    def may_stop(self) -> bool:
-        """Whether anything can keep the optimizer from stepping."""
-        return self.may_skip or self.raises
+    raises: bool
+    may_stop: bool
+    """Whether anything can keep the optimizer from stepping."""
 
 
 def choose_policy(nonfinite: Nonfinite, needs: Needs, way_to_skip: str | None) -> Policy:
@@ -45,7 +39,8 @@ def choose_policy(nonfinite: Nonfinite, needs: Needs, way_to_skip: str | None) -
     skipper = needs.skip or ("nonfinite='skip'" if nonfinite == "skip" else "")
     if skipper and way_to_skip is not None:
         raise ValueError(f"{skipper} needs the optimizer, to skip its step: {way_to_skip}")
-    return Policy(nonfinite, bool(skipper), needs.steady_norms)
+    may_skip, raises = bool(skipper), nonfinite == "raise"
+    return Policy(nonfinite, may_skip, needs.steady_norms, raises, may_skip or raises)
 
 
 class Reporter:

@@ -48,7 +48,9 @@ def clip_step(
     changed = done.clipped | done.bad if policy.on_bad_step == "zero" else done.clipped
     step = Recorded(norms, done.norm, done.limit, changed, done.skip, done.state)
     state, is_event = rule.record(ops, state, step)
-    return done._replace(state=state, is_event=is_event)
+    # PyTorch 2.8 cannot compile `_replace`.
+    readings = done.norm, done.clipped_norm, done.limit
+    return Outcome(gradients, state, *readings, done.clipped, done.bad, done.skip, is_event)
 
 
 def _step(gradients: Gradients, rule: BoundRule, policy: Policy, state: State) -> Outcome:

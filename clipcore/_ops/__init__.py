@@ -1,21 +1,14 @@
 """What a step needs of a framework, as three interfaces that an adapter picks and composes."""
 
-from typing import NamedTuple
-
 from clipcore._ops._arrays import Arrays
 from clipcore._ops._kernels import Kernels
 from clipcore._ops._ranks import Ranks
-from clipcore._types import Array, Namespace
+from clipcore._types import Array
 
 
-class Ops(NamedTuple):
-    arrays: Arrays
-    kernels: Kernels
-    ranks: Ranks
-
-    @property
-    def xp(self) -> Namespace:
-        return self.arrays.xp
+class Ops:
+    def __init__(self, arrays: Arrays, kernels: Kernels, ranks: Ranks) -> None:
+        self.arrays, self.kernels, self.ranks, self.xp = arrays, kernels, ranks, arrays.xp
 
     def may_be_any(self, flags: Array) -> bool:
         """Whether the work that depends on `flags` has to be done."""

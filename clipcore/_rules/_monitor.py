@@ -166,7 +166,7 @@ class _BoundMonitor(BoundRule):
                 )
 
         # Copies, since JAX cannot donate one array twice.
-        tensors = tensors._replace(counts=counts[: len(COUNTS)] + 0, history=by_tensor)
+        tensors = State(counts[: len(COUNTS)] + 0, tensors.readings, by_tensor, {}, tensors.tensors)
         parts = {WRAPPED: step.state, TENSORS: tensors}
         return State(counts + 0, step.state.readings + 0, new, parts), is_event
 

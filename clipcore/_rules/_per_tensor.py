@@ -145,7 +145,7 @@ class Standardize(_Stateless):
 
 def _moments(ops: Ops, grads: Sequence[Tensor]) -> tuple[list[Array], Array, Array]:
     """Each tensor's mean, the 2-norm of its deviations from that, and its size, on this rank."""
-    _, kernels, ranks = ops
+    kernels, ranks = ops.kernels, ops.ranks
     storage = kernels.storage
     xp = storage.xp
     sizes = [0 if is_empty(grad) else math.prod(storage.stored(grad).shape) for grad in grads]

@@ -124,6 +124,13 @@ def test_no_adapter_knows_a_rule():
         assert not used & (set(PRESETS) - {"partition"}), module  # str has a `partition` too.
 
 
+def test_no_named_tuple_in_the_core_has_a_property():
+    """PyTorch 2.8 cannot compile one."""
+    classes = [n for module in CORE for n in ast.walk(TREES[module]) if isinstance(n, ast.ClassDef)]
+    tuples = [node for node in classes if "NamedTuple" in map(ast.unparse, node.bases)]
+    assert [node.name for node in tuples if "@property" in ast.unparse(node)] == []
+
+
 def test_the_registry_holds_what_is_exported():
     exported = {name: getattr(clipcore, name) for name in clipcore.__all__}
     returned = {n: getattr(v, "__annotations__", {}).get("return") for n, v in exported.items()}

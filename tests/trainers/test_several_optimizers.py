@@ -46,6 +46,7 @@ def test_one_norm_one_observation_and_one_skip(order, set_to_none):
     assert (clip.metrics()["steps"], clip.metrics()["skipped_steps"]) == (12, 1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch.optim has no Muon yet")
 def test_muon_beside_adamw():
     class Both:
         def __init__(self, model):

@@ -1,16 +1,18 @@
 """Records what a release saves, into tests/data/. Nothing recorded is ever recorded again.
 
-Usage, in tests/: python -m compatibility.record FORMAT
+Usage, in tests/ and with that release installed: python -m compatibility.record FORMAT
+It adds the scenarios that the format lacks. Run it again with `torchrun -m` to add DeepSpeed's.
 """
 
 import inspect
 import json
+import os
 import sys
 import warnings
 from importlib import import_module
 from pathlib import Path
 
-from compatibility import runs, scenarios
+from compatibility import attached, runs, scenarios
 
 DATA = Path(__file__).parents[1] / "data"
 MODULES = [
@@ -52,19 +54,21 @@ def signatures():
 
 def write(path, entries):
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
-    with path.open("x") as file:
+    with path.open("w") as file:
         file.write("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
     version = int(sys.argv[1])
     folder = DATA / f"format_{version}"
-    if (folder / "outputs.json").exists():
-        sys.exit(f"{folder.name} is recorded already")
     folder.mkdir(exist_ok=True)
     warnings.simplefilter("ignore")
-    outputs = {}
-    for kind in scenarios.of_format(version):
-        outputs[kind.__name__] = kind().resume(kind().save(folder, runs.FORMATS[version]))
+    is_new = not (folder / "outputs.json").exists()
+    outputs = {} if is_new else json.loads((folder / "outputs.json").read_text())
+    for kind in [*scenarios.of_format(version), *attached.of_format(version)]:
+        can_run = (kind is attached.DeepSpeedCheckpoint) == ("RANK" in os.environ)
+        if can_run and kind.__name__ not in outputs:
+            outputs[kind.__name__] = kind().resume(kind().save(folder, runs.FORMATS[version]))
     write(folder / "outputs.json", outputs)
-    write(folder / "signatures.json", signatures())
+    if is_new:
+        write(folder / "signatures.json", signatures())

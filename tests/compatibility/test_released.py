@@ -6,20 +6,25 @@ import pkgutil
 
 import pytest
 
-from compatibility import runs, scenarios
+from compatibility import attached, runs, scenarios
 from compatibility.check import assert_close, check_resumes
 from compatibility.record import DATA, parameters
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:a gradient holds"),
+    pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:fused=True is not used"),
     pytest.mark.xdist_group("compatibility"),  # JAX compiles the same operations for each scenario.
 ]
+IN_OWN_PROCESS = [*scenarios.KERAS, attached.DeepSpeedCheckpoint]
 
 
-# tests/keras_/ runs Keras's on each back end.
 @pytest.mark.parametrize(
     ("kind", "version"),
-    [(k, v) for v in runs.FORMATS for k in scenarios.of_format(v) if k not in scenarios.KERAS],
+    [
+        (kind, version)
+        for version in runs.FORMATS
+        for kind in [*scenarios.of_format(version), *attached.of_format(version)]
+        if kind not in IN_OWN_PROCESS
+    ],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_a_run_resumes_as_it_did_in_that_release(kind, version):

@@ -25,6 +25,8 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 from cases import CASES, build, case, folder, run_cases
+from compatibility.attached import DeepSpeedCheckpoint
+from compatibility.check import check_resumes
 from sweeps import sampled
 from torch_training import RULE, batches, by_hand, loss_of, make_model
 from trainer_runs import hugging_face_trainer, lightning_run
@@ -287,6 +289,11 @@ def the_engines_checkpoints_carry_the_history():
         train(tuned, DATA[:1])
     with pytest.raises(clipcore.StateError, match=r"1 clipper.* 2 are attached"):
         tuned.load_checkpoint(path)
+
+
+@case
+def a_released_checkpoint_restores_clippers_in_the_order_of_attaching():
+    check_resumes(DeepSpeedCheckpoint, 2)
 
 
 @case

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGE = "clipcore_torch/_native"
+PACKAGE = "clipcore_torch/_compute/_native"
 # Without fused multiply-adds, every variant gives the same bits.
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fPIC", "-shared", "-pthread"]
 VARIANTS = {"portable": []}

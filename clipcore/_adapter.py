@@ -14,7 +14,8 @@ from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._event_log import EventLog
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout, Shape, first_listings, unwrapped
-from clipcore._engine._notices import STRETCH
+from clipcore._engine._metrics import MetricNames, metrics
+from clipcore._engine._notices import STEPS_PER_CHECK
 from clipcore._engine._policy import (
     BAD_UPDATE_MESSAGE,
     NONFINITE_MESSAGE,
@@ -22,7 +23,7 @@ from clipcore._engine._policy import (
     Reporter,
     choose_policy,
 )
-from clipcore._engine._state import State, cast_state, metrics
+from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._engine._update import Update, UpdateOutcome
 from clipcore._errors import warn
@@ -51,10 +52,10 @@ __all__ = [  # noqa: RUF022
     "Layout", "Shape", "UNKNOWN", "PLACEHOLDER", "first_listings", "unwrapped",
     # Running a step
     "bind", "BoundRule", "Needs", "policy_of", "Policy", "NONFINITE_MESSAGE", "clip_step",
-    "Outcome", "Gradients", "Reporter", "STRETCH", "Update", "UpdateOutcome", "BAD_UPDATE_MESSAGE",
-    "check_norms_suffice",
+    "Outcome", "Gradients", "Reporter", "STEPS_PER_CHECK", "Update", "UpdateOutcome",
+    "BAD_UPDATE_MESSAGE", "check_norms_suffice",
     # Keeping state
-    "StatefulClipper", "State", "cast_state", "metrics", "EventLog",
+    "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others
     "Ops", "Arrays", "Kernels", "Storage", "Ranks", "ShardedRanks", "Sharding", "Split",
     "Reduction", "NUMPY_ARRAYS", "NUMPY_OPS", "xla_ops", "Tensor", "Axes", "DType", "Formula",

@@ -22,9 +22,11 @@ class ClipWarning(RuntimeWarning, UserWarning):
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line of the caller's own code."""
     # Before Python 3.12's skip_file_prefixes, only a walk up the stack can find that line.
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, ClipWarning, stacklevel=level)
 
 

@@ -114,7 +114,8 @@ class Clipper(StatefulClipper):
             outcome = clip_step(
                 NUMPY_OPS, self._bound, self._policy, self._state, [np.array([size])], None, losses
             )
-        self._state, skip = outcome.state, bool(outcome.skip[0])
+        self._state = outcome.state
+        skip = bool(outcome.skip[0])
         self._reporter.report(self._policy, size, skipped=skip)
         scale = np.asarray(outcome.clipped_norm).item() / size if outcome.clipped[0] else 1.0
         return Decision(0.0 if skip else scale, skip)

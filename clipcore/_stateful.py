@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 from clipcore import _settings
 from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
+from clipcore._engine._metrics import metrics
 from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW, Policy, Reporter, choose_policy
 from clipcore._engine._recording import Recording
 from clipcore._engine._rows import with_absent_rows
-from clipcore._engine._state import State, cast_state, metrics
+from clipcore._engine._state import State, cast_state
 from clipcore._numerics import NUMPY
 from clipcore._rules._rule import Rule, checked_rule
 from clipcore._types import Array
@@ -25,12 +26,12 @@ class StatefulClipper(abc.ABC):
     """Where the adapter does not have the optimizer, what to use instead."""
 
     def __init__(self, rule: Rule) -> None:
-        self._rule, self._layout = checked_rule(rule), UNKNOWN
+        self._rule = checked_rule(rule)
+        self._layout = UNKNOWN
         self._bound = rule._bind(UNKNOWN)
         self._needs = self._bound.needs
         self._policy = self._choose_policy(rule, self._needs)
-        self._unplaced: State | None = self._bound.init()
-        """The state until the first step."""
+        self._state_before_first_step: State | None = self._bound.init()
         self._with_absent: State | None = None
         """Has the histories of tensors that have left the run, in case they come back."""
         self._identities = _Identities()
@@ -74,14 +75,17 @@ class StatefulClipper(abc.ABC):
 
     def metrics(self) -> dict[str, Any]:
         """The last step's `norm`, `clipped_norm` and `limit`, and the counts of steps so far."""
-        if self._unplaced is not None:
-            return {name: value.item() for name, value in metrics(NUMPY, self._unplaced).items()}
+        names = self._bound.metric_names
+        if self._state_before_first_step is not None:
+            arrays = metrics(NUMPY, names, self._state_before_first_step)
+            return {name: value.item() for name, value in arrays.items()}
         self._finish_write()
-        arrays = metrics(NUMPY, self._native_state(), self._to_numpy)
+        arrays = metrics(NUMPY, names, self._native_state(), self._to_numpy)
         found = {name: value.item() for name, value in arrays.items()}
         # Compiled steps show the host nothing, so these readings are all that it can go by.
         if not self._reporter.sees_every_step and found["steps"] != self._steps_when_read:
-            self._steps_when_read, advice = found["steps"], self._needs.steady_norms
+            self._steps_when_read = found["steps"]
+            advice = self._needs.steady_norms
             self._reporter.notices.observe(
                 found["norm"], is_missing=False, advice_on_near_zero=advice
             )
@@ -139,10 +143,10 @@ class StatefulClipper(abc.ABC):
         bound = rule._bind(self._layout._replace(identities=self._identities.current))
         policy = self._choose_policy(rule, bound.needs)
         state = bound.load(self.state_dict())
-        if self._unplaced is None:
+        if self._state_before_first_step is None:
             self._store(bound.fit(state))
         else:
-            self._unplaced = state
+            self._state_before_first_step = state
         self._with_absent = None
         self._rule, self._bound, self._needs, self._policy = rule, bound, bound.needs, policy
 
@@ -155,18 +159,19 @@ class StatefulClipper(abc.ABC):
         return self._rule
 
     def _state_in_numpy(self) -> State:
-        if self._unplaced is not None:
-            return self._unplaced
+        if self._state_before_first_step is not None:
+            return self._state_before_first_step
         self._finish_write()
         return cast_state(self._native_state().map(self._to_numpy))
 
     def _continue_from(self, state: State) -> None:
         self._finish_write()
-        if self._unplaced is None:
+        if self._state_before_first_step is None:
             self._store(self._fitted(self._bound, state))
         else:
-            self._unplaced = state
-        self._with_absent, self._reporter.skipped_in_a_row = None, 0
+            self._state_before_first_step = state
+        self._with_absent = None
+        self._reporter.skipped_in_a_row = 0
 
     def _fitted(self, bound: BoundRule, loaded: State) -> State:
         return bound.fit(loaded)
@@ -177,19 +182,19 @@ class StatefulClipper(abc.ABC):
         `tensors` lets per-tensor histories follow the objects themselves, if names cannot.
         """
         are_same = tensors is None or self._identities.are_current(tensors)
-        if self._unplaced is None and are_same and layout == self._layout:
+        if self._state_before_first_step is None and are_same and layout == self._layout:
             return
         identities = None if tensors is None else self._identities.of(tensors)
         unmatched = "ignore" if self._layout.shapes else layout.unmatched
         bound = self._rule._bind(layout._replace(identities=identities, unmatched=unmatched))
-        if self._unplaced is not None:
-            self._store(self._fitted(bound, self._unplaced))
-        elif bound.needs.same_tensors:
+        if self._state_before_first_step is not None:
+            self._store(self._fitted(bound, self._state_before_first_step))
+        elif bound.has_tensor_histories:
             every = with_absent_rows(self._state_in_numpy(), self._with_absent)
             self._store(bound.fit(every, is_loaded=False))
             self._with_absent = every
         self._identities.make_current(tensors, identities)
-        self._layout, self._bound, self._unplaced = layout, bound, None
+        self._layout, self._bound, self._state_before_first_step = layout, bound, None
 
     def _write_whole(self, write: Callable[[], None]) -> None:
         """Run `write`, which overwrites the native state's arrays one by one.
@@ -227,4 +232,5 @@ class _Identities:
     def make_current(
         self, objects: Sequence[object] | None, numbers: tuple[int, ...] | None
     ) -> None:
-        self._ids, self.current = None if objects is None else list(map(id, objects)), numbers
+        self._ids = None if objects is None else list(map(id, objects))
+        self.current = numbers

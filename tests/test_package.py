@@ -71,7 +71,7 @@ def test_adapters_export_every_preset_with_its_signature(adapter):
 
 
 def test_info_names_the_kernel_in_use(capsys):
-    from clipcore_torch import _native
+    from clipcore_torch._compute import _native
 
     assert main(["info"]) == 0
     assert re.search(r"^CPU kernel +(.*)", capsys.readouterr().out, re.M)[1] == _native.describe()

@@ -5,14 +5,8 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import clipcore
-from sweeps import sampled
-
-pytestmark = pytest.mark.skipif(
-    sampled(False, True), reason="in the sweeps; each framework's page runs the same call"
-)
 
 README = (Path(__file__).parents[1] / "README.md").read_text()
 RULE = eval(re.search(r"^rule = (.*)", README, re.M)[1], {"clipcore": clipcore})

@@ -30,7 +30,8 @@ def step_with_state_replaced(
     which triples the time of Adam on a CPU.
     """
     traced, shapes = jax.make_jaxpr(step, return_shape=True)()
-    whole, count = traced.jaxpr, len(jax.tree.leaves(shapes[0]))
+    whole = traced.jaxpr
+    count = len(jax.tree.leaves(shapes[0]))
     results = jax.core.eval_jaxpr(whole, traced.consts)
     updates, state = jax.tree.unflatten(jax.tree.structure(shapes), results)
     state = replace(state)

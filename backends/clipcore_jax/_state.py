@@ -10,11 +10,28 @@ import numpy as np
 import optax
 
 from clipcore import Rule, StateError
-from clipcore._adapter import UNKNOWN, BoundRule, Layout, State, bind, cast_state, checked_rule
+from clipcore._adapter import (
+    UNKNOWN,
+    BoundRule,
+    Layout,
+    MetricNames,
+    State,
+    bind,
+    cast_state,
+    checked_rule,
+)
 from clipcore._adapter import metrics as read_metrics
 from clipcore_jax._gradients import layout_of
 
-_PAST_RANK, _MISSING = -1, -2
+_PAST_RANK = -1
+_MISSING = -2
+_OWN_METRICS: dict[tuple[int, int], tuple[tuple[str, ...], tuple[str, ...]]] = {
+    (4, 2): ((), ()),
+    (4, 3): ((), ("limit",)),
+    (5, 3): (("bounded_steps",), ("update_ratio",)),
+    (5, 4): (("bounded_steps",), ("limit", "update_ratio")),
+}
+"""By how many counts and readings a state has, those that its rule has declared."""
 
 
 class ClipcoreState(NamedTuple):
@@ -88,7 +105,7 @@ def unpacked(rule: Rule, bound: BoundRule, state: ClipState) -> State:
     prefix = _history_prefix(bound)
     found = {key: array.shape for key, array in own.clip_history.items()}
     expected = {prefix + key: (groups, *shape) for key, shape in bound.row_shapes().items()}
-    names = bound.metric_names()
+    names = bound.metric_names
     found.update(counts=own.clip_counts.shape, readings=own.clip_readings.shape)
     expected.update(counts=(len(names.counts),), readings=(len(names.readings),))
     if found != expected or set(parts) != set(bound.parts):
@@ -160,7 +177,7 @@ def _opened(source: object, packed: ClipState, params: optax.Params) -> tuple[Bo
     owner = getattr(getattr(source, "update", None), "__self__", None)
     rule = checked_rule(getattr(owner, "rule", source))
     bound = bind(rule, UNKNOWN)
-    if params is not None and bound.needs.same_tensors:
+    if params is not None and bound.has_tensor_histories:
         bound = bind(rule, layout_of(params))
     return bound, _with_tensors(bound, unpacked(rule, bound, packed), packed)
 
@@ -174,7 +191,17 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
         return State(own.clip_counts, own.clip_readings, {}, inner)
 
     xp: Any = jnp
-    return read_metrics(xp, without_history(_find(opt_state)))
+    packed = _find(opt_state)
+    return read_metrics(xp, _metric_names(packed), without_history(packed))
+
+
+def _metric_names(packed: ClipState) -> MetricNames:
+    """The optax state holds no names, so the lengths of its vectors have to tell them."""
+    own, parts = _split(packed)
+    counts, readings = _OWN_METRICS[own.clip_counts.shape[-1], own.clip_readings.shape[-1]]
+    common = MetricNames()
+    inner = {name: _metric_names(part) for name, part in parts.items()}
+    return MetricNames(common.counts + counts, common.readings + readings, inner)
 
 
 def state_dict(

@@ -130,7 +130,8 @@ class Clipping:
             pairs = zip(weights, leaves, strict=False)
             return [None if weight is None else as_gradient(leaf) for weight, leaf in pairs]
 
-        changes, measured = own(call.tensors), None
+        changes = own(call.tensors)
+        measured = None
         if updates_again is not None:
             changes, measured = own(jax.tree.leaves(updates_again, is_none) or [None]), changes
         bounded = _with_leaves(updates, update.scale(changes, measured, is_skipped))

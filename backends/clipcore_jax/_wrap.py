@@ -58,7 +58,8 @@ class _Wrapping:
             updates, inner, again = step_with_state_replaced(step, unless_skipped, twice=twice)
         else:
             updates, inner = step()
-            inner, again = unless_skipped(inner), None
+            inner = unless_skipped(inner)
+            again = None
         updates, clip_state = self.clipping.bound(updates, again, clip_state, params, skip)
         if policy.may_skip:
             updates = jax.tree.map(functools.partial(_unless, skip), updates)
@@ -98,6 +99,7 @@ def wrap(
         raise TypeError(f"wrap takes an optax optimizer and then a rule, got {optimizer!r} first")
     given = getattr(getattr(rule, "update", None), "__self__", None)
     if isinstance(given, Clipping):
-        rule, axis_name = given.rule, given.axis_name if axis_name is None else axis_name
+        rule = given.rule
+        axis_name = given.axis_name if axis_name is None else axis_name
     wrapping = _Wrapping(Clipping(rule, axis_name), optimizer)
     return optax.GradientTransformationExtraArgs(wrapping.init, wrapping.update)

@@ -24,7 +24,8 @@ class _ByMicroBatch(Schedule):  # type: ignore[misc,valid-type]
     """A stock optimizer that accumulates gives its schedule the count of micro-batches."""
 
     def __init__(self, schedule: Callable[[Tensor], Tensor], steps: int) -> None:
-        self.schedule, self.steps = schedule, steps
+        self.schedule = schedule
+        self.steps = steps
 
     def __call__(self, step: Tensor) -> Tensor:
         return self.schedule((step + 1) * self.steps - 1)

@@ -47,19 +47,21 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         for event_log in self._event_logs:
-            event_log.tell_of_the_rest()
+            event_log.log_count_of_the_rest()
 
     def _log(self, logs: dict[str, Any] | None, peaks_after: list[int]) -> None:
         for i, clipper in enumerate(self._clippers()):
-            before, self._last[i] = self._last[i], clipper.metrics()
-            prefix, found = _prefix(i), dict(self._last[i])
-            if clipper._needs.record:
+            before = self._last[i]
+            self._last[i] = clipper.metrics()
+            prefix = _prefix(i)
+            found = dict(self._last[i])
+            if clipper._bound.is_monitor:
                 recording = clipper._recording()
                 # Always both keys, since CSVLogger takes its columns from the first epoch.
                 peak = recording.peak(peaks_after[i]) or (math.nan, recording.last_step)
                 found["peak_norm"], found["peak_step"] = peak
                 if current_engine().is_first_process():
-                    self._event_logs[i].tell(recording)
+                    self._event_logs[i].log_new(recording)
             if logs is not None:
                 logs.update({f"{prefix}/{key}": value for key, value in found.items()})
             clipper._report_since(before, self._last[i])

@@ -126,7 +126,9 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
         return found
 
     def _clip_and_update(self, grads: list[Tensor], positions: list[int]) -> None:
-        engine, inner, weights = self._engine, self.inner_optimizer, built_variables(self)
+        engine = self._engine
+        inner = self.inner_optimizer
+        weights = built_variables(self)
         own = [None if is_overwritten(w) else g for g, w in zip(grads, weights, strict=True)]
         clipped_grads: Callable[[], list[Tensor]] = own.copy
         proceed: Array | bool | None = None

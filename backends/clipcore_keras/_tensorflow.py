@@ -41,7 +41,8 @@ class _AlreadySummed(tf.distribute.ReplicaContext):  # type: ignore[misc]
 
 class TensorFlowEngine(Engine):
     def check_variables(self, variables: Variables) -> None:
-        strategy, experimental = tf.distribute.get_strategy(), tf.distribute.experimental
+        strategy = tf.distribute.get_strategy()
+        experimental = tf.distribute.experimental
         if isinstance(
             strategy, (experimental.ParameterServerStrategy, experimental.CentralStorageStrategy)
         ):
@@ -75,7 +76,8 @@ class TensorFlowEngine(Engine):
         return tf.convert_to_tensor(own)
 
     def keep_update(self, job: Job, outcome: UpdateOutcome) -> None:
-        is_traced, policy = not tf.executing_eagerly(), job.policy
+        is_traced = not tf.executing_eagerly()
+        policy = job.policy
         job.keep(outcome.state, is_traced=is_traced)
         if is_traced and policy.raises:
             tf.debugging.Assert(~outcome.bad[0], [BAD_UPDATE_MESSAGE])
@@ -83,7 +85,8 @@ class TensorFlowEngine(Engine):
             once(lambda bad: job.reporter.report_update(policy, bool(bad[0])), outcome.bad)
 
     def clip(self, job: Job, grads: list[Tensor], variables: Variables) -> Clipped:
-        state, policy = job.variables.map(lambda variable: variable.value), job.policy
+        state = job.variables.map(lambda variable: variable.value)
+        policy = job.policy
         clipped, outcome = clip_gradients(job.rule, policy, state, grads, variables)
         is_traced = not tf.executing_eagerly()
         job.keep(outcome.state, is_traced=is_traced)

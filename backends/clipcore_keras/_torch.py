@@ -7,7 +7,12 @@ import torch
 from clipcore import Array
 from clipcore._adapter import Ops, State, Tensor, UpdateOutcome, clip_step
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
-from clipcore_torch._ops import is_on_host, ops_for, quietly, statistics_dtype
+from clipcore_torch._compute._ops import (
+    ops_for,
+    statistics_dtype,
+    uses_numpy,
+    without_numpy_warnings,
+)
 
 
 class TorchEngine(Engine):
@@ -43,7 +48,7 @@ class TorchEngine(Engine):
 
     def opened(self, job: Job) -> tuple[Ops, State]:
         ops = ops_for(job.variables.arrays()[0].value.device)
-        return ops, job.variables.map(self.to_numpy if is_on_host(ops) else self.read)
+        return ops, job.variables.map(self.to_numpy if uses_numpy(ops) else self.read)
 
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach()
@@ -68,14 +73,14 @@ class TorchEngine(Engine):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def clip(self, job: Job, grads: list[Tensor], variables: Variables) -> Clipped:
         ops, state = self.opened(job)
-        with quietly(ops):
+        with without_numpy_warnings(ops):
             outcome = clip_step(
                 ops, job.rule, job.policy, state, grads, [v.value for v in variables]
             )
             clipped = outcome.gradients.written()
         job.keep(outcome.state)
         skipped = False
-        if is_on_host(ops) or job.policy.may_stop:
+        if uses_numpy(ops) or job.policy.may_stop:
             readings = ops.xp.concat([outcome.norm, ops.xp.astype(outcome.skip, ops.arrays.dtype)])
             norm, flag = torch.as_tensor(readings).tolist()
             job.reporter.report(job.policy, norm, skipped=(skipped := bool(flag)))

@@ -142,7 +142,8 @@ class GradientTransformer(StatefulClipper):
 
     def _fitted(self, bound: BoundRule, loaded: State) -> State:
         """By position, since Keras renumbers its layers; by path if some were frozen or thawed."""
-        saved, self._saved_variables = self._saved_variables, None
+        saved = self._saved_variables
+        self._saved_variables = None
         try:
             return bound.fit(loaded)
         except StateError:
@@ -168,7 +169,7 @@ class GradientTransformer(StatefulClipper):
 
     def _store(self, state: State) -> None:
         state = cast_state(state, np.dtype(self._dtype))
-        if self._unplaced is not None:
+        if self._state_before_first_step is not None:
             self._state = state  # The initial values of the variables that `_build` makes next.
             return
         now, then = ([tuple(a.shape) for a in s.arrays()] for s in (self._native_state(), state))

@@ -90,13 +90,16 @@ class _GraphKernels(Kernels):
 
     def rough_norms(self, tensors: Sequence[Tensor]) -> Array:
         halves = self._each(tensors, lambda _, a: self._half_the_squares(a))
-        xp, is_zero = self.storage.xp, halves == 0
+        xp = self.storage.xp
+        is_zero = halves == 0
         return xp.where(is_zero, 0.0, xp.sqrt(xp.where(is_zero, 1.0, 2 * halves)))
 
     def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
-        storage, scaled = self.storage, list(grads)
+        storage = self.storage
+        scaled = list(grads)
         present = [i for i, grad in enumerate(grads) if grad is not None]
-        is_for_all, is_any = factors.shape[0] == 1, tf.reduce_any(factors != 1)
+        is_for_all = factors.shape[0] == 1
+        is_any = tf.reduce_any(factors != 1)
         for batch, in_place in batches_by_size([storage.stored(grads[i]) for i in present]):
             positions = [present[i] for i in batch]
             old = [storage.stored(grads[i]) for i in positions]
@@ -119,9 +122,11 @@ class _GraphKernels(Kernels):
         return tf.nn.l2_loss(tf.abs(values) if values.dtype.is_complex else values)
 
     def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> tf.Tensor:
-        nothing, norms = tf.zeros(0), []
+        nothing = tf.zeros(0)
+        norms = []
         for batch in batches(len(stored)):
-            tensors, own = [nothing if a is None else a for a in stored[batch]], rough[batch]
+            tensors = [nothing if a is None else a for a in stored[batch]]
+            own = rough[batch]
             is_any = tf.reduce_any(tf.logical_or(*self.storage.out_of_range(stored[batch], own)))
             norms += either(is_any, (_measured_again, _as_measured), tensors, own, like=[own])
         return tf.concat(norms, 0)

@@ -24,9 +24,13 @@ def _shape(shape: Shape) -> list[int]:
 
 
 class TensorFlowNamespace:
-    bool, float32 = tf.bool, tf.float32
+    bool = tf.bool
+    float32 = tf.float32
     int32 = tf.int64  # A GPU leaves int32 to the host, which then has to wait for it.
-    inf, nan, e, pi = math.inf, math.nan, math.e, math.pi
+    inf = math.inf
+    nan = math.nan
+    e = math.e
+    pi = math.pi
 
     abs = staticmethod(tf.abs)
     all = staticmethod(tf.reduce_all)
@@ -114,7 +118,8 @@ class TensorFlowNamespace:
         return x if max is None else self.minimum(x, max)
 
     def hypot(self, a: Value, b: Value) -> tf.Tensor:
-        large, small = tf.maximum(tf.abs(a), tf.abs(b)), tf.minimum(tf.abs(a), tf.abs(b))
+        large = tf.maximum(tf.abs(a), tf.abs(b))
+        small = tf.minimum(tf.abs(a), tf.abs(b))
         return large * tf.sqrt(1 + tf.square(tf.math.divide_no_nan(small, large)))
 
     def concat(self, arrays: Sequence[tf.Tensor], *, axis: int = 0) -> tf.Tensor:

@@ -101,7 +101,8 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         self._prepare(variables)
         self._is_in_a_graph |= not tf.executing_eagerly()
 
-        grads, state = [pairs[i][0] for i in firsts], self._native_state()
+        grads = [pairs[i][0] for i in firsts]
+        state = self._native_state()
         clipped, outcome = clip_gradients(self._bound, self._policy, state, grads, variables)
         # Every replica has reached the same outcome, which is one observation.
         finish = functools.partial(self._finish, is_missing=all(grad is None for grad in grads))
@@ -116,7 +117,8 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         if self._state is None:
             raise ValueError("inside a graph, metrics() must come after the clipper's first call")
         with without_numerics_checks():
-            return metrics(ops_for(self._dtype).xp, self._state, _as_metric)
+            names = self._bound.metric_names
+            return metrics(ops_for(self._dtype).xp, names, self._state, _as_metric)
 
     def _save_with(self, optimizer: Any) -> None:
         """Join the optimizer's checkpoints, which is how `BackupAndRestore` finds the history."""
@@ -149,7 +151,7 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
             self._dtype = tf.float64 if is_double else tf.float32
         with tf.init_scope():
             self._finish_write()
-            self._bind(layout, variables if self._needs.same_tensors else None)
+            self._bind(layout, variables if self._bound.has_tensor_histories else None)
 
     def _finish(
         self, arrays: list[Array], norm: Array, skip: Array, *, is_missing: bool

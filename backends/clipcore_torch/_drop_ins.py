@@ -10,19 +10,23 @@ from torch import Tensor
 
 from clipcore import Array
 from clipcore._adapter import UNKNOWN, Gradients, filled_like
-from clipcore_torch._call import (
-    Call,
-    as_statistic,
-    call_on_whole,
-    distributed_call,
-    is_distributed,
-    local_call,
-    returned_norm,
+from clipcore_torch._compute._kernels import ForeachKernels
+from clipcore_torch._compute._ops import has_doubles, without_numpy_warnings
+from clipcore_torch._params._parameters import (
+    NamedParameters,
+    Parameters,
+    collect_parameters,
+    warn_when_traced_too,
 )
-from clipcore_torch._kernels import ForeachKernels
-from clipcore_torch._ops import has_doubles, quietly
-from clipcore_torch._parameters import Listed, Parameters, listed, warn_when_traced_too
-from clipcore_torch._sharding import is_dtensor
+from clipcore_torch._params._sharding import any_sharded, is_dtensor
+from clipcore_torch._params._tensors import (
+    StepTensors,
+    as_statistic,
+    distributed_tensors,
+    local_tensors,
+    returned_norm,
+    whole_tensors,
+)
 
 
 def clip_grad_norm_(
@@ -37,19 +41,21 @@ def clip_grad_norm_(
     Unlike PyTorch's own, it adds no epsilon, and a NaN or inf does not spread to the other
     gradients. `foreach` is accepted for compatibility: the kernels are chosen by device.
     """
-    limit, p, found = _limit("max_norm", max_norm), float(norm_type), listed(parameters)
+    limit = _limit("max_norm", max_norm)
+    p = float(norm_type)
+    found = collect_parameters(parameters)
     if not found.params:
         if isinstance(parameters, types.GeneratorType):  # The words that PyTorch's tests look for.
             warn_when_traced_too(
                 "`parameters` is an empty generator, no gradient clipping will occur."
             )
         return torch.zeros(())
-    call = _call(found)
-    gradients = Gradients(call.ops, call.grads)
-    with torch.no_grad(), quietly(call.ops):
-        norm = _total(call, gradients, p, error_if_nonfinite)
+    step = _tensors_to_clip(found)
+    gradients = Gradients(step.ops, step.grads)
+    with torch.no_grad(), without_numpy_warnings(step.ops):
+        norm = _total(step, gradients, p, error_if_nonfinite)
         _shrink(gradients, norm, limit)
-        return _returned(call, norm, p)
+        return _returned(step, norm, p)
 
 
 def get_total_norm(
@@ -65,10 +71,11 @@ def get_total_norm(
     given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not given:
         return torch.zeros(())
-    call, p = _call_on_gradients(given), float(norm_type)
-    with torch.no_grad(), quietly(call.ops):
-        norm = _total(call, Gradients(call.ops, call.grads), p, error_if_nonfinite)
-        return _returned(call, norm, p)
+    step = _tensors_to_measure(given)
+    p = float(norm_type)
+    with torch.no_grad(), without_numpy_warnings(step.ops):
+        norm = _total(step, Gradients(step.ops, step.grads), p, error_if_nonfinite)
+        return _returned(step, norm, p)
 
 
 def clip_grads_with_norm_(
@@ -78,13 +85,14 @@ def clip_grads_with_norm_(
 
     Unlike PyTorch's own, it adds no epsilon, and a NaN or inf leaves the gradients as they are.
     """
-    limit, found = _limit("max_norm", max_norm), listed(parameters)
+    limit = _limit("max_norm", max_norm)
+    found = collect_parameters(parameters)
     given: Any = total_norm
     whole = given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
     if found.params:
-        call = _elementwise_call(found)
-        with torch.no_grad(), quietly(call.ops):
-            _shrink(Gradients(call.ops, call.grads), as_statistic(call, whole), limit)
+        step = _tensors_to_scale(found)
+        with torch.no_grad(), without_numpy_warnings(step.ops):
+            _shrink(Gradients(step.ops, step.grads), as_statistic(step, whole), limit)
 
 
 def clip_grad_value_(
@@ -94,10 +102,11 @@ def clip_grad_value_(
 
     As in PyTorch, an inf is clipped and a NaN stays. `foreach` is accepted for compatibility.
     """
-    limit, found = _limit("clip_value", clip_value), listed(parameters)
-    call = _elementwise_call(found)
+    limit = _limit("clip_value", clip_value)
+    found = collect_parameters(parameters)
+    step = _tensors_to_scale(found)
     with torch.no_grad():
-        call.ops.kernels.clamp(call.grads, limit, call.ops.xp.ones(1, dtype=call.ops.xp.bool))
+        step.ops.kernels.clamp(step.grads, limit, step.ops.xp.ones(1, dtype=step.ops.xp.bool))
 
 
 def _limit(name: str, value: float) -> float:
@@ -107,25 +116,27 @@ def _limit(name: str, value: float) -> float:
     return limit
 
 
-def _call(found: Listed) -> Call:
-    if is_distributed(found, None):
-        return distributed_call(found, None)
-    return local_call(found, with_layout=False)
+def _tensors_to_clip(found: NamedParameters) -> StepTensors:
+    if any_sharded(found.params):
+        return distributed_tensors(found, None)
+    return local_tensors(found, with_layout=False)
 
 
-def _elementwise_call(found: Listed) -> Call:
+def _tensors_to_scale(found: NamedParameters) -> StepTensors:
     """Flat shards can be scaled or clamped as they are, without knowing their group."""
     has_dtensors = any(map(is_dtensor, found.params))
-    return _call(found) if has_dtensors else local_call(found, with_layout=False)
+    return _tensors_to_clip(found) if has_dtensors else local_tensors(found, with_layout=False)
 
 
-def _call_on_gradients(tensors: list[Tensor]) -> Call:
+def _tensors_to_measure(grads: list[Tensor]) -> StepTensors:
     """They stand in for their parameters too."""
-    found = Listed([_summed(t.detach() if t.requires_grad else t) for t in tensors], None, [], [])
+    found = NamedParameters(
+        [_summed(t.detach() if t.requires_grad else t) for t in grads], None, [], []
+    )
     if any(map(is_dtensor, found.params)):
-        call = distributed_call(found, None)
-        return call._replace(grads=list(call.weights))
-    return call_on_whole(found.params, list(found.params), UNKNOWN)
+        step = distributed_tensors(found, None)
+        return step._replace(grads=list(step.weights))
+    return whole_tensors(found.params, list(found.params), UNKNOWN)
 
 
 def _summed(tensor: Any) -> Tensor:
@@ -137,9 +148,9 @@ def _summed(tensor: Any) -> Tensor:
     return cast(Tensor, tensor)
 
 
-def _total(call: Call, gradients: Gradients, p: float, error_if_nonfinite: bool) -> Array:
-    norm = gradients.total(None, p) if p > 0 else _norm_of_odd_order(call, p)
-    if error_if_nonfinite and not call.ops.xp.isfinite(norm)[0]:
+def _total(step: StepTensors, gradients: Gradients, p: float, error_if_nonfinite: bool) -> Array:
+    norm = gradients.total(None, p) if p > 0 else _norm_of_odd_order(step, p)
+    if error_if_nonfinite and not step.ops.xp.isfinite(norm)[0]:
         raise RuntimeError(
             f"The total norm of order {p} for gradients from `parameters` is non-finite, so it "
             "cannot be clipped. error_if_nonfinite=False leaves the gradients as they are"
@@ -147,12 +158,12 @@ def _total(call: Call, gradients: Gradients, p: float, error_if_nonfinite: bool)
     return norm
 
 
-def _returned(call: Call, norm: Array, p: float) -> Tensor:
-    is_foreach = isinstance(call.ops.kernels, ForeachKernels) and p in (2, math.inf)
-    if is_foreach and not has_doubles(call.weights):
+def _returned(step: StepTensors, norm: Array, p: float) -> Tensor:
+    is_foreach = isinstance(step.ops.kernels, ForeachKernels) and p in (2, math.inf)
+    if is_foreach and not has_doubles(step.weights):
         # It came from float32 squares or elements, and so needs no kernels to keep it finite.
         return cast(Tensor, norm)[0].float()
-    return returned_norm(call, norm)
+    return returned_norm(step, norm)
 
 
 def _shrink(gradients: Gradients, norm: Array, limit: float) -> None:
@@ -163,9 +174,9 @@ def _shrink(gradients: Gradients, norm: Array, limit: float) -> None:
     gradients.written()
 
 
-def _norm_of_odd_order(call: Call, p: float) -> Array:
+def _norm_of_odd_order(step: StepTensors, p: float) -> Array:
     """An order of 0 or less gives no true norm, and no rule takes one. PyTorch defines it."""
-    if call.ops.ranks.has_shards:
+    if step.ops.ranks.has_shards:
         raise ValueError(f"norm_type must be above 0 for sharded gradients, got {p}")
-    grads = [grad for grad in call.grads if grad is not None]
-    return as_statistic(call, torch.nn.utils.get_total_norm(grads, p))
+    grads = [grad for grad in step.grads if grad is not None]
+    return as_statistic(step, torch.nn.utils.get_total_norm(grads, p))

@@ -22,17 +22,25 @@ def _callback_classes() -> tuple[type, ...]:
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
 else:
-    Callback, LightningModule, Trainer = type("Callback", _callback_classes(), {}), Any, Any
+    Callback = type("Callback", _callback_classes(), {})
+    LightningModule = Any
+    Trainer = Any
 
 import torch
 from torch.optim import Optimizer
 
 from clipcore import Rule, StateError
-from clipcore_torch import _internals
-from clipcore_torch._attach import Attachment
-from clipcore_torch._callback import AttachingCallback, Watch, warn_of_own_clipping
+from clipcore._adapter import rule_for_callback
 from clipcore_torch._clipper import Clipper
-from clipcore_torch._deepspeed._internals import find_engine
+from clipcore_torch._integrations import _internals
+from clipcore_torch._integrations._callback import (
+    AttachingCallback,
+    LoggedClipper,
+    warn_of_own_clipping,
+)
+from clipcore_torch._params._internals import is_fsdp1_wrapper
+from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._runtime._base import BaseClipper, runtime_of
 
 __all__ = ["ClipCallback"]
 
@@ -53,7 +61,7 @@ class ClipCallback(AttachingCallback, Callback):
 
     _chosen: tuple[int, ...] | None = None
     _positions: tuple[int, ...] = (0,)
-    """Of the optimizers that `_watches` are for."""
+    """Of the optimizers that `_logged` are for."""
     _losses: tuple[torch.Tensor, ...] = ()
     """Since the last step. With several optimizers, only the next step shows whose they are."""
     _losses_are_used = False
@@ -64,26 +72,27 @@ class ClipCallback(AttachingCallback, Callback):
         *,
         optimizers: int | Sequence[int] | None = None,
     ) -> None:
-        super().__init__(rule)
+        super().__init__(rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule)))
         if optimizers is not None:
             self._chosen = _checked_positions(optimizers)
-            self._watch_optimizers(self._chosen)
+            self._make_clippers_for(self._chosen)
 
     @property
     def state_key(self) -> str:
         # Without the settings, so that a run can resume with others.
-        return f"clipcore{self._clipper._key()}{'' if self._chosen is None else [*self._chosen]}"
+        positions = "" if self._chosen is None else [*self._chosen]
+        return f"clipcore{runtime_of(self._clipper).key()}{positions}"
 
     def metrics(self) -> dict[str, Any]:
         """As `Clipper.metrics`."""
-        if len(self._watches) == 1:
+        if len(self._logged) == 1:
             return super().metrics()
         each = self._clippers().items()
         return {f"optimizer_{i}/{k}": v for i, clip in each for k, v in clip.metrics().items()}
 
     def events(self) -> list[dict[str, Any]]:
         """As `Clipper.events`."""
-        if len(self._watches) == 1:
+        if len(self._logged) == 1:
             return super().events()
         each = self._clippers().items()
         events = [{**event, "optimizer": i} for i, clip in each for event in clip.events()]
@@ -91,7 +100,7 @@ class ClipCallback(AttachingCallback, Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """As `Clipper.state_dict`. Several optimizers' are under `optimizer_0` and so on."""
-        if len(self._watches) == 1:
+        if len(self._logged) == 1:
             return super().state_dict()
         return {f"optimizer_{i}": clip.state_dict() for i, clip in self._clippers().items()}
 
@@ -101,8 +110,8 @@ class ClipCallback(AttachingCallback, Callback):
         if self._chosen is not None and tuple(saved) != self._chosen:
             raise StateError(_other_optimizers(list(saved), self._chosen))
         for state in saved.values():  # First, so that a failure changes nothing.
-            self._clipper._twin().load_state_dict(state)
-        self._watch_optimizers(tuple(saved))
+            _without_history(self._clipper).load_state_dict(state)
+        self._make_clippers_for(tuple(saved))
         for position, clipper in self._clippers().items():
             clipper.load_state_dict(saved[position])
 
@@ -112,9 +121,9 @@ class ClipCallback(AttachingCallback, Callback):
         self._detach()
         self._follow_optimizers(trainer, pl_module)
         self._find_label(getattr(trainer, "callbacks", ()))
-        for position, watch in zip(self._positions, self._watches, strict=True):
-            own = f"/optimizer_{position}" if len(self._watches) > 1 else ""
-            watch.begin_logs(self._label + own)
+        for position, logged in zip(self._positions, self._logged, strict=True):
+            own = f"/optimizer_{position}" if len(self._logged) > 1 else ""
+            logged.begin_logs(self._label + own)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._follow_optimizers(trainer, pl_module)
@@ -122,7 +131,7 @@ class ClipCallback(AttachingCallback, Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
     ) -> None:
-        if not self._clipper._needs.loss:
+        if not runtime_of(self._clipper).bound_rule.needs.loss:
             return
         # Lightning has divided it among the micro-batches, and a GradScaler has multiplied it.
         loss = loss.detach() * trainer.accumulate_grad_batches
@@ -140,23 +149,24 @@ class ClipCallback(AttachingCallback, Callback):
     ) -> None:
         replaced = self._follow_optimizers(trainer, pl_module)
         self._losses_are_used = True
-        for watch in self._watches:
-            if self._losses and watch.attached_to is optimizer:
-                watch.clipper._losses.forget()  # A GradScaler may have dropped their step.
+        for logged in self._logged:
+            if self._losses and logged.attached_to is optimizer:
+                logged.runtime.losses.forget()  # A GradScaler may have dropped their step.
                 for loss in self._losses:
-                    watch.clipper.observe_loss(loss)
+                    logged.clipper.observe_loss(loss)
             # If it was replaced during this batch, its step may be running the closure already.
-            if watch in replaced and isinstance(watch.handle, Attachment):
-                watch.handle._join_running_step()
+            if logged in replaced:
+                logged.join_running_step()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        is_logged, values = _internals.lightning_logs_this_batch(trainer), {}
-        for watch in self._watches:
+        is_logged = _internals.lightning_logs_this_batch(trainer)
+        values = {}
+        for logged in self._logged:
             # As tensors, which Lightning reads only on the steps that it logs.
-            own = watch.clipper._metric_tensors(torch.float32)
+            own = logged.runtime.metric_tensors(torch.float32)
             if own and is_logged:
-                own.update({name: torch.tensor(float(v)) for name, v in watch.peak().items()})
-            values.update(watch.labelled(own))
+                own.update({name: torch.tensor(float(v)) for name, v in logged.peak().items()})
+            values.update(logged.labelled(own))
         if is_logged:
             self._log_events(is_first_rank=trainer.is_global_zero)
         if new := _internals.log_again_in_lightning(trainer, values):
@@ -174,16 +184,19 @@ class ClipCallback(AttachingCallback, Callback):
         with contextlib.suppress(RuntimeError):
             self._log_events(is_first_rank=trainer.is_global_zero, is_last=True)
 
-    def _clippers(self) -> dict[int, Clipper]:
-        return {i: watch.clipper for i, watch in zip(self._positions, self._watches, strict=True)}
+    def _clippers(self) -> dict[int, BaseClipper]:
+        return {i: logged.clipper for i, logged in zip(self._positions, self._logged, strict=True)}
 
-    def _watch_optimizers(self, positions: tuple[int, ...]) -> None:
+    def _make_clippers_for(self, positions: tuple[int, ...]) -> None:
         if positions != self._positions:
             self._detach()
-            twins = [Watch(self._clipper._twin()) for _ in positions[1:]]
-            self._positions, self._watches = positions, [self._watches[0], *twins]
+            others = [LoggedClipper(_without_history(self._clipper)) for _ in positions[1:]]
+            self._positions = positions
+            self._logged = [self._logged[0], *others]
 
-    def _follow_optimizers(self, trainer: Trainer, pl_module: LightningModule) -> list[Watch]:
+    def _follow_optimizers(
+        self, trainer: Trainer, pl_module: LightningModule
+    ) -> list[LoggedClipper]:
         """Attach to the trainer's optimizers, which `fit` may replace. Returns the new ones'."""
         optimizers = trainer.optimizers
         wanted = self._chosen or tuple(range(len(optimizers)))
@@ -193,20 +206,28 @@ class ClipCallback(AttachingCallback, Callback):
                 f"there are {len(optimizers)}"
             )
         if wanted != self._positions:
-            if any(watch.clipper.metrics()["steps"] for watch in self._watches):
+            if any(logged.clipper.metrics()["steps"] for logged in self._logged):
                 raise StateError(_other_optimizers(self._positions, wanted))
-            self._watch_optimizers(wanted)
+            self._make_clippers_for(wanted)
         new = [
-            (watch, optimizers[i])
-            for i, watch in zip(wanted, self._watches, strict=True)
-            if watch.attached_to is not optimizers[i]
+            (logged, optimizers[i])
+            for i, logged in zip(wanted, self._logged, strict=True)
+            if logged.attached_to is not optimizers[i]
         ]
-        for watch, optimizer in new:
+        for logged, optimizer in new:
             # FSDP1's wrapper and an engine know the shards. Other wrappers only add to the names.
             outer = trainer.model
-            knows_shards = _internals.is_fsdp1_wrapper(outer) or find_engine(outer) is not None
-            watch.attach(optimizer, outer if outer is not None and knows_shards else pl_module)
-        return [watch for watch, _ in new]
+            knows_shards = is_fsdp1_wrapper(outer) or find_engine(outer) is not None
+            logged.attach(optimizer, outer if outer is not None and knows_shards else pl_module)
+        return [logged for logged, _ in new]
+
+
+def _without_history(clipper: BaseClipper) -> Clipper:
+    """A new clipper with the same settings."""
+    old = runtime_of(clipper)
+    new = Clipper(old.rule, old.process_group, sharded=dict(old.sharded), fused=bool(old.fused))
+    new.max_skipped_steps = old.max_skipped_steps
+    return new
 
 
 def _checked_positions(given: int | Sequence[int]) -> tuple[int, ...]:

@@ -10,12 +10,16 @@ from clipcore._adapter import require, warn
 require("clipcore_torch.transformers", "transformers", "transformers")
 
 from transformers import Trainer
-from transformers.trainer_callback import CallbackHandler, TrainerCallback
+from transformers.trainer_callback import TrainerCallback
 
-from clipcore_torch._callback import AttachingCallback, Watch, warn_of_own_clipping
+from clipcore import Rule
+from clipcore._adapter import rule_for_callback
+from clipcore_torch._attach._patching import wrap_method
 from clipcore_torch._clipper import Clipper
-from clipcore_torch._deepspeed._internals import find_engine
-from clipcore_torch._internals import calling_object, watch_trainers_losses
+from clipcore_torch._integrations._callback import AttachingCallback, warn_of_own_clipping
+from clipcore_torch._params._internals import calling_object
+from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._runtime._base import BaseClipper
 
 __all__ = ["ClipCallback"]
 
@@ -27,7 +31,7 @@ class _StateWhenSaved:
     from JSON arguments, which cannot hold a user's criterion or clipper.
     """
 
-    def __init__(self, clipper: Clipper) -> None:
+    def __init__(self, clipper: BaseClipper) -> None:
         self._clipper = clipper
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,6 +53,10 @@ class ClipCallback(AttachingCallback, TrainerCallback):
     """The model of the last `train()`, and the state that the first one began with."""
 
     _stop_watching: Callable[[], None] | None = None
+    """Takes the wrapper that passes on the losses off the Trainer."""
+
+    def __init__(self, rule: Rule | Clipper | str | None = None) -> None:
+        super().__init__(rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last_run": None, "_stop_watching": None}
@@ -60,10 +68,6 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             self._stop_watching = None
 
     @property
-    def _watch(self) -> Watch:
-        return self._watches[0]
-
-    @property
     def _key(self) -> str:
         return f"clipcore/{self._label}"
 
@@ -73,34 +77,39 @@ class ClipCallback(AttachingCallback, TrainerCallback):
                 f"optim={args.optim.value!r} updates weights during backward, before any global "
                 "norm exists, so nothing would be clipped"
             )
+        # The Trainer gives a callback neither itself, nor its engine, nor the other callbacks.
         trainer = calling_object(Trainer)
         engine = find_engine(getattr(trainer, "model_wrapped", None))
         if engine is None:
             warn_of_own_clipping("max_grad_norm", args.max_grad_norm, "0")
         callbacks = []
         # Loggers come before users' callbacks, and would miss the metrics.
-        if handler := calling_object(CallbackHandler):
+        if trainer is not None:
+            handler = trainer.callback_handler
             callbacks = sorted(handler.callbacks, key=lambda c: not isinstance(c, ClipCallback))
             handler.callbacks = callbacks
         else:
             warn("ClipCallback could not move ahead of the loggers, which may miss its metrics")
         self._detach()
         self._find_label(callbacks)
-        self._watch.attach(kwargs["optimizer"] if engine is None else engine, kwargs["model"])
+        (logged,) = self._logged
+        logged.attach(kwargs["optimizer"] if engine is None else engine, kwargs["model"])
         self._start_over_for_a_new(kwargs["model"])
         if isinstance(saved := state.stateful_callbacks.get(self._key), dict):
             self.load_state_dict(saved)
-        self._watch.begin_logs(self._label)
-        if self._clipper._needs.loss and engine is None:  # An engine is shown each loss itself.
-            self._stop_watching = watch_trainers_losses(trainer, self._clipper.observe_loss)
+        logged.begin_logs(self._label)
+        # An engine is shown each loss itself.
+        if logged.runtime.bound_rule.needs.loss and engine is None:
+            self._observe_losses_of(trainer)
         state.stateful_callbacks[self._key] = _StateWhenSaved(self._clipper)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._clipper._losses.forget()  # A GradScaler may have dropped their step.
+        self._logged[0].runtime.losses.forget()  # A GradScaler may have dropped their step.
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
-            metrics = self._watch.labelled({**self.metrics(), **self._watch.peak()})
+            (logged,) = self._logged
+            metrics = logged.labelled({**self.metrics(), **logged.peak()})
             kwargs["logs"].update(metrics)
             # That list goes into trainer_state.json, and JSON has no inf or NaN.
             state.log_history[-1].update({k: v for k, v in metrics.items() if math.isfinite(v)})
@@ -110,6 +119,21 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         state.stateful_callbacks[self._key] = self.state_dict()
         self._log_events(is_first_rank=state.is_world_process_zero, is_last=True)
         self._detach()
+
+    def _observe_losses_of(self, trainer: Any) -> None:
+        """The Trainer shows no callback the loss of each micro-batch."""
+        if trainer is None:
+            raise ValueError("the rule needs the loss, but ClipCallback cannot find its Trainer")
+
+        def observed(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            share = training_step(*args, **kwargs)  # The shares of one step add up to its loss.
+            if self._stop_watching is stop:  # Another wrapper may have kept this one in place.
+                usual = trainer.args.gradient_accumulation_steps
+                count = getattr(trainer, "current_gradient_accumulation_steps", usual)
+                self._clipper.observe_loss(share * count)
+            return share
+
+        stop = self._stop_watching = wrap_method(trainer, "training_step", observed)
 
     def _start_over_for_a_new(self, model: object) -> None:
         """With `model_init`, each `train()` is a new run. It begins as the first one did."""

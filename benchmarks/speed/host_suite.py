@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import clipcore_torch
-from clipcore_torch._call import distributed_call
-from clipcore_torch._parameters import listed
+from clipcore_torch._params._parameters import collect_parameters
+from clipcore_torch._params._tensors import distributed_tensors
 from clipcore_torch.lightning import ClipCallback
 from speed.harness import compare, wanted
 
@@ -30,10 +30,10 @@ def shards(title):
     params = [nn.Parameter(sharded()) for _ in range(300)]
     for param in params:
         param.grad = sharded()
-    found, clip = listed(params), clipcore_torch.spike_guard()
+    found, clip = collect_parameters(params), clipcore_torch.spike_guard()
     fresh = iter([[sharded() for _ in params] for _ in range(43)])  # As after each backward pass.
     entries = {
-        "clipcore, finding shards": lambda: distributed_call(found, None),
+        "clipcore, finding shards": lambda: distributed_tensors(found, None),
         "clipcore, the whole step": lambda: clip(params),
         "clipcore get_total_norm": lambda: clipcore_torch.get_total_norm(next(fresh)),
         "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(params, 1e9),

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import clipcore_torch
-from clipcore_torch import _native
+from clipcore_torch._compute import _native
 from speed import torch_models as models
 from speed.harness import timed, wanted
 

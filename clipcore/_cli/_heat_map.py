@@ -11,7 +11,8 @@ from clipcore._cli._report import Event
 from clipcore._engine._recording import Recording
 from clipcore._errors import printable
 
-_OWN_ROWS, _STRETCHES = 12, 16
+_OWN_ROWS = 12
+_STRETCHES = 16
 _MOST_ROWS = 2 * _OWN_ROWS + _STRETCHES
 """A tensor with its own row cuts a stretch in two."""
 _MOST_COLUMNS = 200
@@ -29,7 +30,8 @@ class HeatMap(NamedTuple):
 
 def heat_map(recording: Recording, worst_first: Sequence[Event]) -> HeatMap:
     """It needs an event and a tensor."""
-    kept, names = recording.kept, recording.names
+    kept = recording.kept
+    names = recording.names
     with np.errstate(over="ignore"):
         ratios = kept.tensor_norms / np.where(kept.tensor_usual > 0, kept.tensor_usual, np.nan)
     ratios = np.where(np.isfinite(kept.tensor_norms), np.minimum(ratios, 1e100), np.inf)
@@ -60,7 +62,8 @@ def _most_blamed(events: Sequence[Event], names: Sequence[str]) -> list[int]:
 
 
 def _label(name: str, tensors: int) -> str:
-    name, half = printable(name), _LONGEST_NAME // 2
+    name = printable(name)
+    half = _LONGEST_NAME // 2
     if len(name) > _LONGEST_NAME + 3:
         name = f"{name[:half]}...{name[-half:]}"
     return name if tensors == 1 else f"{name} +{tensors - 1:,}"

@@ -52,7 +52,7 @@ def render() -> str:
 def _kernel() -> str:
     """What PyTorch's adapter uses on a CPU. Only loading it can tell."""
     try:
-        return str(import_module("clipcore_torch._native").describe())
+        return str(import_module("clipcore_torch._compute._native").describe())
     except Exception as error:  # A broken installation is what this command is for.
         return f"unknown, as clipcore_torch fails to import: {error!r}"
 

@@ -117,7 +117,7 @@ def _check_rule(rule: Rule) -> None:
     try:
         check_replayable(rule)
     except ValueError as error:
-        hint = "; spike_guard() is step_guard() without it" * bool(rule._needs().update)
+        hint = "; spike_guard() is step_guard() without it" * bool(rule._unbound().needs.update)
         raise ValueError(f"{error}{hint}") from None
 
 

@@ -34,7 +34,8 @@ def _number_of(column: str | None) -> int | None:
 
 
 def _from_monitor(source: Source, file: Path | None, column: str | None) -> Log | None:
-    number, monitors = _number_of(column), []
+    number = _number_of(column)
+    monitors = []
     if number and mentions(source, *MARK):
         with contextlib.suppress(NotJson):  # The readers of logs take more, and say what is wrong.
             monitors = monitors_in(source)
@@ -48,7 +49,9 @@ def _from_monitor(source: Source, file: Path | None, column: str | None) -> Log 
 
 
 def _from_folder(path: str, column: str | None) -> Log:
-    number, logs, checkpoints = _number_of(column), [], []
+    number = _number_of(column)
+    logs = []
+    checkpoints = []
     with contextlib.suppress(LogError, OSError):
         logs = locate(Path(path))
     with contextlib.suppress(LogError, OSError):

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from matplotlib.lines import Line2D
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-GREY, BLUE, ORANGE = "#a6a6a6", "#0059a8", "#e8590c"
+GREY = "#a6a6a6"
+BLUE = "#0059a8"
+ORANGE = "#e8590c"
 # A user's matplotlibrc could otherwise hand a log's names to TeX.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -94,7 +96,8 @@ def span(traces: Sequence[Trace]) -> tuple[float, float]:
     low, high = (0.1, 10.0) if np.isnan(shown).all() else (np.nanmin(shown), np.nanmax(shown))
     limits = np.concatenate([trace.limit.y for trace in traces])
     near = limits[(limits > low / 30) & (limits < high * 30)]
-    low, high = near.min(initial=low), near.max(initial=high)
+    low = near.min(initial=low)
+    high = near.max(initial=high)
     margin = max((high / low) ** 0.05, 1.1, (5 * low / high) ** 0.5)
     return low / margin, high * margin
 

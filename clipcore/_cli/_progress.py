@@ -16,7 +16,8 @@ def progress_bar(label: str) -> Iterator[Progress]:
         yield lambda share: None
         return
     # A line that wraps could not be drawn over.
-    width, shown = max(shutil.get_terminal_size().columns - 1, 1), ""
+    width = max(shutil.get_terminal_size().columns - 1, 1)
+    shown = ""
 
     def draw(share: float) -> None:
         nonlocal shown

@@ -27,7 +27,8 @@ def report_on(saved: Saved) -> dict[str, Any]:
 
 def worst_first(recording: Recording) -> list[Event]:
     """Each also says whether it is `widespread`, so that no few layers are to blame."""
-    events, kept = recording.events(), recording.kept
+    events = recording.events()
+    kept = recording.kept
     most = min(_MOST_LAYERS_OF_A_BAD_STEP, len(set(map(_layer_of, recording.names))) / 2)
     for event, norms, usual in zip(events, kept.tensor_norms, kept.tensor_usual, strict=True):
         if is_bad(event):  # A NaN mostly spreads through the whole model.
@@ -59,7 +60,8 @@ def _layers_in(event: Event) -> list[str]:
 
 
 def _summary(monitor: Monitor) -> dict[str, Any]:
-    recording, events = monitor.recording, worst_first(monitor.recording)
+    recording = monitor.recording
+    events = worst_first(monitor.recording)
     return {
         "place": monitor.place,
         "steps": recording.last_step,

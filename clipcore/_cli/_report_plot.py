@@ -20,16 +20,21 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, SubFigure
 
-_NORMS_INCHES, _ROW_INCHES, _AROUND_ROWS_INCHES = 3.1, 0.15, 1.3
+_NORMS_INCHES = 3.1
+_ROW_INCHES = 0.15
+_AROUND_ROWS_INCHES = 1.3
 _HEAT = ["#ffffff", "#fed98e", "#fe9929", "#d7301f", "#7f0000"]
-_NONFINITE, _UNKNOWN = "#2350c8", "#d4d4d4"
-_MOST_NAMED_STEPS, _MOST_TICKS = 6, 50
+_NONFINITE = "#2350c8"
+_UNKNOWN = "#d4d4d4"
+_MOST_NAMED_STEPS = 6
+_MOST_TICKS = 50
 
 
 def draw(saved: Saved) -> "Figure":
     from matplotlib.figure import Figure
 
-    contents, heights = [], []
+    contents = []
+    heights = []
     for place, recording in saved.monitors:
         events = worst_first(recording)
         heat = heat_map(recording, events) if events and recording.names else None
@@ -50,7 +55,8 @@ def draw(saved: Saved) -> "Figure":
 
 
 def _norms(part: "SubFigure", recording: Recording, events: Sequence[Event], title: str) -> None:
-    steps, kept = recording.steps(), recording.kept
+    steps = recording.steps()
+    kept = recording.kept
     is_earlier = kept.step <= recording.last_step - len(steps)
     # Events from long before the window would squash it, and so get a panel of their own.
     is_split = bool(is_earlier.any())
@@ -79,7 +85,8 @@ def _norms(part: "SubFigure", recording: Recording, events: Sequence[Event], tit
 
 
 def _trace(recording: Recording, chosen: NDArray[np.bool_], *, has_lines: bool) -> Trace:
-    steps, kept = recording.steps(), recording.kept
+    steps = recording.steps()
+    kept = recording.kept
     lines = []
     for values in (recording.norms, recording.limits):
         shown = outline(values if has_lines else values[:0])
@@ -121,8 +128,10 @@ def _tensors(
     from matplotlib.patches import Patch
     from matplotlib.ticker import LogLocator
 
-    axes, (rows, columns) = part.subplots(), heat.ratios.shape
-    is_nonfinite, is_unknown = np.isinf(heat.ratios), np.isnan(heat.ratios)
+    axes = part.subplots()
+    (rows, columns) = heat.ratios.shape
+    is_nonfinite = np.isinf(heat.ratios)
+    is_unknown = np.isnan(heat.ratios)
     # One huge spike must not bleach the others.
     top = float(np.clip(heat.ratios[np.isfinite(heat.ratios)].max(initial=0), 10, 300))
     colours = LinearSegmentedColormap.from_list("heat", _HEAT)

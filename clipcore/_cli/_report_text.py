@@ -8,7 +8,8 @@ from clipcore._cli._text import wrapped
 from clipcore._errors import printable
 
 # Each has its own bound, so that a run of bad steps cannot hide the spike before it.
-_MOST_BAD_STEPS, _MOST_SPIKES = 5, 15
+_MOST_BAD_STEPS = 5
+_MOST_SPIKES = 15
 _MOST_LAYERS = 10
 
 
@@ -24,14 +25,18 @@ def render(report: dict[str, Any]) -> str:
 
 
 def _lines(monitor: dict[str, Any]) -> Iterator[str]:
-    events, layers, lost = monitor["events"], monitor["layers"], monitor["events_not_kept"]
-    steps, recorded = monitor["steps"], monitor["recorded_steps"]
+    events = monitor["events"]
+    layers = monitor["layers"]
+    lost = monitor["events_not_kept"]
+    steps = monitor["steps"]
+    recorded = monitor["recorded_steps"]
     window = f", with the norms of the last {recorded:,}" if recorded < steps else ""
     yield f"{'Steps':<9}{steps:,}{window}"
     if not events:
         yield f"{'Events':<9}none"
         return
-    bad, spikes = [*filter(is_bad, events)], [event for event in events if not is_bad(event)]
+    bad = [*filter(is_bad, events)]
+    spikes = [event for event in events if not is_bad(event)]
     older = f"; older ones that were not kept: {lost:,}" if lost else ""
     yield f"{'Events':<9}{len(events):,}, of which {len(bad):,} non-finite{older}"
 

@@ -24,7 +24,8 @@ class Steps:
     def __init__(
         self, log: Log, chosen: NDArray[np.bool_], sizes: NDArray[np.float64], named: int
     ) -> None:
-        self._log, self._bits = log, np.packbits(chosen)
+        self._log = log
+        self._bits = np.packbits(chosen)
         indices = np.flatnonzero(chosen)
         self.count = len(indices)
         if self.count > named:

@@ -25,8 +25,10 @@ _CAVEATS = [
 
 def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]:
     """It holds on to no replay, so that those of a long log can be made one at a time."""
-    usual, finite = _recent_medians(log.norms), np.isfinite(log.norms)
-    rules, notes = [], [*log.notes, *_doubts(log)]
+    usual = _recent_medians(log.norms)
+    finite = np.isfinite(log.norms)
+    rules = []
+    notes = [*log.notes, *_doubts(log)]
     for text, replay in replays:
         spikes = replay.skipped & finite
         rules.append(

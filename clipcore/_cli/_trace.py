@@ -9,7 +9,8 @@ from clipcore._logs import Log
 from clipcore._replay import Replay
 
 _MOST_POINTS = 50_000
-_COLUMNS, _ROWS = 2_000, 200
+_COLUMNS = 2_000
+_ROWS = 200
 """Finer than a panel's pixels, or than its marks."""
 
 

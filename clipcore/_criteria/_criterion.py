@@ -127,7 +127,8 @@ def _check_start(criterion: Criterion) -> None:
     """Try a criterion's `init` in NumPy, so that its mistakes surface when the rule is built."""
     if not criterion._needs_guards():
         return
-    name, groups = type(criterion).__name__, 3
+    name = type(criterion).__name__
+    groups = 3
     history = criterion.init(NUMPY, groups)
     if not isinstance(history, dict) or not all(isinstance(key, str) for key in history):
         raise ValueError(f"{name}.init must return a dict of named arrays, got {history!r}")
@@ -156,7 +157,8 @@ def guarded_step(
             raise ValueError(f"{name}.step changed the shape of {key!r} {shapes}")
         # This always copies: `new` may be another key's old array, which an adapter overwrites.
         accepted[key] = xp.where(xp.isfinite(new), new, old)
-    boundary, target = xp.asarray(boundary, dtype=x.dtype), xp.asarray(target, dtype=x.dtype)
+    boundary = xp.asarray(boundary, dtype=x.dtype)
+    target = xp.asarray(target, dtype=x.dtype)
     boundary = xp.where(xp.isnan(boundary), xp.full_like(x, math.inf), boundary)
     # A NaN or negative target would poison or reverse the gradient.
     return boundary, xp.where(target >= 0, target, xp.maximum(boundary, 0.0)), accepted

@@ -22,7 +22,8 @@ _OTHER_LEVEL = math.log(30)
 # With 70% near-zero steps, 40 in a row come once in five million steps.
 _LOWS_OF_A_FALL = 40
 # The count of far higher norms settles at 10 if 30% of the steps have one, and at 1.7 if 5% do.
-_HIGHS_DECAY, _HIGHS_OF_A_RISE = 0.97, 6.0
+_HIGHS_DECAY = 0.97
+_HIGHS_OF_A_RISE = 6.0
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,19 @@ class LogZStat(Criterion):
         }
 
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
-        seen, std, log_x = state["seen"], state["log_std"], xp.log(x)
+        seen = state["seen"]
+        std = state["log_std"]
+        log_x = xp.log(x)
         started = seen > 0
         mean = xp.where(started, state["log_mean"], log_x)
-        deviation, allowed_rise = log_x - mean, self.z_thresh * std
+        deviation = log_x - mean
+        allowed_rise = self.z_thresh * std
         margin = xp.minimum(allowed_rise, self.z_thresh * _MAX_STD)
         boundary = xp.where(started, xp.exp(mean + margin), math.inf)
         target = xp.exp(mean + xp.maximum(2 * margin - xp.maximum(deviation, margin), 0.0))
 
-        count, least_rate = xp.astype(seen, x.dtype), 1 - self.alpha
+        count = xp.astype(seen, x.dtype)
+        least_rate = 1 - self.alpha
         bounded_deviation = xp.minimum(xp.maximum(deviation, -_MAX_FALL), allowed_rise)
         bounded_size = xp.minimum(xp.abs(deviation), _MAX_STDS_LEARNED * std)
         rate = xp.maximum(1 / (count + _PRIOR_WEIGHT), least_rate)
@@ -69,7 +74,8 @@ class LogZStat(Criterion):
 
     def _from_saved(self, saved: Mapping[str, Any], groups: int) -> HostHistory:
         history = super()._from_saved(saved, groups)
-        mean, std = history["log_mean"], history["log_std"]
+        mean = history["log_mean"]
+        std = history["log_std"]
         # No float's log is beyond 745.
         if ((history["seen"] < 0) | (abs(mean) > 1e4) | (std < _MIN_STD / 2) | (std > 1e4)).any():
             raise StateError("damaged state: 'seen', 'log_mean' or 'log_std' is out of range")
@@ -90,7 +96,8 @@ class UpperLogZStat(LogZStat):
 
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
         boundary, target, learned = super().step(xp, state, x)
-        log_x, started = xp.log(x), state["seen"] > 0
+        log_x = xp.log(x)
+        started = state["seen"] > 0
         is_low = started & (log_x < state["log_mean"] - _OTHER_LEVEL)
         is_high = started & (log_x > state["log_mean"] + _OTHER_LEVEL)
         lows = xp.where(is_low, state["lows_in_a_row"] + 1, xp.zeros_like(state["seen"]))
@@ -99,13 +106,15 @@ class UpperLogZStat(LogZStat):
         log_high = xp.where(is_high, state["log_high"] + toward_high, state["log_high"])
 
         # Either says that the mean is at the wrong level, and it starts again from the other.
-        has_fallen, has_risen = lows >= self._lows_of_a_fall(xp, state), highs >= _HIGHS_OF_A_RISE
+        has_fallen = lows >= self._lows_of_a_fall(xp, state)
+        has_risen = highs >= _HIGHS_OF_A_RISE
         restart = {
             "seen": xp.ones_like(state["seen"]),
             "log_mean": xp.where(has_fallen, log_x, log_high),
             "log_std": xp.full_like(x, _PRIOR_STD),
         }
-        restarts, is_other_level = has_fallen | has_risen, is_low | is_high
+        restarts = has_fallen | has_risen
+        is_other_level = is_low | is_high
         history = {
             key: xp.where(restarts, restart[key], xp.where(is_other_level, state[key], new))
             for key, new in learned.items()

@@ -109,7 +109,8 @@ class EMA(_Moving):
         return {"seen": xp.zeros(groups, dtype=xp.int32), "mean": xp.zeros(groups)}
 
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
-        seen, mean = state["seen"], state["mean"]
+        seen = state["seen"]
+        mean = state["mean"]
         ready = seen >= self.warmup_steps
         threshold = filled_like(xp, x, self.r_thresh)
         boundary = xp.where(ready, threshold * mean, math.inf)
@@ -167,7 +168,9 @@ class ZStat(_Moving):
         return {"seen": seen, "mean": xp.zeros(groups), "std": xp.zeros(groups)}
 
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
-        seen, mean, std = state["seen"], state["mean"], state["std"]
+        seen = state["seen"]
+        mean = state["mean"]
+        std = state["std"]
         ready = seen >= self.warmup_steps
         threshold = filled_like(xp, x, self.z_thresh)
         spread = std + self.eps
@@ -196,7 +199,9 @@ class ZStat(_Moving):
 
         The score is then near its threshold or above, and the statistics are weighted means.
         """
-        alpha, threshold, eps = self.alpha, self.z_thresh, self.eps
+        alpha = self.alpha
+        threshold = self.z_thresh
+        eps = self.eps
         # JAX may trace a setting, which then has no value.
         is_known = type(alpha) is type(threshold) is type(eps) is float
         is_in_range = is_known and alpha > 0.01 and 1e-6 < threshold < 1e6 and 1e-30 < eps < 1e30

@@ -128,7 +128,8 @@ class Percentile(Windowed):
         ranks = xp.astype(xp.concat([rank, rank + xp.sign(offset)], axis=1), xp.int32)
         columns = xp.minimum(xp.maximum(ranks, 0) + (self.window - filled), self.window - 1)
         pair = xp.take_along_axis(ordered, columns, axis=1)
-        near, far = pair[:, :1], pair[:, 1:]
+        near = pair[:, :1]
+        far = pair[:, 1:]
         if self.interpolation == "linear":
             return near + (far - near) * (xp.abs(offset) / 100)
         return xp.where((xp.abs(offset) == 50) & (ranks[:, :1] % 2 == 1), far, near)

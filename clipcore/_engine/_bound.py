@@ -10,9 +10,10 @@ from clipcore._criteria._criterion import Criterion, Memory, require_keys
 from clipcore._engine import _saved
 from clipcore._engine._gradients import Gradients, Mask
 from clipcore._engine._layout import Layout
+from clipcore._engine._metrics import MetricNames, decoded_limit
 from clipcore._engine._recording import Recording
 from clipcore._engine._rows import matching_rows
-from clipcore._engine._state import MetricNames, State, cast_state, decoded_limit
+from clipcore._engine._state import State, cast_state
 from clipcore._errors import StateError, warn
 from clipcore._ops import Ops
 from clipcore._types import Array, History, Scope
@@ -23,17 +24,12 @@ class Needs(NamedTuple):
 
     layout: bool = False
     """The tensors' names and shapes."""
-    history: bool = False
-    same_tensors: bool = False
-    """The same tensors at every step, because each has a history."""
     weights: str = ""
     skip: str = ""
     """A way to leave out the optimizer's step."""
     update: str = ""
     """A way to see and shrink what the optimizer does to the weights."""
     loss: str = ""
-    record: bool = False
-    """To be the outermost rule, and be shown what its part `WRAPPED` did in each step."""
     steady_norms: str = ""
     """No steps with a norm near zero among the others. The text says what to do if there are."""
     tensor_norms: str = ""
@@ -76,6 +72,8 @@ class Applied(NamedTuple):
     limit: Array | None = None
     skip: Array | None = None
     parts: Mapping[str, tuple[Measured, "Applied"]] = {}
+    metrics: Mapping[str, Array] = {}
+    """For those that the rule has declared: a flag for a count, and a value for a reading."""
 
 
 class Allowance(NamedTuple):
@@ -107,10 +105,14 @@ class BoundRule:
     Args:
         name: That of the function that builds the rule.
         memory: What the rule learns, with a row for each tensor if `scope` is "tensor".
+        counts: The names of the rule's own counters, beside those that every rule has.
+        readings: The same for values of the last step. `"limit"` is filled from `Applied.limit`.
         parts: The rules inside, which have state and metrics of their own.
     """
 
     saved_format = _saved.NEWEST_FORMAT
+    is_monitor = False
+    """A monitor is the outermost rule, and is shown what its part `WRAPPED` did in each step."""
 
     def __init__(
         self,
@@ -122,11 +124,17 @@ class BoundRule:
         memory: Memory | None = None,
         scope: Scope = "tensor",
         norm_type: float = 2.0,
-        has_limit: bool = False,
+        counts: tuple[str, ...] = (),
+        readings: tuple[str, ...] = (),
         parts: Mapping[str, "BoundRule"] | None = None,
     ) -> None:
-        self.name, self.exclude, self.memory, self.scope = name, exclude, memory, scope
-        self.norm_type, self.has_limit, self.parts = norm_type, has_limit, dict(parts or {})
+        self.name = name
+        self.exclude = exclude
+        self.memory = memory
+        self.scope = scope
+        self.norm_type = norm_type
+        self.parts = dict(parts or {})
+        self.has_limit = "limit" in readings
         is_per_tensor = memory is not None and scope == "tensor"
         self.tensors = layout.own_tensors() if is_per_tensor else None
         """The tensors that the history's rows belong to."""
@@ -147,20 +155,30 @@ class BoundRule:
             row_of = {position: row for row, position in enumerate(layout.part)}
             self._row_of_each = tuple(row_of.get(i, 0) for i in range(len(layout.shapes)))
 
+        inner = self.parts.values()
+        self.has_history: bool = memory is not None or any(part.has_history for part in inner)
+        self.has_tensor_histories: bool = is_per_tensor or any(
+            part.has_tensor_histories for part in inner
+        )
         shared = Needs(
             layout=bool(exclude) or is_per_tensor,
-            history=memory is not None,
-            same_tensors=is_per_tensor,
             tensor_norms="exclude needs the norm of the remaining tensors" if exclude else "",
         )
-        self.needs: Needs = shared.with_those_of(
-            [needs, *(part.needs for part in self.parts.values())]
+        self.needs: Needs = shared.with_those_of([needs, *(part.needs for part in inner)])
+        if self.needs.update:  # `Update` fills these in, for the rule and for all around it.
+            counts += ("bounded_steps",)
+            readings += ("update_ratio",)
+        common = MetricNames()
+        self.metric_names: MetricNames = MetricNames(
+            tuple(dict.fromkeys(common.counts + counts)),
+            tuple(dict.fromkeys(common.readings + readings)),
+            {name: part.metric_names for name, part in self.parts.items()},
         )
         own = frozenset(self.positions if needs.update else ())
-        self.bounded: frozenset[int] = own.union(*(part.bounded for part in self.parts.values()))
+        self.bounded: frozenset[int] = own.union(*(part.bounded for part in inner))
         """The positions of the tensors whose updates are bounded."""
         self.is_only_for_updates: bool = bool(needs.update) or (
-            bool(self.parts) and all(part.is_only_for_updates for part in self.parts.values())
+            bool(self.parts) and all(part.is_only_for_updates for part in inner)
         )
 
     # One step
@@ -169,13 +187,16 @@ class BoundRule:
         self, gradients: Gradients, active: Array | None = None, verdict: Applied | None = None
     ) -> Measured:
         """Without `active`, as for the outermost rule, all is active unless the step is bad."""
-        ops, p = gradients.ops, self.norm_type
-        xp, norms = ops.xp, gradients.norms(self.chosen, p)
+        ops = gradients.ops
+        p = self.norm_type
+        xp = ops.xp
+        norms = gradients.norms(self.chosen, p)
         reported = total = ops.total(norms, p)
         if self._excluded is not None:
             rest = gradients.total(self._excluded, p)
             reported = xp.where(xp.isfinite(rest), total, rest)
-        is_finite, is_outermost = xp.isfinite(reported), active is None
+        is_finite = xp.isfinite(reported)
+        is_outermost = active is None
         is_bad = ~is_finite
         active = is_finite if active is None else active
         if ops.may_be_any(is_bad if is_outermost else ~active):
@@ -198,7 +219,7 @@ class BoundRule:
         raise NotImplementedError
 
     def record(self, ops: Ops, state: State, step: Recorded) -> tuple[State, Array]:
-        """Returns the new state, and whether the step is an event. Needs `Needs.record`."""
+        """Returns the new state, and whether the step is an event. Needs `is_monitor`."""
         raise NotImplementedError
 
     def observe(
@@ -211,8 +232,9 @@ class BoundRule:
             boundary, target, history = ops.arrays.observe(criterion, state.history, norms, np.inf)
             return self.from_rows(ops, boundary), self.from_rows(ops, target), history
         last_limit: Array | float = np.inf
-        if ops.may_be_any(seen.total == 0):  # Only a step without an observation repeats it.
-            last_limit = decoded_limit(ops.xp, state.readings[2:])
+        # Only a step without an observation repeats it.
+        if ops.may_be_any(seen.total == 0):
+            last_limit = decoded_limit(ops.xp, self.metric_names.reading_of(state, "limit"))
         return ops.arrays.observe(criterion, state.history, seen.total, last_limit)
 
     def to_rows(self, ops: Ops, values: Array) -> Array:
@@ -228,15 +250,12 @@ class BoundRule:
     def init(self) -> State:
         groups = 1 if self.tensors is None else len(self.tensors.shapes)
         history = {} if self.memory is None else self.memory._start(groups)
-        counts, readings = self.metric_names().initial()
+        counts, readings = self.metric_names.initial()
         own = cast_state(State(counts, readings, dict(history), {}, self.tensors))
         return own._replace(parts={name: part.init() for name, part in self.parts.items()})
 
     def recording(self, state: State) -> Recording:
         raise ValueError("only a monitor keeps events: wrap the rule in clipcore.monitor(rule)")
-
-    def metric_names(self) -> MetricNames:
-        return MetricNames.of(has_limit=self.has_limit, has_update=bool(self.needs.update))
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of one row of each of the history's arrays."""
@@ -262,7 +281,7 @@ class BoundRule:
         saved = {
             **self.header(),
             **_saved.dump_tensors(state.tensors),
-            "metrics": _saved.dump_metrics(state),
+            "metrics": _saved.dump_metrics(self.metric_names, state),
             "history": {} if self.memory is None else self.memory._to_saved(history),
         }
         if self.saved_format > 1:
@@ -281,8 +300,9 @@ class BoundRule:
         else:
             groups = 1 if tensors is None else len(tensors.shapes)
             history.update(self.memory._from_saved(saved["history"], groups))
-        counts, readings = _saved.parse_metrics(saved["metrics"], self.metric_names())
-        saved_parts, parts = saved.get("parts", {}), {}
+        counts, readings = _saved.parse_metrics(saved["metrics"], self.metric_names)
+        saved_parts = saved.get("parts", {})
+        parts = {}
         if not isinstance(saved_parts, Mapping) or set(saved_parts) != set(self.parts):
             found = list(saved_parts) if isinstance(saved_parts, Mapping) else saved_parts
             raise StateError(f"the state has parts {found!r}, but this rule has {list(self.parts)}")
@@ -302,13 +322,16 @@ class BoundRule:
             with _naming_the_part(name):
                 own = like and like.parts[name]
                 parts[name] = part.fit(state.parts[name], own, is_loaded=is_loaded)
-        tensors, before = self.tensors if like is None else like.tensors, state.tensors
+        tensors = self.tensors if like is None else like.tensors
+        before = state.tensors
         if self.memory is None or tensors is None or before is None:
             return state._replace(parts=parts)
-        history, shapes = self.memory._start(len(tensors.shapes)), list(tensors.shapes)
+        history = self.memory._start(len(tensors.shapes))
+        shapes = list(tensors.shapes)
         # A part of a partition can lose all its tensors, or get its first.
         is_empty = tensors.is_placeholder() or before.is_placeholder() or not shapes
-        if state.counts[0] > 0 and not (is_empty and (self._rows is not None or not shapes)):
+        has_stepped = self.metric_names.count_of(state, "steps")[0] > 0
+        if has_stepped and not (is_empty and (self._rows is not None or not shapes)):
             rows = matching_rows(before, tensors)
             known = {position: row for position, row in enumerate(rows) if row is not None}
             for key, array in history.items():

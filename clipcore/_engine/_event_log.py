@@ -18,23 +18,26 @@ class EventLog:
     """After a burst of 20 lines, it writes one for each hundred steps, about the worst events."""
 
     def __init__(self, label: str, last_step: int = 0) -> None:
-        self._label, self._last_step = label, last_step
-        self._allowed, self._untold = float(_BURST), 0
+        self._label = label
+        self._last_step = last_step
+        self._allowed = float(_BURST)
+        self._untold = 0
 
-    def tell(self, recording: Recording) -> None:
+    def log_new(self, recording: Recording) -> None:
         """Of the events since the last call."""
         steps = max(recording.last_step - self._last_step, 0)
         self._allowed = min(self._allowed + steps / _STEPS_FOR_A_LINE, _BURST)
-        new, self._last_step = recording.events(self._last_step), recording.last_step
+        new = recording.events(self._last_step)
+        self._last_step = recording.last_step
         told = sorted(new, key=size_of, reverse=True)[: int(self._allowed)]
         self._allowed -= len(told)
         self._untold += len(new) - len(told)
         for event in sorted(told, key=lambda event: event["step"]):
             _LOGGER.warning("%s: %s", self._label, describe(event))
         if told:
-            self.tell_of_the_rest()
+            self.log_count_of_the_rest()
 
-    def tell_of_the_rest(self) -> None:
+    def log_count_of_the_rest(self) -> None:
         if self._untold:
             _LOGGER.warning(
                 "%s: and %d more events: see `clipcore report`", self._label, self._untold
@@ -51,7 +54,8 @@ def size_of(event: Mapping[str, Any]) -> float:
 
 def describe(event: Mapping[str, Any]) -> str:
     action = "let through" if event["action"] == "none" else event["action"]
-    tensors, is_bad = event["tensors"], not math.isfinite(event["norm"])
+    tensors = event["tensors"]
+    is_bad = not math.isfinite(event["norm"])
     names = [printable(tensor["name"]) for tensor in tensors[:_MOST_NAMED]]
     more = f" and {len(tensors) - len(names)} more" if len(tensors) > len(names) else ""
     where = f", {'in' if is_bad else 'led by'} {', '.join(names)}{more}" if names else ""

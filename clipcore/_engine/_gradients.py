@@ -31,7 +31,9 @@ class Gradients:
         weights: Sequence[Tensor] | None = None,
         loss: Array | None = None,
     ) -> None:
-        self.ops, self.weights, self.loss = ops, weights, loss
+        self.ops = ops
+        self.weights = weights
+        self.loss = loss
         self._tensors = tensors
         self._readings: list[_Reading] = []
         self._factors: Array | None = None
@@ -59,7 +61,8 @@ class Gradients:
             return
         both = self.ops.kernels.norms_with_units(_only(chosen, self._tensors), reduced)
         if both is not None:
-            self._readings, self._units = [_Reading(2.0, both[0], chosen)], (reduced, both[1])
+            self._readings = [_Reading(2.0, both[0], chosen)]
+            self._units = (reduced, both[1])
 
     def known_units(self, reduced: Sequence[Axes]) -> Array | None:
         """For the caller of `read_with_units`, unless a gradient has changed since."""
@@ -72,7 +75,8 @@ class Gradients:
         """Multiply the chosen tensors by one factor, or by one each. Nothing is written yet."""
         self._units = None
         if self._factors is None:
-            self._factors, self._scaled = factors, chosen
+            self._factors = factors
+            self._scaled = chosen
         elif chosen == self._scaled:
             self._factors = self._factors * factors
         else:
@@ -96,7 +100,8 @@ class Gradients:
 
     def replace(self, chosen: Mask, tensors: Sequence[Tensor]) -> None:
         """Take back what became of `elements(chosen)`. If one rank calls it, all must."""
-        self._tensors, self._units = _merged(chosen, tensors, self._tensors), None
+        self._tensors = _merged(chosen, tensors, self._tensors)
+        self._units = None
         self._readings = [
             _Reading(p, norms, self._without(valid, chosen))
             for p, norms, valid in self._readings
@@ -111,7 +116,8 @@ class Gradients:
         return _merged(self._scaled, scaled, self._tensors)
 
     def _measured(self, chosen: Mask, p: float) -> Array:
-        kernels, ranks = self.ops.kernels, self.ops.ranks
+        kernels = self.ops.kernels
+        ranks = self.ops.ranks
         return ranks.agree(ranks.join_shards(kernels.norms(_only(chosen, self._tensors), p), p))
 
     def _after_scaling(self, norms: Array) -> Array:

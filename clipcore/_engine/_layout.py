@@ -61,7 +61,8 @@ class Layout(NamedTuple):
             return set()
         given = [*((name, i) for i, name in enumerate(self.names or ())), *self.aliases]
         bare = zip(unwrapped([name for name, _ in given]), (i for _, i in given), strict=True)
-        own, matches = set(self.positions()), matcher(pattern)
+        own = set(self.positions())
+        matches = matcher(pattern)
         plain = [(name, i) for name, i in bare if i in own]
         found = {i for name, i in (*given, *plain) if i in own and matches(name)}
         if found or any(map(matches, self.elsewhere)):

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from clipcore._errors import warn
 
-STRETCH = 100
-"""How many steps it takes to be sure."""
+STEPS_PER_CHECK = 100
+"""The host looks at the norms once in this many steps, which is enough to be sure."""
 
 
 class Notices:
@@ -28,18 +28,19 @@ class Notices:
         self._has_seen_gradient |= norm != 0
         is_idle = is_missing or not self._has_seen_gradient
         self._idle_in_a_row = self._idle_in_a_row + 1 if is_idle else 0
-        if self._idle_in_a_row == STRETCH:
+        if self._idle_in_a_row == STEPS_PER_CHECK:
             self.warn_once(
                 "idle",
-                f"the last {STRETCH} calls had no gradient, so nothing was clipped. Clip after "
-                "backward and before zero_grad. An optimizer that steps during backward, or an "
-                "engine that keeps the gradients to itself, leaves none to clip",
+                f"the last {STEPS_PER_CHECK} calls had no gradient, so nothing was clipped. Clip "
+                "after backward and before zero_grad. An optimizer that steps during backward, or "
+                "an engine that keeps the gradients to itself, leaves none to clip",
             )
         if 0 < norm < math.inf:
             self._recent.append(norm)
-        if len(self._recent) < STRETCH:
+        if len(self._recent) < STEPS_PER_CHECK:
             return
-        norms, self._recent = np.array(self._recent), []
+        norms = np.array(self._recent)
+        self._recent = []
         if (ceiling := _ceiling(norms, self.is_16_bit)) is not None:
             self.warn_once(
                 "pinned",

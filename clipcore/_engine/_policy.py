@@ -39,7 +39,8 @@ def choose_policy(nonfinite: Nonfinite, needs: Needs, way_to_skip: str | None) -
     skipper = needs.skip or ("nonfinite='skip'" if nonfinite == "skip" else "")
     if skipper and way_to_skip is not None:
         raise ValueError(f"{skipper} needs the optimizer, to skip its step: {way_to_skip}")
-    may_skip, raises = bool(skipper), nonfinite == "raise"
+    may_skip = bool(skipper)
+    raises = nonfinite == "raise"
     return Policy(nonfinite, may_skip, needs.steady_norms, raises, may_skip or raises)
 
 
@@ -62,13 +63,15 @@ class Reporter:
         self.sees_every_step = True
         self._steps_since_peak += 1
         if math.isfinite(norm) and (self._peak is None or norm > self._peak):
-            self._peak, self._steps_since_peak = norm, 0
+            self._peak = norm
+            self._steps_since_peak = 0
         self.notices.observe(norm, is_missing=is_missing, advice_on_near_zero=policy.steady_norms)
         self._note(policy, not math.isfinite(norm), self.skipped_in_a_row + 1 if skipped else 0)
 
     def take_peak(self, last_step: int) -> tuple[float, int] | None:
         """The largest finite norm that was reported since the last call, and its step."""
-        peak, self._peak = self._peak, None
+        peak = self._peak
+        self._peak = None
         return None if peak is None else (peak, last_step - self._steps_since_peak)
 
     def report_update(self, policy: Policy, is_bad: float) -> None:

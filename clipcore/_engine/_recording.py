@@ -57,7 +57,8 @@ class Recording(NamedTuple):
 
     def _event(self, row: int) -> dict[str, Any]:
         kept = self.kept
-        norms, usual = kept.tensor_norms[row], kept.tensor_usual[row]
+        norms = kept.tensor_norms[row]
+        usual = kept.tensor_usual[row]
         return {
             "step": int(kept.step[row]),
             "action": ACTIONS[kept.action[row]],

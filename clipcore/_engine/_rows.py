@@ -33,7 +33,8 @@ def matching_rows(before: Layout, tensors: Layout) -> list[int | None]:
         raise _other_tensors(f"it has {len(before.shapes)} tensors, not {len(tensors.shapes)}")
     order = [row_of[key] for key in keys] if has_names else range(len(tensors.shapes))
     for position, row in enumerate(order):
-        was, now = before.shapes[row], tensors.shapes[position]
+        was = before.shapes[row]
+        now = tensors.shapes[position]
         if not _fits(was, now):
             raise _other_tensors(f"{tensors.describe(position)} has shape {was} in it, not {now}")
     return list(order)
@@ -46,7 +47,8 @@ def with_absent_rows(state: State, earlier: State | None) -> State:
     parts = {
         name: with_absent_rows(part, earlier.parts[name]) for name, part in state.parts.items()
     }
-    now, before = state.tensors, earlier.tensors
+    now = state.tensors
+    before = earlier.tensors
     if now is None or before is None:
         return state._replace(parts=parts)
     old_keys, keys = _keys(before, now)

@@ -8,7 +8,8 @@ import numpy as np
 
 from clipcore._criteria._criterion import parse_array, require_keys
 from clipcore._engine._layout import Layout
-from clipcore._engine._state import MetricNames, State, encoded, metrics
+from clipcore._engine._metrics import MetricNames, encoded, metrics
+from clipcore._engine._state import State
 from clipcore._errors import StateError
 from clipcore._numerics import NUMPY
 from clipcore._ops._numpy import NUMPY_ARRAYS
@@ -61,8 +62,8 @@ def checked_header(saved: object, header: Mapping[str, Any]) -> Mapping[str, Any
     return saved
 
 
-def dump_metrics(state: State) -> dict[str, float | str]:
-    found = metrics(NUMPY, State(state.counts, state.readings, {}))
+def dump_metrics(names: MetricNames, state: State) -> dict[str, float | str]:
+    found = metrics(NUMPY, names, State(state.counts, state.readings, {}))
     return {name: json_number(value.item()) for name, value in found.items()}
 
 
@@ -79,7 +80,7 @@ def parse_metrics(saved: Any, names: MetricNames) -> tuple[Array, Array]:
         return value
 
     counts = np.array([number(name, "i") for name in names.counts], np.int32)
-    if counts.max() > counts[0]:
+    if counts.max() > number("steps", "i"):
         raise StateError("damaged state: 'steps' is smaller than another counter")
     return counts, encoded(NUMPY_ARRAYS, np.array([number(name, "f") for name in names.readings]))
 
@@ -93,7 +94,8 @@ def dump_tensors(tensors: Layout | None) -> dict[str, Any]:
 
 
 def parse_tensors(saved: Mapping[str, Any]) -> Layout:
-    shapes, names = saved["shapes"], saved["names"]
+    shapes = saved["shapes"]
+    names = saved["names"]
     if not isinstance(shapes, list) or not all(isinstance(s, list | None) for s in shapes):
         raise StateError("damaged state: 'shapes' must be a list with a shape for each tensor")
     parsed = tuple(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from clipcore._engine._bound import Applied, BoundRule, Measured, Recorded
 from clipcore._engine._gradients import Gradients
+from clipcore._engine._metrics import counted, encoded
 from clipcore._engine._policy import Policy
-from clipcore._engine._state import WRAPPED, State, counted, encoded
+from clipcore._engine._state import WRAPPED, State
 from clipcore._numerics import MAX_COUNT
 from clipcore._ops import Ops
 from clipcore._types import Array, Tensor
@@ -41,7 +42,7 @@ def clip_step(
     if weights is None and rule.needs.weights:
         raise ValueError(f"{rule.needs.weights} needs the weights: pass params as well")
     gradients = Gradients(ops, grads, weights, loss)
-    if not rule.needs.record:
+    if not rule.is_monitor:
         return _step(gradients, rule, policy, state)
     norms = gradients.norms(None, rule.norm_type)  # The rule inside then needs no read of its own.
     done = _step(gradients, rule.parts[WRAPPED], policy, state.parts[WRAPPED])
@@ -54,8 +55,10 @@ def clip_step(
 
 
 def _step(gradients: Gradients, rule: BoundRule, policy: Policy, state: State) -> Outcome:
-    ops, seen = gradients.ops, rule.measure(gradients)
-    bad, spike = seen.is_bad, None
+    ops = gradients.ops
+    seen = rule.measure(gradients)
+    bad = seen.is_bad
+    spike = None
     if rule.needs.skip:
         verdict = rule.judge(seen, state)
         spike = verdict.skip
@@ -65,10 +68,11 @@ def _step(gradients: Gradients, rule: BoundRule, policy: Policy, state: State) -
     may_be_bad = ops.may_be_any(bad)
     if may_be_bad and policy.on_bad_step == "zero":
         gradients.replace(None, ops.kernels.zero(gradients.elements(None), bad))
-    return _outcome(policy, state, seen, applied, bad if may_be_bad else None, spike)
+    return _outcome(rule, policy, state, seen, applied, bad if may_be_bad else None, spike)
 
 
 def _outcome(
+    rule: BoundRule,
     policy: Policy,
     state: State,
     seen: Measured,
@@ -78,8 +82,10 @@ def _outcome(
 ) -> Outcome:
     """Count what one rule and its parts did. The step's fate may be another part's doing."""
     ops = seen.ops
-    xp, bad = ops.xp, seen.is_bad
-    no, yes = ops.arrays.flags_like(bad, False), ops.arrays.flags_like(bad, True)
+    xp = ops.xp
+    bad = seen.is_bad
+    no = ops.arrays.flags_like(bad, False)
+    yes = ops.arrays.flags_like(bad, True)
 
     skip = bad if policy.on_bad_step == "skip" else no
     if applied.skip is not None:
@@ -92,11 +98,20 @@ def _outcome(
         is_dropped = policy.on_bad_step in ("zero", "skip")
         after = xp.where(step_is_bad, 0.0 if is_dropped else seen.reported, after)
 
-    flags = [yes, clipped, bad, skip]
-    readings = [seen.reported, after, *([] if applied.limit is None else [applied.limit])]
-    if state.has_update():  # `Update` fills these in, unless the optimizer's step is left out.
-        flags.append(no)
-        readings.append(xp.zeros_like(after))
+    found = {
+        "steps": yes,
+        "clipped_steps": clipped,
+        "nonfinite_steps": bad,
+        "skipped_steps": skip,
+        "norm": seen.reported,
+        "clipped_norm": after,
+        **({} if applied.limit is None else {"limit": applied.limit}),
+        **applied.metrics,
+    }
+    # What is missing is filled in later in the step, or does not happen in it.
+    names = rule.metric_names
+    flags = [found.get(name, no) for name in names.counts]
+    readings = [found[name] if name in found else xp.zeros_like(after) for name in names.readings]
     events = xp.concat(flags)
     if bad.shape[0] == 1:
         counts = counted(xp, state.counts, events)
@@ -104,14 +119,10 @@ def _outcome(
         sums = xp.sum(xp.reshape(xp.astype(events, state.counts.dtype), (len(flags), -1)), axis=1)
         counts = state.counts + xp.minimum(sums, MAX_COUNT - state.counts)
         readings = [reading[-1:] for reading in readings]
-    new = State(
-        counts,
-        encoded(ops.arrays, xp.concat(readings)),
-        state.history if applied.history is None else applied.history,
-        {
-            name: _outcome(policy, state.parts[name], *part, step_is_bad, step_is_spike).state
-            for name, part in applied.parts.items()
-        },
-        state.tensors,
-    )
+    parts = {}
+    for name, part in applied.parts.items():
+        inner = rule.parts[name], policy, state.parts[name]
+        parts[name] = _outcome(*inner, *part, step_is_bad, step_is_spike).state
+    history = state.history if applied.history is None else applied.history
+    new = State(counts, encoded(ops.arrays, xp.concat(readings)), history, parts, state.tensors)
     return Outcome(seen.gradients, new, seen.reported, after, applied.limit, clipped, bad, skip)

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from clipcore._engine._bound import Allowance, BoundRule
-from clipcore._engine._state import COUNTS, State, counted, encoded
+from clipcore._engine._metrics import counted, encoded
+from clipcore._engine._state import State
 from clipcore._numerics import shrink_factors
 from clipcore._ops import Ops
 from clipcore._types import Array, Tensor
@@ -37,7 +38,9 @@ class Update:
     """
 
     def __init__(self, ops: Ops, rule: BoundRule, state: State, weights: Sequence[Tensor]) -> None:
-        self._ops, self._rule, self._state = ops, rule, state
+        self._ops = ops
+        self._rule = rule
+        self._state = state
         self._weight_norms = self._whole(ops.kernels.rough_norms(self.among(weights)))
         self._allowed = self._allow(rule, state)
         self._changes = ops.xp.zeros_like(self._weight_norms)
@@ -49,7 +52,7 @@ class Update:
     def bound(self, new: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensor]:
         """The weights `new`, moved back toward `old` if need be. `old` has None for any others."""
         kernels = self._ops.kernels
-        return kernels.hold_back(new, old, self._factors(kernels.change_norms(new, old)))
+        return kernels.shrink_changes(new, old, self._factors(kernels.change_norms(new, old)))
 
     def scale(
         self, changes: Sequence[Tensor], measured: Sequence[Tensor] | None, is_skipped: Array | bool
@@ -60,7 +63,8 @@ class Update:
             measured: The same values, if a compiler can compute them apart from `changes`.
             is_skipped: Whether they are not going to be applied, and so count as none.
         """
-        kernels, xp = self._ops.kernels, self._ops.xp
+        kernels = self._ops.kernels
+        xp = self._ops.xp
         if measured is None:
             norms = kernels.rough_norms(self.among(changes))
         else:
@@ -73,7 +77,9 @@ class Update:
 
     def _factors(self, change_norms: Array) -> Array:
         """For each tensor 1, or less if its change is too large, or 0 if that is not finite."""
-        xp, ceilings, norms = self._ops.xp, self._allowed.ceilings, self._whole(change_norms)
+        xp = self._ops.xp
+        ceilings = self._allowed.ceilings
+        norms = self._whole(change_norms)
         self._changes = self._changes + norms
         factors = shrink_factors(xp, norms, ceilings, norms > ceilings)
         return xp.where(xp.isfinite(norms), factors, 0.0)
@@ -97,7 +103,8 @@ class Update:
     def _counted(
         self, rule: BoundRule, allowed: _Allowed, state: State, changes: Array
     ) -> UpdateOutcome:
-        ops, xp = self._ops, self._ops.xp
+        ops = self._ops
+        xp = self._ops.xp
         if allowed.own is not None:
             changes = self._in_reach(rule, changes, 0.0)
             is_finite = xp.isfinite(changes)
@@ -115,11 +122,15 @@ class Update:
             state = state._replace(parts={**state.parts, **{n: p.state for n, p in parts.items()}})
 
         # A step whose gradients were bad has been counted as such, and has a negative code.
-        bad = (ratio == math.inf) & (state.readings[:1] >= 0)
-        events = [bad if name == "nonfinite_steps" else bad & ~bad for name in COUNTS]
+        names = rule.metric_names
+        bad = (ratio == math.inf) & (names.reading_of(state, "norm") >= 0)
+        flags = {"nonfinite_steps": bad, "bounded_steps": bounded}
+        no = ops.arrays.flags_like(bad, False)
+        readings = {name: names.reading_of(state, name) for name in names.readings}
+        readings["update_ratio"] = encoded(ops.arrays, ratio)
         state = state._replace(
-            counts=counted(xp, state.counts, xp.concat([*events, bounded])),
-            readings=xp.concat([state.readings[:-1], encoded(ops.arrays, ratio)]),
+            counts=counted(xp, state.counts, xp.concat([flags.get(n, no) for n in names.counts])),
+            readings=xp.concat(list(readings.values())),
         )
         return UpdateOutcome(state, ratio, bounded, bad)
 

@@ -26,9 +26,12 @@ def gather_boxes(
     for position, line in enumerate(lines, 1):
         row = _ROW.fullmatch(line)
         if row and not _FIELD_OF_A_LINE.search(row[2]):
-            indent, key, value = len(row[1]), row[2].strip(), row[3]
+            indent = len(row[1])
+            key = row[2].strip()
+            value = row[3]
             if key.endswith("/") and not value:  # The keys indented below belong to it.
-                section, section_indent = key, indent
+                section = key
+                section_indent = indent
                 continue
             key = section + key if indent > section_indent else key
             if key in box:

@@ -43,7 +43,8 @@ def is_checkpoint(source: Source) -> bool:
 
 def read_checkpoint(source: Source) -> Any:
     """With a `Stub` for each tensor or other object."""
-    is_zip, stream = source.read(0, len(_ZIP)) == _ZIP, source.stream
+    is_zip = source.read(0, len(_ZIP)) == _ZIP
+    stream = source.stream
     stream.seek(0)
     try:
         if is_zip:

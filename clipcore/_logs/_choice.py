@@ -31,7 +31,8 @@ class Merit(NamedTuple):
 def merit(name: str, column: str | None) -> Merit:
     if column is not None:
         return Merit(is_asked_for=name == column)
-    said, own = metric(name), OWN_NORM.search(name)
+    said = metric(name)
+    own = OWN_NORM.search(name)
     return Merit(
         own=0 if own is None else 1 if own[1] else 2,
         fit=fit(name),
@@ -55,7 +56,8 @@ def _rivals(name: str, best: str, counts: Mapping[str, int], column: str | None)
         # A word such as `total` does not outweigh a plain column that is logged far more often.
         is_plain = its.fit == to_beat.fit and its.is_primary and not to_beat.own
         return column is None and is_plain and counts[name] > 2 * counts[best]
-    said, plain = metric(name), metric(best)
+    said = metric(name)
+    plain = metric(best)
     if said == f"train {plain}":  # fairseq's mean over an epoch.
         return counts[name] >= counts[best]
     is_second_copy = re.search(r"[ _.]\(?\d+\)?$", name) and said.rpartition(" ")[0] == plain

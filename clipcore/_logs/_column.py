@@ -44,13 +44,16 @@ class _Survey:
         self.best: _Candidate | None = None
         self.entries = SeriesBuilder()
         self.has_named_numbers = False
-        self._column, self._steps_above = column, steps_above
+        self._column = column
+        self._steps_above = steps_above
         self._roles: dict[str, _Role] = {}
         self._above: tuple[int, object] = (0, None)
 
     def read(self, position: int, fields: Iterable[tuple[str, object]]) -> None:
         step = epoch = tag = None
-        rank, found, is_summary = math.inf, [], False
+        rank = math.inf
+        found = []
+        is_summary = False
         for name, value in fields:
             if name is SUMMARY:
                 is_summary = True
@@ -60,7 +63,8 @@ class _Survey:
                 found.append((role.key, value))
             elif role.step_rank is not None:
                 if role.step_rank < rank and not _numbers.is_missing(value):
-                    step, rank = value, role.step_rank
+                    step = value
+                    rank = role.step_rank
             elif role.is_epoch:
                 epoch = value
             elif role.key in TAGS and isinstance(value, str):
@@ -95,7 +99,8 @@ class _Survey:
         if not candidate.has_number and _numbers.number(entry.value) is not None:
             candidate.has_number = True
             if self.best is None or self._merit(candidate) > self._merit(self.best):
-                self.best, self.entries = candidate, SeriesBuilder()
+                self.best = candidate
+                self.entries = SeriesBuilder()
                 if candidate.count:  # Text came before the numbers, and is an error.
                     self.entries.add(candidate.first)
         if candidate is self.best:
@@ -128,7 +133,8 @@ def find_column(records: Records, column: str | None, label: str) -> Column:
         if text := survey.candidates.get(wanted[0].lower()):
             held = f"; {records.unit} {text.first.position:,} has {quoted(text.first.value)}"
         raise LogError(f"the column {quoted(wanted[0])} holds no numbers{held}")
-    name, numeric = survey.best.name, (c for c in survey.candidates.values() if c.has_number)
+    name = survey.best.name
+    numeric = (c for c in survey.candidates.values() if c.has_number)
     counts = {c.name: c.count for c in numeric if _names.is_wanted(c.name, column)}
     _choice.check_rivals(name, counts, column)
     alike = [other for other in every if column is None and _names.looks_like(other, name)]

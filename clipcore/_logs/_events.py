@@ -56,7 +56,8 @@ def _rows(files: Iterable[Source]) -> Iterator[Record]:
 
 def _payloads(file: Source, checksum: Callable[[bytes], int]) -> Iterator[bytes]:
     """Each is framed by its length and two checksums. A running job may have cut the last."""
-    of_length, offset = lru_cache(maxsize=1024)(checksum), 0
+    of_length = lru_cache(maxsize=1024)(checksum)
+    offset = 0
     while len(header := file.read(offset, _HEADER.size)) == _HEADER.size:
         length, expected = _HEADER.unpack(header)
         if of_length(length) != expected:
@@ -65,7 +66,8 @@ def _payloads(file: Source, checksum: Callable[[bytes], int]) -> Iterator[bytes]
         data = file.read(offset + _HEADER.size, size + _CHECKSUM_BYTES)
         if len(data) < size + _CHECKSUM_BYTES:
             return
-        payload, expected = data[:size], int.from_bytes(data[size:], "little")
+        payload = data[:size]
+        expected = int.from_bytes(data[size:], "little")
         if size <= _LONGEST_CHECKED and checksum(payload) != expected:
             raise _damaged(offset)
         yield payload

@@ -7,18 +7,44 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from clipcore._logs import _names
-from clipcore._logs._json_stream import MAX_DEPTH, TOO_DEEP, Cursor, Damaged, Items, decode
-from clipcore._logs._records import TAGS, UNNAMED, LogError, Record, Records, cut_short
+from clipcore._logs._records import UNNAMED, LogError, Record, Records, cut_short
 from clipcore._logs._table import sample
 from clipcore._logs._text import Text
 
+MAX_DEPTH = 50
+TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep, which no log is"
+
+_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses very long numbers.
 _HEAD = 4096
 _OPENING = re.compile(r"""^[ \t]*+(?:\{\s*+["}]|\[\s*+(?:[\[\]{"]|[-\d.e+]++\s*+,))""", re.M)
 _MORE_DATA = re.compile(r"\{|norm\W*+\d", re.I)
 
 
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """The first value from `start` on, and where it ends."""
+    try:
+        return _DECODER.raw_decode(text, len(text) - len(text[start:].lstrip()))
+    except RecursionError:
+        raise LogError(TOO_DEEP) from None
+
+
+def read_document(head: str, pieces: Iterator[str], start: int) -> tuple[Any, Iterator[str]]:
+    """The value at `start` in a text's first piece, and the text after it.
+
+    The other pieces are loaded only if the value runs on into them, so JSON Lines are not.
+    """
+    try:
+        document, end = _decode(head, start)
+    except json.JSONDecodeError as error:
+        if head[error.pos :].strip():
+            raise
+        head = "".join([head, *pieces])
+        document, end = _decode(head, start)
+    return document, chain([head[end:]], pieces)
+
+
 def _object(line: str) -> Any:
-    value, end = decode(line, len(line) - len(line.lstrip()))
+    value, end = _decode(line, 0)
     if line[end:].strip(" \t,]"):
         raise json.JSONDecodeError("Extra data", line, end)
     return value
@@ -33,19 +59,19 @@ def _is_object(line: str) -> bool:
 
 def read_json(text: Text, column: str | None) -> Records | None:
     """None if the text is neither JSON nor JSON Lines."""
-    problem, start = None, ""
-    for piece in text.pieces():
-        if len(start := start + piece) >= _HEAD:
-            break
+    problem = None
+    pieces = text.pieces()
+    start = next(pieces, "")
     # A document may stand between a title and a closing line, but a log with norms of its own
     # has only printed its settings.
     if opening := _OPENING.search(start, 0, _HEAD):
-        before, cursor = start[: opening.start()], Cursor(text, opening.start())
+        before = start[: opening.start()]
         try:
-            document = cursor.outline()
-            if not _MORE_DATA.search(before) and not cursor.is_followed_by(r"[{\d]"):
+            document, rest = read_document(start, pieces, opening.start())
+            has_more = any(re.search(r"[{\d]", piece) for piece in rest)
+            if not (has_more or _MORE_DATA.search(before)):
                 return _document(document, column)
-        except Damaged as error:
+        except json.JSONDecodeError as error:
             problem = None if before.strip() else error
     head = sample(text)
     if sum(_is_object(line) for _, line in head) >= max(len(head) / 2, 1):
@@ -53,9 +79,12 @@ def read_json(text: Text, column: str | None) -> Records | None:
         return Records("JSON Lines", _lines(text, notes), notes=notes)
     if problem is None:
         return None
-    line, place = text.place(problem.offset)
-    state = "cut short or damaged" if line >= text.ending.last_filled else "damaged"
-    raise LogError(f"the JSON is {state} at line {line:,}, column {place:,}: {problem}")
+    state = "cut short or damaged" if problem.lineno >= text.ending.last_filled else "damaged"
+    raise LogError(f"the JSON is {state} at {describe_error(problem)}")
+
+
+def describe_error(error: json.JSONDecodeError) -> str:
+    return f"line {error.lineno:,}, column {error.colno:,}: {error.msg}"
 
 
 def _lines(lines: Text, notes: list[str]) -> Iterator[Record]:
@@ -78,11 +107,12 @@ def _document(document: Any, column: str | None) -> Records:
     form = "JSON"
     rows: Iterable[Record] | None = None
     if isinstance(document, dict):
-        lists = {k: v for k, v in document.items() if isinstance(v, Items) and len(v)}
-        tables = [key for key, value in lists.items() if isinstance(value.first, dict)]
+        lists = {k: v for k, v in document.items() if isinstance(v, list) and v}
+        tables = [key for key, value in lists.items() if isinstance(value[0], dict)]
         named = [key for key in lists if _names.is_wanted(key, column)]
-        if isinstance(history := document.get("log_history"), Items):
-            form, document = "Hugging Face trainer state", history
+        if isinstance(history := document.get("log_history"), list):
+            form = "Hugging Face trainer state"
+            document = history
         elif stepped := _with_own_steps(document, column):
             rows = chain([(1, [(key, None) for key in document])], *map(_columns, stepped))
         elif len(tables) == 1 and not named:
@@ -90,36 +120,26 @@ def _document(document: Any, column: str | None) -> Records:
         elif named or (lists and not any(map(_names.fit, document))):
             # A list for each column, as in Keras's `History`.
             length = len(lists[named[0]]) if named else max(map(len, lists.values()))
-            rows = _columns(
-                {
-                    key: items if key in named or _may_matter(key, items) else [items.first]
-                    for key, items in lists.items()
-                    if len(items) == length or key in named
-                }
-            )
+            rows = _columns({k: v for k, v in lists.items() if len(v) == length or k in named})
         else:
             document = [document]
     return Records(form, rows or enumerate(map(_fields, document), 1), unit="entry")
 
 
-def _with_own_steps(document: dict[str, Any], column: str | None) -> list[dict[str, Items]]:
+def _with_own_steps(document: dict[str, Any], column: str | None) -> list[dict[str, Any]]:
     """Sacred gives each metric its steps: as `NAME_T` beside it, or as `steps` beside `values`."""
     found: list[dict[str, Any]] = []
     for key, value in document.items():
-        values, steps = value, document.get(f"{key}_T")
+        values = value
+        steps = document.get(f"{key}_T")
         if isinstance(value, dict):
-            values, steps = value.get("values"), value.get("steps")
+            values = value.get("values")
+            steps = value.get("steps")
         is_steps = column is None and key.endswith("_T") and key[:-2] in document
-        if _names.is_wanted(key, column) and isinstance(values, Items) and not is_steps:
-            is_paired = isinstance(steps, Items) and len(steps) == len(values)
+        if _names.is_wanted(key, column) and isinstance(values, list) and not is_steps:
+            is_paired = isinstance(steps, list) and len(steps) == len(values)
             found.append({key: values, "step": steps} if is_paired else {key: values})
     return found if any("step" in columns for columns in found) else []
-
-
-def _may_matter(key: str, items: Items) -> bool:
-    """Each column takes a pass over the file, and of most only the name is needed."""
-    counts = _names.step_rank(key) is not None or _names.is_epoch(key)
-    return counts or key.strip().lower() in (UNNAMED, *TAGS) or isinstance(items.first, dict)
 
 
 def _columns(columns: Mapping[str, Iterable[Any]]) -> Iterator[Record]:
@@ -142,9 +162,9 @@ def _flattened(entry: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple
     for key, value in entry.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}/", depth + 1)
-        elif isinstance(value, list | Items):
+        elif isinstance(value, list):
             _check_depth(value, depth + 1)
-            yield prefix + key, next(iter(value)) if len(value) == 1 else "[...]"
+            yield prefix + key, value[0] if len(value) == 1 else "[...]"
         else:
             yield prefix + key, value
 

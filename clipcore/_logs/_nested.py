@@ -1,16 +1,18 @@
 """Finding the dicts of one kind, wherever a JSON document or a checkpoint holds them."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from clipcore._logs._checkpoints import is_checkpoint, read_checkpoint
-from clipcore._logs._json_stream import MAX_DEPTH, Cursor, Damaged, Items
+from clipcore._logs._json import MAX_DEPTH, describe_error, read_document
 from clipcore._logs._pickles import Stub
 from clipcore._logs._records import LogError
 from clipcore._logs._source import Source, check_size
 from clipcore._logs._text import Text
 
+_CONTAINERS = (dict, list, tuple, set, frozenset)
 _OVERLAP = 256
 _NOT_SEARCHED = "log_history"
 """It can have millions of entries, and Hugging Face keeps no state there."""
@@ -36,27 +38,27 @@ def mentions(source: Source, key: str, value: str) -> bool:
         pieces = Text(source).pieces()
     except LogError:
         return False
-    pair, text = re.compile(rf'"{re.escape(key)}"\s*:\s*"{re.escape(value)}"'), ""
+    pair = re.compile(rf'"{re.escape(key)}"\s*:\s*"{re.escape(value)}"')
+    text = ""
     return any(pair.search(text := text[-_OVERLAP:] + piece) for piece in pieces)
 
 
 def find_dicts(source: Source, key: str, value: str) -> list[Found]:
     """The outermost that have `value` under `key`, as plain data, in the order of the file."""
-    is_pickled = is_checkpoint(source)
-    document = read_checkpoint(source) if is_pickled else _outline(source)
+    document = read_checkpoint(source) if is_checkpoint(source) else _json_document(source)
     found = []
     seen: set[int] = set()
     # Without recursion, since a pickle can be nested to any depth.
-    names, levels = [""], [iter([("", document)])]
+    names = [""]
+    levels = [iter([("", document)])]
     while levels:
         if (child := next(levels[-1], None)) is None:
             del names[-1], levels[-1]
             continue
         names[-1], node = child
-        if not isinstance(node, dict | list | Items) or id(node) in seen:
+        if not isinstance(node, _CONTAINERS) or id(node) in seen:
             continue
-        if is_pickled:  # Only a pickle has cycles, and JSON's lists must not be held.
-            seen.add(id(node))
+        seen.add(id(node))
         if isinstance(node, dict) and node.get(key) == value:
             found.append(Found("/".join(filter(None, names)), _plain(node, {}, 1)))
         else:
@@ -65,7 +67,7 @@ def find_dicts(source: Source, key: str, value: str) -> list[Found]:
     return found
 
 
-def _outline(source: Source) -> Any:
+def _json_document(source: Source) -> Any:
     check_size(source.size)
     try:
         text = Text(source)
@@ -74,30 +76,28 @@ def _outline(source: Source) -> Any:
     start = next(filter(None, map(str.lstrip, text.pieces())), "")
     if not start.startswith(("{", "[")):
         raise NotJson(_UNKNOWN if start else "the file is empty")
-    cursor = Cursor(text, 0)
+    pieces = text.pieces()
     try:
-        document = cursor.outline()
-    except Damaged as error:
-        line, column = text.place(error.offset)
-        place = f"line {line:,}, column {column:,}"
-        raise NotJson(f"the JSON is cut short or damaged at {place}: {error}") from None
-    if cursor.is_followed_by(r"\S"):
+        document, rest = read_document(next(pieces), pieces, 0)
+    except json.JSONDecodeError as error:
+        raise NotJson(f"the JSON is cut short or damaged at {describe_error(error)}") from None
+    if any(map(str.strip, rest)):
         raise NotJson("more text follows the first JSON document")
     return document
 
 
-def _children(node: dict[Any, Any] | list[Any] | Items) -> Iterator[tuple[str, Any]]:
+def _children(node: Any) -> Iterator[tuple[str, Any]]:
     for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-        if name != _NOT_SEARCHED and isinstance(child, dict | list | Items):
-            yield str(name), child
+        if name != _NOT_SEARCHED and isinstance(child, _CONTAINERS):
+            yield str(name) if isinstance(name, str | int | float) else "#", child
     if isinstance(node, Stub):
         yield from (("", part) for part in node.parts)
 
 
 def _plain(node: Any, seen: dict[int, object], depth: int) -> Any:
     if isinstance(node, float) and node.is_integer() and abs(node) < 2**53:
-        return int(node)  # `Cursor` reads every number as a float.
-    if not isinstance(node, dict | list | Items):
+        return int(node)  # Every number in JSON is read as a float.
+    if not isinstance(node, _CONTAINERS):
         return node
     # A short pickle can repeat a list within itself until it fills any memory.
     if depth > MAX_DEPTH or (id(node) in seen and len(node)):

@@ -22,8 +22,10 @@ class Order(NamedTuple):
 
 
 def run_order(series: Series, no_step: Entry | None, unit: str) -> Order:
-    steps, epochs = series.steps, series.epochs
-    count, known = len(steps), int(np.isfinite(steps).sum())
+    steps = series.steps
+    epochs = series.epochs
+    count = len(steps)
+    known = int(np.isfinite(steps).sum())
     if count / 2 < known < count:
         _check_gaps(series, no_step, unit)
     # A number that never changes, such as `batch: 32`, counts nothing.

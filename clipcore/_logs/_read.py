@@ -53,7 +53,8 @@ def read_log(path: str, column: str | None = None) -> Log:
 def log_in(source: _source.Source, file: Path | None, column: str | None) -> Log:
     """Read what is open already, since a pipe cannot be opened twice."""
     _source.check_size(source.size)
-    name, files = _source.name_of(file), [file] if file else []
+    name = _source.name_of(file)
+    files = [file] if file else []
     if is_event_file(source):
         records = read_events([source])
         return _in_order(name, files, records, find_column(records, column, ""), [])
@@ -115,9 +116,11 @@ def _from_text(text: Text, wish: str | None, label: str) -> tuple[Records, Colum
     if not any(piece.strip() for piece in text.pieces()):
         raise LogError("the log is empty")
     records, column = _first_reading(text, wish, label)
-    recent, notes = column.entries.recent, []
+    recent = column.entries.recent
+    notes = []
     if records.unit == "line" and text.ending.last_line.strip():
-        last, (count, line, _) = recent[-1], text.ending
+        last = recent[-1]
+        (count, line, _) = text.ending
         cut = last.position == count and is_cut_short(recent[-RECENT:], line)
         if cut:
             recent.pop()

@@ -47,11 +47,13 @@ def _forks(series: Series, keys: _Keys, order: _Indices, unit: str) -> _Indices:
     changed = np.flatnonzero(_changes_a_norm(series.norms, keys, order))
     went_back = backs[np.searchsorted(backs, changed, side="right") - 1]
     is_first = np.diff(went_back, prepend=0) > 0
-    forks, went_back = changed[is_first], went_back[is_first]
+    forks = changed[is_first]
+    went_back = went_back[is_first]
     over = went_back[(keys[went_back] == keys.min()) & (keys[went_back] < keys[went_back - 1])]
     if len(backs) <= _most_resumes(series):
         shifted, shifted_over = _shifted(keys, backs)
-        forks, over = np.union1d(forks, shifted), np.union1d(over, shifted_over)
+        forks = np.union1d(forks, shifted)
+        over = np.union1d(over, shifted_over)
     _check_forks(series, forks, over, unit)
     return forks
 
@@ -69,9 +71,11 @@ def _changes_a_norm(norms: NDArray[np.float64], keys: _Keys, order: _Indices) ->
 
 def _shifted(keys: _Keys, backs: _Indices) -> tuple[_Indices, _Indices]:
     """Resumes that log steps between the earlier ones, and those of them that start over."""
-    forks, over = [], []
+    forks = []
+    over = []
     for (start, back), (_, stop) in pairwise(pairwise([0, *backs.tolist(), len(keys)])):
-        old, new = keys[start:back], keys[back:stop]
+        old = keys[start:back]
+        new = keys[back:stop]
         new = new[: np.searchsorted(new, old[-1])]
         places = np.searchsorted(old, new)
         if len(new) >= _LEAST_OVERLAP and places[0] < places[-1] and (old[places] != new).all():

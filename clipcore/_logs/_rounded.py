@@ -12,7 +12,8 @@ _MOST_RESUMES = 1000
 
 def going_back(series: Series) -> NDArray[np.intp]:
     """The entries whose step is not after the one before, whatever was rounded away."""
-    steps, epochs = series.steps, series.epochs
+    steps = series.steps
+    epochs = series.epochs
     # LeRobot's share of an epoch shows a resume that its `20K` hides.
     is_no_later = (series.lost_digits[1:] == 0) | (epochs[1:] < epochs[:-1])
     return np.flatnonzero((steps[1:] < steps[:-1]) | ((steps[1:] == steps[:-1]) & is_no_later)) + 1

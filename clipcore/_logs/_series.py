@@ -14,7 +14,9 @@ from clipcore._logs._records import LogError, Records, quoted
 RECENT = 1000
 """At least this many of the last entries are also kept as the log spells them."""
 
-STEP_ABOVE, SUMMARY, _DOUBTFUL_COMMA = 1, 2, 4
+STEP_ABOVE = 1
+SUMMARY = 2
+_DOUBTFUL_COMMA = 4
 
 
 class Entry(NamedTuple):
@@ -52,8 +54,12 @@ class SeriesBuilder:
         """The entries that are yet to be packed."""
         self.no_step: Entry | None = None
         """The first entry with something else in the place of its step."""
-        self._positions, self._lost_digits, self._flags = array("I"), array("B"), array("B")
-        self._norms, self._steps, self._epochs = array("d"), array("d"), array("d")
+        self._positions = array("I")
+        self._lost_digits = array("B")
+        self._flags = array("B")
+        self._norms = array("d")
+        self._steps = array("d")
+        self._epochs = array("d")
         self._decimal_steps: array[float] | None = array("d")
         """While all steps end in `.000`: what they are if that is no mark of thousands."""
         self._marks: set[str] = set()
@@ -78,7 +84,8 @@ class SeriesBuilder:
         return series
 
     def _pack(self, count: int) -> None:
-        entries, self.recent = self.recent[:count], self.recent[count:]
+        entries = self.recent[:count]
+        self.recent = self.recent[count:]
         self._marks |= _numbers.decimal_marks(entry.value for entry in entries)
         for entry in entries:
             flags = entry.is_step_above * STEP_ABOVE | entry.is_summary * SUMMARY
@@ -102,7 +109,8 @@ class SeriesBuilder:
         return abs(norm)
 
     def _pack_step(self, entry: Entry) -> None:
-        step, lost_digits = math.nan, 0
+        step = math.nan
+        lost_digits = 0
         if entry.step is not None:
             step, lost_digits = step_of(entry.step) or (math.inf, 0)
             if step == math.inf and not entry.is_step_above:

@@ -12,13 +12,15 @@ def drop_stray_steps(series: Series) -> None:
     # Where steps stand below their norms, the first norm has got a setting, such as their total.
     are_below = len(above) > 1 and above[0] and series.steps[0] > series.steps[1]
     if are_below or np.isfinite(series.steps[above]).sum() <= len(above) / 2:
-        series.steps[above], series.lost_digits[above] = np.nan, 0
+        series.steps[above] = np.nan
+        series.lost_digits[above] = 0
     series.steps[above & np.isinf(series.steps)] = np.nan
 
 
 def epoch_summaries(series: Series) -> NDArray[np.bool_]:
     """The entries that sum up an epoch among those of its steps."""
-    epochs, norms = series.epochs, series.norms
+    epochs = series.epochs
+    norms = series.norms
     ends_epoch = np.append((epochs[1:] != epochs[:-1]) & ~np.isnan(epochs[1:]), True)
 
     found = (series.flags & SUMMARY).astype(bool)

@@ -1,5 +1,6 @@
 """From a path or standard input to bytes that can be read more than once."""
 
+import io
 import os
 import stat
 import sys
@@ -7,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from clipcore._logs._records import LogError, listed
 
@@ -26,6 +27,25 @@ class Source(NamedTuple):
         self.stream.seek(offset)
         return self.stream.read(max(min(count, self.size - offset), 0))
 
+    def reader(self) -> IO[bytes]:
+        """A stream from the start, with a position of its own."""
+        return io.BufferedReader(_Reader(self))
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._offset = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.read(self._offset, len(buffer))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
+
 
 def name_of(file: Path | None) -> str:
     return "standard input" if file is None else str(file)
@@ -38,6 +58,8 @@ def naming(source: str) -> Iterator[None]:
         yield
     except LogError as error:
         raise LogError(f"{source}: {error}") from None
+    except MemoryError:
+        raise LogError(f"{source} does not fit in memory; JSON Lines and CSV need less") from None
     except OSError as error:
         raise LogError(f"cannot read {source}: {error.strerror or error}") from None
 

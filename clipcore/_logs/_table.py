@@ -52,13 +52,15 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def find_header(lines: Text, column: str | None) -> Header | None:
     """A row of names above a row of numbers. One that names the norm comes first."""
-    head, found = sample(lines), []
+    head = sample(lines)
+    found = []
     comment = next(islice(lines, head[0][0] - 1, None)) if head and head[0][0] else ""
     if comment.startswith("#"):
         head.insert(0, (head[0][0] - 1, comment.lstrip("# ")))  # As numpy.savetxt writes it.
     for place, ((index, line), (_, below)) in enumerate(pairwise(head)):
         for separator in _SEPARATORS:
-            names, cells = _cells(line, separator), _cells(below, separator)
+            names = _cells(line, separator)
+            cells = _cells(below, separator)
             if _is_header(names) and _is_row(cells, names, separator):
                 rows = head[place + 1 : place + 21]
                 seen = [c for _, row in rows for c in _cells(row, separator) if number(c)]
@@ -106,7 +108,8 @@ def _split(lines: Text, header: Header) -> Iterator[tuple[int, list[str]]]:
 
 
 def _rows(lines: Text, header: Header) -> Iterator[Record]:
-    names, known = _distinct(header.names), {name.lower() for name in header.names if name}
+    names = _distinct(header.names)
+    known = {name.lower() for name in header.names if name}
     for position, cells in _split(lines, header):
         if not cells:
             continue

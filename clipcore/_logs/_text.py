@@ -1,6 +1,7 @@
 """From bytes to clean text, a piece at a time: a log may be too long to hold."""
 
-import codecs
+import io
+import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,23 +10,17 @@ from typing import NamedTuple
 from clipcore._logs._records import LogError
 from clipcore._logs._source import Source
 
-BLOCK_BYTES = 1 << 18
+PIECE_LENGTH = 1 << 18
 
 _HEAD_BYTES = 4096
-_LONGEST_HELD_LINE = 1 << 16
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _PACKED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _CONTAINERS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\a\x1b\n]*+(?:\a|\x1b\\)|\(B)")
 
 
 class Ending(NamedTuple):
+    """How a text ends, which shows whether a running job has cut it short."""
+
     lines: int
     """How many there are. After a final line end comes an empty one."""
     last_line: str
@@ -44,69 +39,37 @@ class Text:
             )
         if head.startswith(_CONTAINERS):
             raise LogError("this is an archive, spreadsheet or Parquet file; export the log as CSV")
-        self._source, self._encoding = source, _encoding(head)
+        self._source = source
+        # A crash can leave a run of NULs, which is no sign of a wide encoding.
+        self._encoding = json.detect_encoding(re.sub(rb"\0{4,}", b"", head))
         start = head.decode(self._encoding, errors="replace").replace("\0", "")
-        if len(re.findall("[\x01-\x06\x0e-\x1a\x1c-\x1f]", start)) > len(start) / 50:
+        visible = re.sub(r"[\s\a\x08\x1b\ufeff]", "", start)
+        if sum(not char.isprintable() for char in visible) > len(start) / 50:
             raise LogError("this is a binary file, not a text log or a TensorBoard event file")
 
     def pieces(self) -> Iterator[str]:
+        """Whole lines, many at a time."""
         # Names and numbers are ASCII, so the odd byte of a legacy code page does no harm.
-        decoder, held = codecs.getincrementaldecoder(self._encoding)(errors="replace"), ""
-        for offset in range(0, self._source.size, BLOCK_BYTES):
-            text = decoder.decode(self._source.read(offset, BLOCK_BYTES))
-            # A crash can leave a run of NULs, and joining files leaves their marks in the middle.
-            text = held + text.replace("\0", "").replace("\ufeff", "")
-            # A piece ends with a line where it can, so that no terminal code or CRLF is split.
-            end = text.rfind("\n") + 1 or text.rfind("\r", 0, -1) + 1
-            if len(text) - end > _LONGEST_HELD_LINE:
-                end = len(text) - 1
-            held = text[end:]
-            yield _cleaned(text[:end])
-        yield _cleaned(held.rstrip("\ufffd"))
+        stream = io.TextIOWrapper(self._source.reader(), self._encoding, errors="replace")
+        while piece := stream.read(PIECE_LENGTH) + stream.readline():
+            # Joining files leaves their marks in the middle, and a cut can leave half a character.
+            piece = piece.replace("\0", "").replace("\ufeff", "").rstrip("\ufffd")
+            yield _TERMINAL_CODES.sub("", piece)
 
     def __iter__(self) -> Iterator[str]:
-        begun: list[str] = []
+        rest = ""
         for piece in self.pieces():
             *lines, rest = piece.split("\n")
-            if lines:
-                lines[0], begun = "".join([*begun, lines[0]]), []
-                yield from lines
-            begun.append(rest)
-        yield "".join(begun)
+            yield from lines
+        yield rest
 
     @cached_property
     def ending(self) -> Ending:
-        lines, last_filled = 1, 0
-        last_line: list[str] = []
+        lines = 1
+        last_filled = 0
+        piece = ""
         for piece in self.pieces():
             if filled := piece.rstrip():
                 last_filled = lines + filled.count("\n")
             lines += piece.count("\n")
-            if "\n" in piece:
-                last_line = []
-            last_line.append(piece.rpartition("\n")[2])
-        return Ending(lines, "".join(last_line), last_filled)
-
-    def place(self, offset: int) -> tuple[int, int]:
-        """The line and column of a character, from 1."""
-        line = column = 1
-        for piece in self.pieces():
-            before = piece[: max(offset, 0)]
-            line += before.count("\n")
-            column = len(before) - before.rfind("\n") if "\n" in before else column + len(before)
-            offset -= len(piece)
-        return line, column
-
-
-def _cleaned(text: str) -> str:
-    return _TERMINAL_CODES.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+        return Ending(lines, piece.rpartition("\n")[2], last_filled)

@@ -8,7 +8,10 @@ from clipcore._types import Array
 
 class Ops:
     def __init__(self, arrays: Arrays, kernels: Kernels, ranks: Ranks) -> None:
-        self.arrays, self.kernels, self.ranks, self.xp = arrays, kernels, ranks, arrays.xp
+        self.arrays = arrays
+        self.kernels = kernels
+        self.ranks = ranks
+        self.xp = arrays.xp
 
     def may_be_any(self, flags: Array) -> bool:
         """Whether the work that depends on `flags` has to be done."""

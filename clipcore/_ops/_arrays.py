@@ -51,7 +51,8 @@ class Arrays:
         self, criterion: Criterion, history: History, x: Array, last_limit: Array | float
     ) -> tuple[Array, Array, History]:
         """`criterion.step`, except that a group with a norm of 0 keeps its history and limit."""
-        xp, idle = self.xp, x == 0
+        xp = self.xp
+        idle = x == 0
         if not self.may_be_any(idle):
             return guarded_step(criterion, xp, history, x)
         boundary, target, learned = guarded_step(criterion, xp, history, xp.where(idle, 1.0, x))

@@ -18,7 +18,8 @@ Formula: TypeAlias = Callable[[int, Array], Array]
 """From a tensor's position and some of its elements, to those elements' new values."""
 
 # A 2-norm between these came from squares that fit float32.
-_SMALLEST_SAFE, _LARGEST_SAFE = 1e-15, 1e19
+_SMALLEST_SAFE = 1e-15
+_LARGEST_SAFE = 1e19
 
 
 def entry(vector: Array, position: int) -> Array:
@@ -48,7 +49,8 @@ class Kernels:
     """
 
     def __init__(self, arrays: Arrays, storage: Storage) -> None:
-        self.arrays, self.storage = arrays, storage
+        self.arrays = arrays
+        self.storage = storage
 
     def norms(self, grads: Sequence[Tensor], p: float) -> Array:
         """Each tensor's p-norm: non-finite if an element is, and 0 for None."""
@@ -95,7 +97,8 @@ class Kernels:
 
     def rewrite(self, grads: Sequence[Tensor], active: Array, formula: Formula) -> list[Tensor]:
         """Apply `formula` to the elements of the `active` tensors."""
-        storage, rewritten = self.storage, list(grads)
+        storage = self.storage
+        rewritten = list(grads)
         for position, grad in enumerate(grads):
             if not is_empty(grad) and self.arrays.may_be_any(entry(active, position)):
                 values = formula(position, storage.widened(storage.stored(grad)))
@@ -131,19 +134,22 @@ class Kernels:
 
     def change_norms(self, new: Sequence[Tensor], old: Sequence[Tensor]) -> Array:
         """The 2-norm of how far each dense tensor has moved, and 0 where `old` has None."""
-        wide, pairs = self.storage.widened, zip(new, old, strict=True)
+        wide = self.storage.widened
+        pairs = zip(new, old, strict=True)
         return self.norms_of_temporaries(
             [None if b is None else wide(a) - wide(b) for a, b in pairs]
         )
 
-    def hold_back(
+    def shrink_changes(
         self, new: Sequence[Tensor], old: Sequence[Tensor], factors: Array
     ) -> list[Tensor]:
         """Keep a share of each tensor's move. A factor of 1 or 0 gives `new` or `old` exactly."""
-        storage, held = self.storage, list(new)
+        storage = self.storage
+        held = list(new)
         for position, start in enumerate(old):
             if not is_empty(start):
-                factor, wide = entry(factors, position), storage.widened(start)
+                factor = entry(factors, position)
+                wide = storage.widened(start)
                 moved = wide + product(storage, storage.widened(new[position]) - wide, factor)
                 values = storage.xp.where(factor > 0, moved, wide)
                 held[position] = self._replaced(new[position], factor != 1, values)
@@ -151,7 +157,8 @@ class Kernels:
 
     def shares_of(self, changes: Sequence[Tensor], factors: Array) -> list[Tensor]:
         """Like `scale`, but a factor of 0 also clears a NaN, and each change is read only once."""
-        storage, xp = self.storage, self.storage.xp
+        storage = self.storage
+        xp = self.storage.xp
 
         def share(change: Array, factor: Array) -> Array:
             scaled = product(storage, storage.widened(change), factor)
@@ -183,14 +190,16 @@ class Kernels:
     def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> Array:
         """The 2-norms again, after a power of two has brought the squares into range."""
         storage = self.storage
-        xp, info = storage.xp, storage.xp.finfo(storage.dtype)
+        xp = storage.xp
+        info = storage.xp.finfo(storage.dtype)
 
         def is_double(values: Tensor) -> bool:
             return values is not None and xp.finfo(storage.widened(values).dtype).bits > 32
 
         powers = [2.0**600 if info.bits > 32 and is_double(a) else 2.0**90 for a in stored]
         power = xp.asarray(powers, dtype=storage.dtype)
-        is_tiny, is_huge = rough < power**-0.55, ~(rough < power**0.7)
+        is_tiny = rough < power**-0.55
+        is_huge = ~(rough < power**0.7)
         factors = xp.where(is_tiny, power, xp.where(is_huge, 1 / power, 1.0))
         sums = self._each(
             stored,
@@ -206,6 +215,7 @@ class Kernels:
 
     def _replaced(self, grad: Tensor, flags: Array, values: Array) -> Tensor:
         storage = self.storage
-        xp, old = storage.xp, storage.stored(grad)
+        xp = storage.xp
+        old = storage.stored(grad)
         new = xp.where(storage.beside(flags, old), xp.astype(values, old.dtype), old)
         return storage.with_stored(grad, new)

@@ -99,8 +99,11 @@ class ShardedRanks(Ranks):
         squares_fit: bool = False,
         mark_equal: Callable[[Array], Array] | None = None,
     ) -> None:
-        self._arrays, self._sharding, self._all_reduce = arrays, sharding, all_reduce
-        self._squares_fit, self._mark_equal = squares_fit, mark_equal
+        self._arrays = arrays
+        self._sharding = sharding
+        self._all_reduce = all_reduce
+        self._squares_fit = squares_fit
+        self._mark_equal = mark_equal
         self._stages = [] if sharding.stages is None else [sharding.stages]
         self._cut_by = {
             group: tuple(group in split for split in sharding.splits) for group in sharding.groups
@@ -148,10 +151,13 @@ class ShardedRanks(Ranks):
         if not any(lengths.values()):
             return norms
         result = collective(self._arrays.xp.concat([part for i in positions for part in norms[i]]))
-        updated, start = dict(norms), 0
+        updated = dict(norms)
+        start = 0
         for i, length in lengths.items():
-            middle, stop = start + length, start + 2 * length
-            updated[i], start = (result[start:middle], result[middle:stop]), stop
+            middle = start + length
+            stop = start + 2 * length
+            updated[i] = (result[start:middle], result[middle:stop])
+            start = stop
         return updated
 
     def _groups_cutting_units(self, position: int, reduced: Axes) -> list[Group]:

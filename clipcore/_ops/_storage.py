@@ -88,8 +88,10 @@ class Storage:
         xp = self.xp
 
         def three_sums(values: Array) -> list[Array]:
-            sizes, shift = xp.abs(self.widened(values)), self.range_shift(values)
-            is_small, is_large = sizes < shift**-0.5, sizes > shift**0.5
+            sizes = xp.abs(self.widened(values))
+            shift = self.range_shift(values)
+            is_small = sizes < shift**-0.5
+            is_large = sizes > shift**0.5
             # XLA would multiply the two shifts of a square first, but not across a `where`.
             parts = [
                 xp.where(is_small, sizes * shift, 0.0),
@@ -98,10 +100,13 @@ class Storage:
             ]
             return [self.scalar(xp.sum(part * part)) for part in parts]
 
-        measure, zeros = self.reused(three_sums), [xp.zeros((), dtype=self.dtype)] * 3
+        measure = self.reused(three_sums)
+        zeros = [xp.zeros((), dtype=self.dtype)] * 3
         each = [zeros if is_empty(values) else measure(values) for values in stored]
         small, ordinary, large = (xp.stack(sums) for sums in zip(*each, strict=True))
-        shifts, has_large, has_ordinary = self.range_shifts(stored), large != 0, ordinary != 0
+        shifts = self.range_shifts(stored)
+        has_large = large != 0
+        has_ordinary = ordinary != 0
 
         def by_largest(
             if_large: Array, if_ordinary: Array | float, if_small: Array | float
@@ -126,7 +131,8 @@ def product(storage: Storage, values: Array, factors: Array) -> Array:
 
 def careful_norm(storage: Storage, pieces: Iterable[Array], p: float) -> Array:
     """The p-norm of all the pieces together, at any magnitude."""
-    xp, dtype = storage.xp, storage.dtype
+    xp = storage.xp
+    dtype = storage.dtype
     norms = [storage.scalar(vector_norm(xp, storage.widened(piece), p, dtype)) for piece in pieces]
     return norms[0] if len(norms) == 1 else vector_norm(xp, xp.stack(norms), p, dtype)[0]
 
@@ -148,7 +154,8 @@ def split_units(
     xp: Namespace, values: Array, shapes: Sequence[Sequence[int]], reduced: Sequence[Axes]
 ) -> list[Array]:
     """From one entry for each unit of these tensors, to an array that broadcasts against each."""
-    parts, start = [], 0
+    parts = []
+    start = 0
     for shape in map(unit_shape, shapes, reduced):
         stop = start + math.prod(shape)
         parts.append(xp.reshape(values[start:stop], shape))

@@ -60,12 +60,12 @@ class _XlaKernels(Kernels):
         # own factor. So a loop shifts all tensors up, and then all down.
         if not isinstance(rough, self._jax.core.Tracer):
             return super()._rescaled(stored, rough)
-        storage, xp, lax = self.storage, self.storage.xp, self._jax.lax
+        storage = self.storage
+        xp = self.storage.xp
+        lax = self._jax.lax
         each = [storage.range_shift(values) for values in stored]
-        shifts, (is_tiny, is_huge) = (
-            storage.range_shifts(stored),
-            storage.out_of_range(stored, rough),
-        )
+        shifts = storage.range_shifts(stored)
+        (is_tiny, is_huge) = storage.out_of_range(stored, rough)
 
         def shifted_sums(is_up: Array) -> Array:
             factors = {shift: xp.where(is_up, shift, 1 / shift) for shift in dict.fromkeys(each)}
@@ -91,7 +91,8 @@ class _XlaKernels(Kernels):
             return super().norms_of_temporaries(tensors)
         # On a CPU, XLA stores all of them before it sums any. Making each large one wait for the
         # one before lets them share a buffer. With shards it would cost a collective for each.
-        xp, last = self.storage.xp, list[Array]()
+        xp = self.storage.xp
+        last = list[Array]()
 
         def sum_of_squares(_: int, values: Array) -> Array:
             if math.prod(values.shape) < 2**16:
@@ -115,7 +116,8 @@ class _XlaStorage(Storage):
 
     def reused(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
         # Outside jit, it would be compiled anew at every step.
-        jitted, tracer = self._jax.jit(function), self._jax.core.Tracer
+        jitted = self._jax.jit(function)
+        tracer = self._jax.core.Tracer
         return lambda values: (jitted if isinstance(values, tracer) else function)(values)
 
     def collected(self, norms: Any) -> Array:

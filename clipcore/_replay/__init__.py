@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
-from clipcore._engine._notices import STRETCH, has_near_zero_steps, near_zero_message
+from clipcore._engine._notices import STEPS_PER_CHECK, has_near_zero_steps, near_zero_message
 from clipcore._engine._policy import NONFINITE_MESSAGE, Policy, choose_policy
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
@@ -69,8 +69,10 @@ def replay(rule: Rule, norms: ArrayLike | Mapping[str, ArrayLike]) -> Replay:
 def replay_with_progress(rule: Rule, norms: ArrayLike, progress: Progress) -> Replay:
     check_replayable(rule)
     rule = rule._for_replay()
-    values, bound = _checked_norms("norms", norms), rule._bind(UNKNOWN)
-    policy, state = _policy(rule, bound, values[:, None]), bound.init()
+    values = _checked_norms("norms", norms)
+    bound = rule._bind(UNKNOWN)
+    policy = _policy(rule, bound, values[:, None])
+    state = bound.init()
     _check_steadiness(values, bound.needs.steady_norms)
     logged = _blank(len(values))
     for start in range(0, len(values), BLOCK):
@@ -88,7 +90,7 @@ def _tell(progress: Progress, start: int, length: int, total: int, share: float)
 
 
 def check_replayable(rule: Rule) -> None:
-    needs = checked_rule(rule)._needs()
+    needs = checked_rule(rule)._unbound().needs
     hint = "" if needs.elements else "; clipcore.replay also takes a dict of norms by name"
     check_norms_suffice(rule, needs, "replay", hint=hint)
 
@@ -115,14 +117,16 @@ def check_norms_suffice(
 
 def _replay_by_name(rule: Rule, norms: Mapping[str, ArrayLike]) -> Replay:
     """Each logged norm stands in for a gradient of one element."""
-    check_norms_suffice(rule, rule._needs(), "replay", by_name=True)
+    check_norms_suffice(rule, rule._unbound().needs, "replay", by_name=True)
     columns = {str(name): _checked_norms(f"norms[{name!r}]", norms[name]) for name in norms}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"norms must have sequences of one length, got the lengths {lengths}")
     steps = np.stack(list(columns.values()), axis=1)
     bound = rule._bind(Layout((None,) * len(columns), tuple(columns)))
-    policy, state, logged = _policy(rule, bound, steps), bound.init(), _blank(len(steps))
+    policy = _policy(rule, bound, steps)
+    state = bound.init()
+    logged = _blank(len(steps))
     with np.errstate(all="ignore"):
         for i, step in enumerate(steps):
             outcome = clip_step(NUMPY_OPS, bound, policy, state, list(step[:, None]), None)
@@ -134,8 +138,10 @@ def _replay_by_name(rule: Rule, norms: Mapping[str, ArrayLike]) -> Replay:
 def _check_steadiness(values: NDArray[np.float64], advice: str) -> None:
     norms = values[np.isfinite(values) & (values > 0)]
     # A hundred stretches from all over the log are enough to tell.
-    starts = range(0, len(norms) - STRETCH + 1, max(STRETCH, len(norms) // 100))
-    if advice and any(has_near_zero_steps(norms[start : start + STRETCH]) for start in starts):
+    starts = range(0, len(norms) - STEPS_PER_CHECK + 1, max(STEPS_PER_CHECK, len(norms) // 100))
+    if advice and any(
+        has_near_zero_steps(norms[start : start + STEPS_PER_CHECK]) for start in starts
+    ):
         warn(near_zero_message(advice))
 
 

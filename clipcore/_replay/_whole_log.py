@@ -78,7 +78,8 @@ class _LogArrays(Arrays):
         else:
             boundary, target, history = self._in_groups(criterion, history, norms[:, None])
         # A step without an observation repeats the last limit.
-        last, first = np.cumsum(is_observed), np.asarray(last_limit)
+        last = np.cumsum(is_observed)
+        first = np.asarray(last_limit)
         return np.append(first, boundary)[last], np.append(first, target)[last], history
 
     def _side_by_side(
@@ -92,7 +93,8 @@ class _LogArrays(Arrays):
         length = -(-len(norms) // count)
         starts = range(0, len(norms), length)
         before = criterion._to_saved({key: np.asarray(array) for key, array in history.items()})
-        (seen,), (earlier,) = before["seen"], before["norms"]
+        (seen,) = before["seen"]
+        (earlier,) = before["norms"]
         known = np.append(earlier, norms)
         windows = [known[: len(earlier) + start][-window:].tolist() for start in starts]
         saved = criterion._from_saved(
@@ -118,7 +120,8 @@ class _LogArrays(Arrays):
         history: History,
         rows: _Floats,
     ) -> tuple[_Floats, _Floats, History]:
-        boundary, target = np.empty(rows.shape), np.empty(rows.shape)
+        boundary = np.empty(rows.shape)
+        target = np.empty(rows.shape)
         for i, row in enumerate(rows):
             if i % 256 == 0:
                 self._progress(i / len(rows))

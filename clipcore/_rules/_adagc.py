@@ -87,8 +87,11 @@ class _BoundAdaGC(BoundRule):
         self.rule = rule
 
     def apply(self, seen: Measured, state: State) -> Applied:
-        ops, rule = seen.ops, self.rule
-        xp, norms, mean = ops.xp, self.to_rows(ops, seen.norms), state.history["mean"]
+        ops = seen.ops
+        rule = self.rule
+        xp = ops.xp
+        norms = self.to_rows(ops, seen.norms)
+        mean = state.history["mean"]
         count = xp.max(state.history["seen"], keepdims=True)
         is_warming_up = count < rule.warmup_steps
 

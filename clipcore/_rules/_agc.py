@@ -168,8 +168,12 @@ class _BoundAGC(BoundRule):
         return super().measure(gradients, active, verdict)
 
     def apply(self, seen: Measured, state: State) -> Applied:
-        ops, gradients, weights = seen.ops, seen.gradients, seen.gradients.weights
-        xp, ranks, grads = ops.xp, ops.ranks, gradients.elements(self.chosen)
+        ops = seen.ops
+        gradients = seen.gradients
+        weights = seen.gradients.weights
+        xp = ops.xp
+        ranks = ops.ranks
+        grads = gradients.elements(self.chosen)
         assert weights is not None
         present = [i for i in self.positions if not is_empty(grads[i])]
         batches = [present] if ranks.can_join_units and present else [[i] for i in present]
@@ -186,7 +190,8 @@ class _BoundAGC(BoundRule):
             known = gradients.known_units(self.reduced)
             norms = [measured(grads) if known is None else [known], measured(weights)]
 
-        totals, changed = [], [seen.total < 0]
+        totals = []
+        changed = [seen.total < 0]
         for batch, sizes, bases in zip(batches, *map(ranks.merge_collectives, norms), strict=True):
             active = seen.active
             if active.shape[0] > 1:
@@ -230,12 +235,14 @@ def _local_norms(
     ops: Ops, tensors: Sequence[Tensor], axes: Sequence[Axes], counts: dict[int, int]
 ) -> dict[int, Array]:
     """By position, the norms of this rank's parts of the units, of which there are `counts`."""
-    dtype, start = ops.arrays.dtype, 0
+    dtype = ops.arrays.dtype
+    start = 0
     norms = {i: ops.xp.zeros(n, dtype=dtype) for i, n in counts.items() if is_empty(tensors[i])}
     if held := [i for i in counts if i not in norms]:
         joined = ops.kernels.unit_norms(_at(held, tensors), _at(held, axes))
         for i in held:
-            norms[i], start = joined[start : start + counts[i]], start + counts[i]
+            norms[i] = joined[start : start + counts[i]]
+            start = start + counts[i]
     return norms
 
 

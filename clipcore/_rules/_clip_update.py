@@ -127,7 +127,8 @@ class _BoundClipUpdate(BoundRule):
         self._is_vector = tuple(sum(n > 1 for n in shape or ()) <= 1 for shape in layout.shapes)
 
     def allow(self, ops: Ops, weight_norms: Array, state: State) -> Allowance:
-        xp, arrays = ops.xp, ops.arrays
+        xp = ops.xp
+        arrays = ops.arrays
         root_counts = arrays.constant(self._root_counts, arrays.dtype)
         was_zero = self.from_rows(ops, state.history["was_zero"]) > 0
         is_zero = was_zero | (weight_norms < _NEARLY_ZERO * root_counts)
@@ -140,7 +141,8 @@ class _BoundClipUpdate(BoundRule):
             ceilings = ceilings * xp.exp(math.log(_TIGHTEST) * far_over)
 
         def learn(ratios: Array) -> History:
-            rows, old = self.to_rows(ops, ratios), state.history
+            rows = self.to_rows(ops, ratios)
+            old = state.history
             is_far = xp.astype(rows > _FAR_OVER * self._ratio, rows.dtype)
             new = {
                 "was_zero": xp.astype(self.to_rows(ops, is_zero), xp.int32),

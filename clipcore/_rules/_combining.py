@@ -89,7 +89,7 @@ def _checked_part(label: str, given: Rule | HoldsRule, nonfinite: Nonfinite) -> 
         rule = rule_in(given)
     except TypeError as error:
         raise TypeError(f"{label}: {error}") from None
-    if rule._needs().record:
+    if rule._unbound().is_monitor:
         raise ValueError(
             f"{label} is a monitor, which watches whole steps: put it around the whole"
         )
@@ -134,7 +134,8 @@ class Partition(Rule):
     _name: ClassVar[str] = "partition"
 
     def _bind(self, layout: Layout) -> BoundRule:
-        parts, rest = {}, layout._replace(part=tuple(layout.positions()))
+        parts = {}
+        rest = layout._replace(part=tuple(layout.positions()))
         for pattern, rule in self.rules:
             matched = layout.select("partition", pattern)
             own, rest = _split(rest, matched, pattern)
@@ -183,6 +184,7 @@ class Combined(BoundRule):
         is_one_norm = all(is_same(part.norm_type, first.norm_type) for part in parts.values())
         if not is_one_norm and parts_overlap:
             needs = needs._replace(elements="its parts differ in norm_type, and need a second norm")
+        has_limit = parts_overlap and any(part.has_limit for part in parts.values())
         super().__init__(
             name,
             layout,
@@ -190,7 +192,7 @@ class Combined(BoundRule):
             needs,
             scope="global",
             norm_type=first.norm_type if is_one_norm else 2.0,
-            has_limit=parts_overlap and any(part.has_limit for part in parts.values()),
+            readings=("limit",) if has_limit else (),
             parts=parts,
         )
         # Where the last part to change anything covers the whole, it knows the norm that is left.

@@ -31,7 +31,8 @@ class LossWindow(Memory):
 
     def _from_saved(self, saved: Mapping[str, Any], groups: int) -> HostHistory:
         require_keys("history", saved, {"seen", "losses"})
-        history, given = self._start(1), saved["losses"]
+        history = self._start(1)
+        given = saved["losses"]
         history["seen"] = parse_array("seen", saved["seen"], (1,), "i")
         if not isinstance(given, list) or len(given) > history["seen"][0]:
             raise StateError("damaged state: 'losses' must be a list, no longer than 'seen'")
@@ -45,12 +46,16 @@ class BoundLossSpikes(BoundRule):
     def __init__(
         self, name: str, layout: Layout, exclude: tuple[str, ...], settings: SpikeWindow
     ) -> None:
-        needs, memory = Needs(skip=name, loss=name), LossWindow(settings.window)
+        needs = Needs(skip=name, loss=name)
+        memory = LossWindow(settings.window)
         super().__init__(name, layout, exclude, needs, memory=memory, scope="global")
         self._settings = settings
 
     def judge(self, seen: Measured, state: State) -> Applied:
-        xp, settings, old, loss = seen.ops.xp, self._settings, state.history, seen.gradients.loss
+        xp = seen.ops.xp
+        settings = self._settings
+        old = state.history
+        loss = seen.gradients.loss
         assert loss is not None
         places = xp.arange(settings.window, dtype=old["filled"].dtype)
         is_filled = (places >= settings.window - old["filled"])[None]

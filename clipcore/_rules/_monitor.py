@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 from clipcore import _settings
 from clipcore._engine._bound import BoundRule, Needs, Recorded
 from clipcore._engine._layout import Layout
+from clipcore._engine._metrics import MetricNames, encoded
 from clipcore._engine._recording import Recording
 from clipcore._engine._saved import is_a_monitors
-from clipcore._engine._state import COUNTS, WRAPPED, State, encoded
+from clipcore._engine._state import WRAPPED, State
 from clipcore._errors import StateError, warn
 from clipcore._numerics import count_up
 from clipcore._ops import Ops
@@ -49,7 +50,7 @@ def monitor(
     (3, 'clipped', [{'name': 'head', 'norm': 90.0, 'usual': 1.0}])
     """
     inner = rule_in(rule)
-    if inner._needs().record:
+    if inner._unbound().is_monitor:
         raise ValueError("the rule has a monitor already")
     expected = "a number above 1 (inf is allowed)"
     return Monitor(
@@ -95,18 +96,22 @@ class _BoundTensorRecords(BoundRule):
 
 
 class _BoundMonitor(BoundRule):
+    is_monitor = True
+
     def __init__(self, rule: Monitor, layout: Layout) -> None:
-        self.rule, self.inner = rule, rule.rule._bind(layout)
+        self.rule = rule
+        self.inner = rule.rule._bind(layout)
         records = TensorRecords(rule.keep)
         super().__init__(
             rule._name,
             layout,
             (),
-            Needs(record=True),
+            Needs(),
             memory=StepRecords(rule.keep, rule.window),
             scope="global",
             norm_type=self.inner.norm_type,
-            has_limit=self.inner.has_limit,
+            counts=self.inner.metric_names.counts,
+            readings=self.inner.metric_names.readings,
             parts={
                 WRAPPED: self.inner,
                 TENSORS: _BoundTensorRecords(rule._name, layout, (), Needs(), memory=records),
@@ -115,8 +120,12 @@ class _BoundMonitor(BoundRule):
         self.is_only_for_updates = self.inner.is_only_for_updates
 
     def record(self, ops: Ops, state: State, step: Recorded) -> tuple[State, Array]:
-        xp, old, counts = ops.xp, state.history, step.state.counts
-        norm, is_finite = step.norm, step.norm < math.inf
+        xp = ops.xp
+        old = state.history
+        counts = step.state.counts
+        names = self.metric_names
+        norm = step.norm
+        is_finite = step.norm < math.inf
         limit = xp.full_like(norm, math.inf) if step.limit is None else step.limit
         usual = xp.where(old["level_seen"] > 0, xp.exp(old["level_log_mean"]), 0.0)
         observed = xp.where(is_finite, norm, 0.0)
@@ -130,7 +139,8 @@ class _BoundMonitor(BoundRule):
         for key, value in [("norms", norm), ("limits", limit)]:
             new[key] = xp.concat([old[key][:, 1:], encoded(ops.arrays, value)[:, None]], axis=1)
 
-        norms, tensors = step.tensor_norms, state.parts[TENSORS]
+        norms = step.tensor_norms
+        tensors = state.parts[TENSORS]
         if self.inner.chosen is not None:  # Excluded tensors are to blame only for a bad step.
             is_counted = ops.arrays.constant(self.inner.chosen, xp.bool) | ~xp.isfinite(norms)
             norms = xp.where(is_counted, norms, 0.0)
@@ -139,10 +149,10 @@ class _BoundMonitor(BoundRule):
         by_tensor["usual"] = _learned(xp, by_tensor["usual"], norms, is_ordinary, old["level_seen"])
 
         if ops.arrays.may_be_any(is_event):
-            bad_steps = xp.astype(counts[COUNTS.index("nonfinite_steps")][None], norm.dtype)
+            bad_steps = xp.astype(names.count_of(step.state, "nonfinite_steps"), norm.dtype)
             largest = float(xp.finfo(norm.dtype).max)
             event = {
-                "step": counts[:1],
+                "step": names.count_of(step.state, "steps"),
                 "number": count_up(xp, xp.max(old["event_number"], axis=1)),
                 "action": xp.where(step.skip, 2, xp.astype(step.changed, counts.dtype)),
                 "norm": encoded(ops.arrays, norm),
@@ -166,13 +176,15 @@ class _BoundMonitor(BoundRule):
                 )
 
         # Copies, since JAX cannot donate one array twice.
-        tensors = State(counts[: len(COUNTS)] + 0, tensors.readings, by_tensor, {}, tensors.tensors)
+        common_counts = counts[: len(MetricNames().counts)]
+        tensors = State(common_counts + 0, tensors.readings, by_tensor, {}, tensors.tensors)
         parts = {WRAPPED: step.state, TENSORS: tensors}
         return State(counts + 0, step.state.readings + 0, new, parts), is_event
 
     def _slot_to_reuse(self, xp: Namespace, history: History, number: Array) -> Array:
         """One flag is set: that of an empty slot, or else of the mildest event that is not new."""
-        numbers, keep = history["event_number"], self.rule.keep
+        numbers = history["event_number"]
+        keep = self.rule.keep
         is_new = numbers > number - _monitor_state.newest_of(keep)
         ranks = xp.where(numbers == 0, -1.0, xp.where(is_new, math.inf, history["event_priority"]))
         positions = xp.arange(keep, dtype=numbers.dtype)
@@ -186,12 +198,14 @@ class _BoundMonitor(BoundRule):
         return self.inner.key()  # So that a run can gain or lose its monitor when it resumes.
 
     def dump(self, state: State) -> dict[str, Any]:
-        own = _monitor_state.dumped(state)
+        own = _monitor_state.dumped(self.metric_names, state)
         return {**self.header(), **own, "parts": {"rule": self.inner.dump(state.parts[WRAPPED])}}
 
     def load(self, given: object) -> State:
-        inner, start = self.inner.load(given), self.init()
-        history, tensors = start.history, start.parts[TENSORS]
+        inner = self.inner.load(given)
+        start = self.init()
+        history = start.history
+        tensors = start.parts[TENSORS]
         if is_a_monitors(given):
             history, tensors = _monitor_state.parsed(given, self.rule.keep, self.rule.window)
         parts = {WRAPPED: inner, TENSORS: tensors}
@@ -200,7 +214,8 @@ class _BoundMonitor(BoundRule):
 
 def _learned(xp: Namespace, usual: Array, norms: Array, is_ordinary: Array, seen: Array) -> Array:
     """Each tensor's usual norm: a geometric mean that no single step moves far."""
-    is_known, is_observed = usual > 0, is_ordinary & (norms > 0)
+    is_known = usual > 0
+    is_observed = is_ordinary & (norms > 0)
     rate = xp.maximum(1 / (xp.astype(seen, usual.dtype) + 1), _SLOWEST_RATE)
     change = xp.clip(xp.where(is_observed, norms, 1.0) / xp.where(is_known, usual, 1.0), 0.1, 3.0)
     moved = xp.where(is_known, usual * xp.exp(rate * xp.log(change)), norms)

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from clipcore._criteria._criterion import HostHistory, Memory, parse_array, require_keys
 from clipcore._criteria._log_norms import UpperLogZStat
 from clipcore._engine import _saved
+from clipcore._engine._metrics import MetricNames, decoded, encoded
 from clipcore._engine._recording import ACTIONS, Events, Recording
-from clipcore._engine._state import MetricNames, State, decoded, encoded
+from clipcore._engine._state import State
 from clipcore._errors import StateError
 from clipcore._numerics import NUMPY
 from clipcore._ops._numpy import NUMPY_ARRAYS
@@ -75,7 +76,8 @@ def newest_of(keep: int) -> int:
 def recording_of(state: State) -> Recording:
     """`state` is in NumPy."""
     own = {key: np.asarray(array)[0] for key, array in state.history.items()}
-    part, numbers = state.parts[TENSORS], own["event_number"]
+    part = state.parts[TENSORS]
+    numbers = own["event_number"]
     slots = np.argsort(numbers)[np.count_nonzero(numbers == 0) :]
     columns = {key: own[f"event_{key}"][slots] for key in (*_COUNTERS, *_SIZES)}
     for key in ("norms", "usual"):
@@ -85,7 +87,7 @@ def recording_of(state: State) -> Recording:
     assert part.tensors is not None
     names = part.tensors.saved_names() or part.tensors.names
     return Recording(
-        int(np.asarray(state.counts)[0]),
+        np.asarray(MetricNames().count_of(state, "steps")).item(),
         _decoded(own["norms"][start:]),
         _decoded(own["limits"][start:]),
         names or tuple(map(str, range(len(part.tensors.shapes)))),
@@ -101,8 +103,9 @@ def recording_in(saved: object) -> Recording:
     return recording_of(State(tensors.counts, tensors.readings, history, {TENSORS: tensors}))
 
 
-def dumped(state: State) -> dict[str, Any]:
-    recording, part = recording_of(state), state.parts[TENSORS]
+def dumped(names: MetricNames, state: State) -> dict[str, Any]:
+    recording = recording_of(state)
+    part = state.parts[TENSORS]
     events = {key: _listed(column) for key, column in recording.kept._asdict().items()}
     history = {
         "level": {key: np.asarray(state.history[f"level_{key}"]).tolist() for key in LEVEL_KEYS},
@@ -112,7 +115,7 @@ def dumped(state: State) -> dict[str, Any]:
         "usual": np.asarray(part.history["usual"]).tolist(),
         "events": {**events, "action": [ACTIONS[code] for code in events["action"]]},
     }
-    metrics = _saved.dump_metrics(state)
+    metrics = _saved.dump_metrics(names, state)
     return {**_saved.dump_tensors(part.tensors), "metrics": metrics, "history": history}
 
 
@@ -122,41 +125,48 @@ def parsed(
     """The monitor's own history and its part `TENSORS`: of the saved sizes, unless given."""
     header = {"format": 2, "rule": "monitor", "criterion": None, "scope": "global"}
     saved = _saved.checked_header(given, {**header, "norm_type": given.get("norm_type")})
-    own, tensors = saved["history"], _saved.parse_tensors(saved)
+    own = saved["history"]
+    tensors = _saved.parse_tensors(saved)
     require_keys("history", own, {"level", "norms", "limits", "labels", "usual", "events"})
-    labels, count = own["labels"], len(tensors.shapes)
+    labels = own["labels"]
+    count = len(tensors.shapes)
     if not isinstance(labels, list) or [type(label) for label in labels] != [str] * count:
         raise StateError("damaged state: 'labels' must be a name for each tensor")
     if tensors.names is None:
         tensors = tensors._replace(names=tuple(labels), stable_names=False)
     norms = _numbers("norms", own["norms"], (_length("norms", own["norms"]),))
-    limits, events = _numbers("limits", own["limits"], norms.shape), _events(own["events"], count)
+    limits = _numbers("limits", own["limits"], norms.shape)
+    events = _events(own["events"], count)
     metrics = saved["metrics"] if isinstance(saved["metrics"], Mapping) else {}
     steps = parse_array("steps", metrics.get("steps"), (), "i")
     if steps < max(len(norms), events["step"].max(initial=0)):
         raise StateError("damaged state: 'steps' is smaller than what was recorded")
 
-    keep, window = keep or max(len(events["step"]), 1), window or max(len(norms), 1)
+    keep = keep or max(len(events["step"]), 1)
+    window = window or max(len(norms), 1)
     history = StepRecords(keep, window)._start(1)
     history.update({f"level_{k}": a for k, a in LEVEL._from_saved(own["level"], 1).items()})
     history["recorded"][0] = recorded = min(len(norms), window)
     for key, values in [("norms", norms), ("limits", limits)]:
         history[key][0, window - recorded :] = values[len(values) - recorded :]
-    by_tensor, rows = TensorRecords(keep)._start(count), _rows_to_keep(events["priority"], keep)
+    by_tensor = TensorRecords(keep)._start(count)
+    rows = _rows_to_keep(events["priority"], keep)
     by_tensor["usual"] = _numbers("usual", own["usual"], (count,), is_finite=True)
     for key, column in events.items():
         if key.startswith("tensor_"):
             by_tensor[key.replace("tensor", "event")][:, : len(rows)] = column[rows].T
         else:
             history[f"event_{key}"][0, : len(rows)] = column[rows]
-    counts, readings = MetricNames.of(has_limit=False, has_update=False).initial()
-    np.asarray(counts)[0] = steps
+    names = MetricNames()
+    counts, readings = names.initial()
+    np.asarray(counts)[names.counts.index("steps")] = steps
     return dict(history), State(counts, readings, dict(by_tensor), {}, tensors)
 
 
 def _events(saved: Any, tensors: int) -> HostHistory:
     require_keys("events", saved, set(Events._fields))
-    count, actions = _length("step", saved["step"]), saved["action"]
+    count = _length("step", saved["step"])
+    actions = saved["action"]
     if _length("action", actions) != count or not all(action in ACTIONS for action in actions):
         raise StateError(f"damaged state: each event's 'action' must be one of {ACTIONS}")
     events = {"action": np.array([ACTIONS.index(action) for action in actions], np.int32)}
@@ -208,6 +218,7 @@ def _decoded(values: NDArray[Any]) -> NDArray[Any]:
 
 def _listed(values: NDArray[Any]) -> Any:
     """With "nan" and "inf" as text, which JSON lacks."""
-    cells, odd = values.astype(object), ~np.isfinite(values)
+    cells = values.astype(object)
+    odd = ~np.isfinite(values)
     cells[odd] = values[odd].astype(str).tolist()
     return cells.tolist()

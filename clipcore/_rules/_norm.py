@@ -211,8 +211,8 @@ def _checked_warmup(value: float | Rule) -> float | Rule:
     if not isinstance(value, Rule):
         expected = "a number above 0, None, or a stateless rule from clipcore (not an adapter)"
         return _settings.limit("warmup_clip", value, expected)
-    needs = value._needs()
-    if needs.history or needs.skip:
+    bound = value._unbound()
+    if bound.has_history or bound.needs.skip:
         raise _settings.invalid("warmup_clip", value, "a stateless rule that skips no step")
     if value.nonfinite != "auto":
         raise _settings.invalid("warmup_clip", value, "a rule that leaves nonfinite to its owner")
@@ -262,9 +262,10 @@ class _BoundNormRule(BoundRule):
             memory=rule.limit if isinstance(rule.limit, Criterion) else None,
             scope=rule.scope,
             norm_type=rule.norm_type,
-            has_limit=rule.scope != "tensor",
+            readings=() if rule.scope == "tensor" else ("limit",),
         )
-        self.rule, self.warmup = rule, None
+        self.rule = rule
+        self.warmup = None
         if isinstance(rule.warmup_clip, Rule):
             inner = layout._replace(left_out=self.left_out) if rule.exclude else layout
             self.warmup = rule.warmup_clip._bind(inner)
@@ -272,8 +273,11 @@ class _BoundNormRule(BoundRule):
             self.needs = self.needs.with_those_of([_warmup_needs(self.warmup, rule.norm_type)])
 
     def apply(self, seen: Measured, state: State) -> Applied:
-        ops, rule, history = seen.ops, self.rule, None
-        xp, x = ops.xp, seen.norms if rule.scope == "tensor" else seen.total
+        ops = seen.ops
+        rule = self.rule
+        history = None
+        xp = ops.xp
+        x = seen.norms if rule.scope == "tensor" else seen.total
         if isinstance(rule.limit, Criterion):
             boundary, target, history = self.observe(seen, rule.limit, state)
         else:
@@ -289,7 +293,8 @@ class _BoundNormRule(BoundRule):
                 seen = self.measure(seen.gradients, seen.active)
 
         norms = seen.total if rule.scope == "global" else seen.norms
-        over, total = norms > ceiling, seen.total
+        over = norms > ceiling
+        total = seen.total
         # One flag for all has already made the norms 0 if it is clear.
         if seen.active.shape[0] > 1 or ops.ranks.has_stages:
             over = seen.active & over
@@ -305,13 +310,16 @@ class _BoundNormRule(BoundRule):
     ) -> tuple[Array, Array]:
         """The most that a norm may be after this step, and the boundary under the caps."""
         rule = self.rule
-        ceiling, limit = xp.where(x > boundary, target, math.inf), boundary
+        ceiling = xp.where(x > boundary, target, math.inf)
+        limit = boundary
         if rule.warmup_clip is not None and not isinstance(rule.warmup_clip, Rule):
             cap = xp.where(boundary == math.inf, filled_like(xp, x, rule.warmup_clip), math.inf)
-            ceiling, limit = xp.minimum(ceiling, cap), xp.minimum(limit, cap)
+            ceiling = xp.minimum(ceiling, cap)
+            limit = xp.minimum(limit, cap)
         if rule.max_norm is not None:
             cap = filled_like(xp, x, rule.max_norm)
-            ceiling, limit = xp.minimum(ceiling, cap), xp.minimum(limit, cap)
+            ceiling = xp.minimum(ceiling, cap)
+            limit = xp.minimum(limit, cap)
         return ceiling, limit
 
 

@@ -96,7 +96,8 @@ class ClipValue(_Stateless):
     _asks_for: ClassVar[Needs] = Needs(elements="clip_value needs each element of the gradients")
 
     def _apply(self, seen: Measured, chosen: Mask) -> Applied:
-        ops, gradients = seen.ops, seen.gradients
+        ops = seen.ops
+        gradients = seen.gradients
         peaks = gradients.norms(chosen, math.inf)
         over = seen.active & (peaks > filled_like(ops.xp, peaks, self.limit))
         if not ops.may_be_any(over):
@@ -123,8 +124,10 @@ class Standardize(_Stateless):
     _asks_for: ClassVar[Needs] = Needs(elements="standardize needs each element of the gradients")
 
     def _apply(self, seen: Measured, chosen: Mask) -> Applied:
-        ops, grads = seen.ops, seen.gradients.elements(chosen)
-        xp, storage = ops.xp, ops.kernels.storage
+        ops = seen.ops
+        grads = seen.gradients.elements(chosen)
+        xp = ops.xp
+        storage = ops.kernels.storage
         sparse = [i for i, grad in enumerate(grads) if storage.is_sparse(grad)]
         if sparse:
             raise ValueError(
@@ -145,7 +148,8 @@ class Standardize(_Stateless):
 
 def _moments(ops: Ops, grads: Sequence[Tensor]) -> tuple[list[Array], Array, Array]:
     """Each tensor's mean, the 2-norm of its deviations from that, and its size, on this rank."""
-    kernels, ranks = ops.kernels, ops.ranks
+    kernels = ops.kernels
+    ranks = ops.ranks
     storage = kernels.storage
     xp = storage.xp
     sizes = [0 if is_empty(grad) else math.prod(storage.stored(grad).shape) for grad in grads]
@@ -171,7 +175,9 @@ def _joined_moments(
     ops: Ops, means: list[Array], deviations: Array, sizes: Array
 ) -> tuple[list[Array], Array, Array]:
     """The moments of whole tensors from those of their shards."""
-    xp, ranks, storage = ops.xp, ops.ranks, ops.kernels.storage
+    xp = ops.xp
+    ranks = ops.ranks
+    storage = ops.kernels.storage
     if any(storage.xp.abs(mean).dtype != mean.dtype for mean in means):
         raise ValueError("standardize does not take complex gradients in a sharded run")
     own = ops.kernels.vector([storage.xp.astype(mean, storage.dtype) for mean in means])
@@ -181,6 +187,7 @@ def _joined_moments(
     origin = xp.where(size > 0, origin, 0.0)
     mean = origin + ranks.reduce_shards((own - origin) * (sizes / xp.maximum(size, 1.0)), "sum")
     deviations = ranks.join_shards(xp.hypot(deviations, xp.sqrt(sizes) * (own - mean)), 2.0)
-    mean, size = ranks.agree(xp.where(size > 0, mean, -math.inf)), ranks.agree(size)
+    mean = ranks.agree(xp.where(size > 0, mean, -math.inf))
+    size = ranks.agree(size)
     mean = xp.where(size > 0, mean, 0.0)
     return [mean[i] for i in range(len(means))], ranks.agree(deviations), size

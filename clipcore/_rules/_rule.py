@@ -12,7 +12,7 @@ from clipcore import _settings
 from clipcore._criteria._criterion import Criterion
 from clipcore._criteria._moving import EMA, ZStat, max_clipping, mean_clipping, reciprocal_clipping
 from clipcore._criteria._windowed import Percentile
-from clipcore._engine._bound import BoundRule, Needs
+from clipcore._engine._bound import BoundRule
 from clipcore._engine._layout import UNKNOWN, Layout
 from clipcore._types import Nonfinite
 
@@ -54,8 +54,9 @@ class Rule(abc.ABC):
     def _bind(self, layout: Layout) -> BoundRule:
         """Resolve the patterns and axes. This runs outside compiled code."""
 
-    def _needs(self) -> Needs:
-        return self._bind(UNKNOWN).needs
+    def _unbound(self) -> BoundRule:
+        """Bound to no tensors, which is enough to ask what it needs."""
+        return self._bind(UNKNOWN)
 
     def _for_replay(self) -> "Rule":
         """The rule that does the same to the norms, and whose state this one loads."""
@@ -85,7 +86,8 @@ class Rule(abc.ABC):
 
 def call_arguments(name: str, settings: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """A preset's arguments: those without a default by position, and the rest by keyword."""
-    args, kwargs = [], dict(settings)
+    args = []
+    kwargs = dict(settings)
     for parameter in inspect.signature(PRESETS[name]).parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
             args.extend(kwargs.pop(parameter.name, ()))

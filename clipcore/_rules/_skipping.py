@@ -136,7 +136,7 @@ class _BoundSkip(BoundRule):
             memory=limit if isinstance(limit, Criterion) else None,
             scope="global",
             norm_type=p,
-            has_limit=True,
+            readings=("limit",),
         )
         self.limit = limit
 

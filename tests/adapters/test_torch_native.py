@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
-from clipcore_torch import _native
+from clipcore_torch._compute import _native
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Around the lengths at which the kernel changes its way.

@@ -174,7 +174,7 @@ def test_an_interrupt_at_any_line_leaves_a_whole_state(make):
         def trace(frame, event, _):
             if event == "line" and next(lines) == wanted:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_name in ("write", "_overwrite") else None
+            return trace if frame.f_code.co_name in ("write", "overwrite") else None
 
         clip.load_state_dict(before)
         outer = sys.gettrace()

@@ -27,7 +27,16 @@ LAYERS = [
     {"_numpy", "_cli"},
     {"", "__main__"},
 ]
-KERAS_MAY_IMPORT = {"clipcore_torch._ops", "clipcore_tensorflow._step"}
+TORCH_LAYERS = [
+    {"_compute"},
+    {"_params"},
+    {"_runtime"},
+    {"_attach"},
+    {"_integrations"},
+    {"_clipper", "_drop_ins"},
+    {"", "lightning", "transformers"},
+]
+KERAS_MAY_IMPORT = {"clipcore_torch._compute._ops", "clipcore_tensorflow._step"}
 
 
 def module_name(path):
@@ -39,6 +48,7 @@ FILES = sorted([*ROOT.glob("clipcore/**/*.py"), *ROOT.glob("backends/**/*.py")])
 TREES = {module_name(path): ast.parse(path.read_text()) for path in FILES}
 CORE = [name for name in TREES if name.partition(".")[0] == "clipcore"]
 ADAPTERS = [name for name in TREES if name not in CORE]
+TORCH = [name for name in TREES if name.partition(".")[0] == "clipcore_torch"]
 
 
 def imports(module):
@@ -52,16 +62,48 @@ def imports(module):
             yield from (name if name in TREES else node.module for name in full)
 
 
-def layer_of(module):
-    folder = "".join(module.split(".")[1:2])
-    return next(i for i, layer in enumerate(LAYERS) if folder in layer), folder
+@pytest.mark.parametrize(
+    ("modules", "layers"), [(CORE, LAYERS), (TORCH, TORCH_LAYERS)], ids=["core", "torch"]
+)
+def test_each_folder_imports_only_downward(modules, layers):
+    def layer_of(module):
+        folder = "".join(module.split(".")[1:2])
+        return next(i for i, layer in enumerate(layers) if folder in layer), folder
 
-
-def test_the_core_imports_only_downward():
-    for module in CORE:
+    for module in modules:
         layer, folder = layer_of(module)
-        for other_layer, other in (layer_of(name) for name in imports(module) if name in CORE):
+        for other_layer, other in (layer_of(name) for name in imports(module) if name in modules):
             assert other == folder or other_layer < layer, (module, other)
+
+
+def test_no_part_of_the_torch_adapter_reaches_into_another_objects_private_members():
+    """A module may use those of its own classes, and a subclass its base's."""
+    for module in (name for name in TORCH if not name.endswith("._internals")):
+        used = [node for node in ast.walk(TREES[module]) if isinstance(node, ast.Attribute)]
+        own = {"_replace", *(node.attr for node in used if isinstance(node.ctx, ast.Store))}
+        for node in used:
+            if re.match("_[a-z]", node.attr) and node.attr not in own:
+                assert ast.unparse(node.value) in ("self", "super()", "StatefulClipper"), module
+
+
+def test_importing_the_torch_adapter_patches_nothing():
+    code = """
+import inspect, sys
+import torch, torch._dynamo
+
+def snapshot():
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("torch")]
+    classes = [v for module in modules for v in vars(module).values() if isinstance(v, type)]
+    found = ((owner, k, v) for owner in modules + classes for k, v in vars(owner).items())
+    return {(id(owner), name): value for owner, name, value in found if inspect.isfunction(value)}
+
+before = snapshot()
+import clipcore_torch
+after = snapshot()
+print([key[1] for key, value in before.items() if after.get(key) is not value])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr
 
 
 def test_the_core_imports_no_framework():
@@ -104,6 +146,7 @@ def attributes(tree):
 def test_a_frameworks_private_parts_are_used_in_one_file():
     outside = {name: tree for name, tree in TREES.items() if not name.endswith("._internals")}
     ours = {"_replace", "__init__", "__name__", "__module__", "__reduce__", "__self__", "__dict__"}
+    ours |= {"__code__", "__closure__"}
     for node in (node for tree in outside.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

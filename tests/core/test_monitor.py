@@ -148,7 +148,7 @@ def test_lines_are_readable_harmless_and_come_at_a_bounded_rate(caplog):
     with caplog.at_level(logging.WARNING, "clipcore"):
         for norm in [1, 1, 40] + [math.nan] * 300:
             clipper({"w\x1b[2J%s": np.array([norm], float)})
-            log.tell(clipper._recording())
+            log.log_new(clipper._recording())
     assert caplog.messages[:2] == [
         r"clip: step 3 clipped: norm 40, 40 times the usual 1, led by w\x1b[2J%s",
         r"clip: step 4 let through: NaN or inf, in w\x1b[2J%s",

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
-from cases import RULES, build
-from clipcore_torch import _kernels, _ops, _optimizers
+from clipcore_torch._attach import _optimizers
+from clipcore_torch._compute import _kernels, _ops
+from common import RULES, build
 from device.simulated import DEVICE, OnDevice, Simulation, hardware
 
 SHAPES = {"0.weight": (5, 3), "0.bias": (5,), "1.weight": (2, 5), "2.bias": (2,), "scalar": ()}
@@ -125,7 +126,7 @@ def test_loading_resetting_and_setting_the_rule_keep_the_states_addresses():
     clip([lone(1.0)])
 
     def addresses():
-        return [array.contents.data_ptr() for array in clip._state.arrays()]
+        return [array.contents.data_ptr() for array in clip._runtime._state.arrays()]
 
     before, saved = addresses(), clip.state_dict()
     clip.reset()

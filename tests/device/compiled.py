@@ -6,14 +6,14 @@ import re
 import pytest
 import torch
 import triton
+from clipcore_torch._compute._fused._dry_run import Task
 from triton.backends.compiler import GPUTarget
 
 import clipcore
 from clipcore._adapter import Layout, bind, policy_of
-from clipcore_torch._fused import _triton
-from clipcore_torch._fused._dry_run import Task
-from clipcore_torch._fused._passes import DTYPES, Passes
-from clipcore_torch._fused._statistics import Statistics
+from clipcore_torch._compute._fused import _triton
+from clipcore_torch._compute._fused._passes import DTYPES, Passes
+from clipcore_torch._compute._fused._statistics import Statistics
 from device.every_function import namespace_program
 
 CPU = torch.device("cpu")

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import torch
+from clipcore_torch._compute._fused._graph import Node
+from clipcore_torch._compute._fused._namespace import GraphNamespace
 
-from clipcore_torch._fused._graph import Node
-from clipcore_torch._fused._namespace import GraphNamespace
-from clipcore_torch._fused._statistics import Program
+from clipcore_torch._compute._fused._statistics import Program
 
 ODD = [0, -0.0, 0.5, -0.5, 1.5, 2.5, -3, 1e-12, -1e-12, 40, -800, 1e200, math.inf, -math.inf]
 FORMULAS = [

@@ -20,8 +20,8 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_torch
-from clipcore_torch._fused import _check, _source, _step, _triton
-from clipcore_torch._fused._passes import CHUNK, Passes
+from clipcore_torch._compute._fused import _check, _source, _step, _triton
+from clipcore_torch._compute._fused._passes import CHUNK, Passes
 from device.every_function import FORMULAS, namespace_program
 from device.launches import parameters
 from device.target import (
@@ -124,7 +124,7 @@ def test_norms_are_float64s_over_the_whole_range(dtype, p):
 
 
 def test_a_gradient_may_have_more_chunks_than_one_block_joins(monkeypatch):
-    monkeypatch.setattr("clipcore_torch._fused._passes.CHUNK", 256)
+    monkeypatch.setattr("clipcore_torch._compute._fused._passes.CHUNK", 256)
     grad = torch.randn(256 * 513 + 1, device=DEVICE)
     passes = Passes(grad.device)
     passes.aim_at([grad])
@@ -253,7 +253,7 @@ def test_step_guard_bounds_the_update_after_a_fused_clip():
 
 def test_norms_that_the_host_reads_later_are_not_overwritten():
     clip, (param,) = fused("no_op()"), parameters([(1,)], [torch.float32], DEVICE)
-    with mock.patch("clipcore_torch._reports.Reports.read", return_value=[]):
+    with mock.patch("clipcore_torch._runtime._reports.Reports.read", return_value=[]):
         for norm in (1, 7, 2):
             param.grad.fill_(norm)
             clip(param)

@@ -1,7 +1,6 @@
 """One of the two ranks that fused.py starts. Each holds half of "experts" and all of the rest."""
 
 import datetime
-import sys
 import warnings
 
 import numpy as np
@@ -13,9 +12,10 @@ import clipcore_torch
 from device.target import DEVICE, as_on_a_card, in_numpy
 
 
-def main(store, rank):
+def main():
     limit = datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", f"file://{store}", limit, world_size=2, rank=rank)
+    dist.init_process_group("gloo", timeout=limit)
+    rank = dist.get_rank()
     rule = clipcore.chain(
         clipcore.spike_guard(exclude="bias"), clipcore.clip_norm(3, scope="tensor")
     )
@@ -48,4 +48,4 @@ def main(store, rank):
 
 
 with as_on_a_card():
-    main(sys.argv[1], int(sys.argv[2]))
+    main()

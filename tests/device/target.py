@@ -14,8 +14,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 import clipcore
-from clipcore_torch import _ops, _reports
-from clipcore_torch._fused import _triton
+from clipcore_torch._compute import _ops
+from clipcore_torch._compute._fused import _triton
+from clipcore_torch._runtime import _reports
 from device.launches import Launches
 
 IS_CARD = os.environ.get("TRITON_INTERPRET") != "1"
@@ -41,7 +42,7 @@ def as_on_a_card():
                 "_fused._step.DEVICES_WITH_TRITON": {"cpu"},
                 "_fused._check.CALM_STEPS": 1,
             }.items():
-                stack.enter_context(mock.patch(f"clipcore_torch.{name}", value))
+                stack.enter_context(mock.patch(f"clipcore_torch._compute.{name}", value))
         yield
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from torch.utils import backend_registration
 
-from keras_.launch import run_cases
+from launch import run_cases
 
 
 @pytest.mark.skipif(

@@ -15,6 +15,7 @@ from pathlib import Path
 os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
 
 import deepspeed
+import deepspeed.comm.torch
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,13 +25,15 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
-from cases import CASES, build, case, folder, run_cases
+from common import build
 from compatibility.attached import DeepSpeedCheckpoint
 from compatibility.check import check_resumes
+from launch import shared_folder
 from sweeps import sampled
 from torch_training import RULE, batches, by_hand, loss_of, make_model
 from trainer_runs import hugging_face_trainer, lightning_run
 
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")  # The data has a NaN.
 DATA = batches(8, nan_at=[5])
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 BFLOAT16 = {"bf16": {"enabled": True}}
@@ -59,6 +62,16 @@ RULES = [
     "agc(0.1, unit_axis=None)",
     "standardize()",
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    deepspeed.comm.torch.build_shm_op = lambda: None  # It would be compiled.
+    # DeepSpeed offers float16 only on some CPUs, but PyTorch computes it on all.
+    accelerator = type(deepspeed.get_accelerator())
+    accelerator.is_fp16_supported = lambda _: True
+    accelerator.supported_dtypes = lambda _: [torch.float32, torch.bfloat16, torch.float16]
+    deepspeed.init_distributed("gloo", timeout=datetime.timedelta(seconds=60))
 
 
 def in_groups(model, kind=torch.optim.AdamW):
@@ -141,8 +154,7 @@ def assert_equals_one_process(text, name, layout, tolerance):
     return clip, alone
 
 
-@case
-def autoclip_equals_a_loop_without_clipcore():
+def test_autoclip_equals_a_loop_without_clipcore():
     expected, norms = by_hand(DATA, in_groups)
     for layout in sampled(LAYOUTS.values(), [LAYOUTS[name] for name in ("0", "2", "3 offload")]):
         engine, clip = engine_for(layout, None, in_groups), clipcore_torch.Clipper(RULE)
@@ -154,23 +166,20 @@ def autoclip_equals_a_loop_without_clipcore():
             assert float(engine.get_global_grad_norm()) == pytest.approx(norms[-1], rel=1e-4)
 
 
-@case
-def each_rule_equals_one_process():
+def test_each_rule_equals_one_process():
     every = list(itertools.product(LAYOUTS, RULES))
     for name, text in sampled(every, every[::7]):
         assert_equals_one_process(text, name, LAYOUTS[name], 1e-4)
 
 
-@case
-def bfloat16_equals_one_process_roughly():
+def test_bfloat16_equals_one_process_roughly():
     rules = ["clip_norm(0.5, scope='tensor')", "chain(skip_above(20), clip_update(0.005))"]
     every = list(itertools.product(rules, NARROW_LAYOUTS))
     for text, name in sampled(every, every[::4]):
         assert_equals_one_process(text, name, NARROW_LAYOUTS[name], 0.05)
 
 
-@case
-def float16_is_unscaled_and_its_scale_backs_off():
+def test_float16_is_unscaled_and_its_scale_backs_off():
     for stage in sampled((1, 2, 3), (2,)):
         layout = {"zero": {"stage": stage}, **FLOAT16}
         engine, clip = attached("clip_norm(0.5, nonfinite='zero')", layout)
@@ -181,8 +190,7 @@ def float16_is_unscaled_and_its_scale_backs_off():
         assert engine.optimizer.loss_scale == 8
 
 
-@case
-def float16_at_stage_0_is_unscaled_as_the_engine_does_it():
+def test_float16_at_stage_0_is_unscaled_as_the_engine_does_it():
     """DeepSpeed 0.20.3 divides by the loss scale there, but never multiplies the loss by it."""
     expected, _ = in_one_process("clip_norm(0.5)", DATA)
     engine, _ = attached("clip_norm(0.5)", {"fp16": {"enabled": True, "loss_scale": 1}})
@@ -204,8 +212,7 @@ def float16_at_stage_0_is_unscaled_as_the_engine_does_it():
     assert clip.metrics()["norm"] == pytest.approx(unclipped, rel=0.05)
 
 
-@case
-def deepspeeds_own_optimizers_equal_pytorchs():
+def test_deepspeeds_own_optimizers_equal_pytorchs():
     """They are compiled on first use, which takes a minute. So CI takes only PyTorch's."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
@@ -223,8 +230,7 @@ def deepspeeds_own_optimizers_equal_pytorchs():
         assert_close(weights(engine), expected, rtol=tolerance, atol=tolerance / 10)
 
 
-@case
-def a_monitor_blames_the_same_tensors():
+def test_a_monitor_blames_the_same_tensors():
     clip, alone = assert_equals_one_process("monitor(spike_guard())", "3", LAYOUTS["3"], 1e-4)
 
     def blamed(clipper):
@@ -251,8 +257,7 @@ class Awkward(nn.Module):
         return self.head(self.conv(x.view(-1, 2, 2, 1)).flatten(1))
 
 
-@case
-def awkward_models():
+def test_awkward_models():
     text = "clip_norm(0.1, scope='tensor', exclude=('second', 'frozen'))"
     expected, alone = in_one_process(text, DATA, Awkward())
     for name in sampled(LAYOUTS, ("2", "3")):
@@ -263,11 +268,10 @@ def awkward_models():
         assert_close(clip.metrics(), alone.metrics(), rtol=1e-4, atol=0)
 
 
-@case
-def the_engines_checkpoints_carry_the_history():
+def test_the_engines_checkpoints_carry_the_history():
     text = "monitor(spike_guard(scope='tensor'))"
     for name in sampled(LAYOUTS, ("0", "3")):
-        path = folder() / f"checkpoint {name}"
+        path = shared_folder() / f"checkpoint {name}"
         engine, clip = attached(text, LAYOUTS[name])
         train(engine, DATA[:5])
         engine.save_checkpoint(path, None, {"mine": 1})
@@ -291,13 +295,11 @@ def the_engines_checkpoints_carry_the_history():
         tuned.load_checkpoint(path)
 
 
-@case
-def a_released_checkpoint_restores_clippers_in_the_order_of_attaching():
+def test_a_released_checkpoint_restores_clippers_in_the_order_of_attaching():
     check_resumes(DeepSpeedCheckpoint, 2)
 
 
-@case
-def its_own_clipping_warns_and_acts_as_a_cap():
+def test_its_own_clipping_warns_and_acts_as_a_cap():
     text = "clip_norm(3, scope='tensor')"
     expected, _ = in_one_process(text, DATA, cap=1.0)
     for name in sampled(["2", "3", "1 offload", "3 offload"], ["1 offload"]):
@@ -313,8 +315,7 @@ def its_own_clipping_warns_and_acts_as_a_cap():
         assert_close(weights(engine), expected, rtol=1e-4, atol=1e-5)
 
 
-@case
-def wrong_uses_are_errors():
+def test_wrong_uses_are_errors():
     for name in ("2", "3"):
         engine, clip = engine_for(LAYOUTS[name]), clipcore_torch.spike_guard()
         for wrong in (
@@ -335,8 +336,7 @@ def wrong_uses_are_errors():
             train(engine, DATA[:1])
 
 
-@case
-def what_cannot_work_is_refused_at_set_up():
+def test_what_cannot_work_is_refused_at_set_up():
     from deepspeed.moe.layer import MoE
     from deepspeed.pipe import PipelineModule
 
@@ -357,8 +357,7 @@ def what_cannot_work_is_refused_at_set_up():
     deepspeed.utils.groups.mpu = None
 
 
-@case
-def variants_with_a_step_of_their_own_are_refused():
+def test_variants_with_a_step_of_their_own_are_refused():
     zenflow = {"zenflow": {"update_interval": 2}, **OFFLOAD}
     adam = {"optimizer": {"type": "Adam", "params": {"lr": 0.01}}}
     autocast = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
@@ -388,8 +387,7 @@ def counting_collectives():
         dist.all_reduce = all_reduce
 
 
-@case
-def a_step_costs_one_small_collective_and_remove_ends_it():
+def test_a_step_costs_one_small_collective_and_remove_ends_it():
     engine, clip = engine_for(LAYOUTS["3"]), clipcore_torch.monitor(clipcore.spike_guard())
     with clip.attach(engine.optimizer, engine), counting_collectives() as sizes:
         train(engine, DATA[:3])
@@ -400,13 +398,12 @@ def a_step_costs_one_small_collective_and_remove_ends_it():
     assert not {"step", "backward", "save_checkpoint"} & {*vars(engine), *vars(engine.optimizer)}
 
 
-@case
-def the_manuals_code():
+def test_the_manuals_code():
     page = (Path(__file__).parents[2] / "docs/deepspeed.md").read_text()
     (code,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
-    with contextlib.chdir(folder()):
+    with contextlib.chdir(shared_folder()):
         exec(code, {})
-    assert (folder() / "checkpoints/latest").exists()
+    assert (shared_folder() / "checkpoints/latest").exists()
 
 
 BY_LOSS = "chain(autoclip(30), skip_spikes(on='loss', warmup_steps=3))"
@@ -420,8 +417,7 @@ def assert_trained_as_by_hand(clipper, engine):
     assert_close(mine, theirs, rtol=1e-4, atol=0)
 
 
-@case
-def the_loop_may_count_the_micro_batches_itself():
+def test_the_loop_may_count_the_micro_batches_itself():
     for name in sampled(("0", "2", "3"), ("2",)):
         engine, clip = attached(BY_LOSS, {**LAYOUTS[name], "managed_gradient_accumulation": False})
         for batch in DATA:
@@ -431,8 +427,7 @@ def the_loop_may_count_the_micro_batches_itself():
         assert_trained_as_by_hand(clip, engine)
 
 
-@case
-def in_accelerate():
+def test_in_accelerate():
     from accelerate import Accelerator, DeepSpeedPlugin
     from accelerate.utils import GradientAccumulationPlugin
 
@@ -453,8 +448,7 @@ def in_accelerate():
         assert_trained_as_by_hand(clip, engine)
 
 
-@case
-def in_hugging_face():
+def test_in_hugging_face():
     import transformers
 
     from clipcore_torch.transformers import ClipCallback
@@ -474,7 +468,7 @@ def in_hugging_face():
         options.update(deepspeed=settings, use_cpu=False, save_steps=4)
         options["accelerator_config"] = {"use_configured_state": True}
         with on_accelerate():
-            trainer = hugging_face_trainer(folder() / name, DATA, [callback], **options)
+            trainer = hugging_face_trainer(shared_folder() / name, DATA, [callback], **options)
             trainer.create_optimizer = lambda: with_momentum(trainer.model.net)
             trainer.train(resume)
             assert_trained_as_by_hand(callback, trainer.model_wrapped)
@@ -484,12 +478,11 @@ def in_hugging_face():
     logged = trainer.state.log_history[3]
     if not is_oldest:  # That logs no norm unless it clips.
         assert logged["grad_norm"] == pytest.approx(logged["clip/norm"])
-    second, _ = trained("second", str(folder() / "first/checkpoint-4"))
+    second, _ = trained("second", str(shared_folder() / "first/checkpoint-4"))
     assert json.dumps(second.state_dict()) == json.dumps(first.state_dict())
 
 
-@case
-def in_lightning():
+def test_in_lightning():
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
     from clipcore_torch.lightning import ClipCallback
@@ -510,15 +503,15 @@ def in_lightning():
         own = data.reshape(-1, 2, 2, 5)[:, dist.get_rank()]
         options = {"devices": 2, "strategy": OnCpu(config=settings), "accumulate_grad_batches": 1}
         options.update(use_distributed_sampler=False, resume=resume)
-        return callback, lightning_run(folder(), own, [callback], with_momentum, **options)[1]
+        _, trainer = lightning_run(shared_folder(), own, [callback], with_momentum, **options)
+        return callback, trainer
 
-    trained(DATA[:4])[1].save_checkpoint(folder() / "half")
-    callback, trainer = trained(DATA[4:], folder() / "half")
+    trained(DATA[:4])[1].save_checkpoint(shared_folder() / "half")
+    callback, trainer = trained(DATA[4:], shared_folder() / "half")
     assert_trained_as_by_hand(callback, trainer.model)
 
 
-@case
-def tensor_parallelism_is_refused():
+def test_tensor_parallelism_is_refused():
     """It comes last, because it changes DeepSpeed's groups for the whole process."""
     split = {"layer_specs": [{"patterns": [r"0\.weight"], "partition_type": "column"}]}
     layout = {"tensor_parallel": {"autotp_size": 2, "partition_config": split}}
@@ -539,15 +532,3 @@ def on_accelerate():
     finally:
         del os.environ["ACCELERATE_USE_DEEPSPEED"]
         AcceleratorState._reset_state(reset_partial_state=True)
-
-
-if __name__ == "__main__":
-    import deepspeed.comm.torch
-
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would be compiled.
-    # DeepSpeed offers float16 only on some CPUs, but PyTorch computes it on all.
-    accelerator = type(deepspeed.get_accelerator())
-    accelerator.is_fp16_supported = lambda _: True
-    accelerator.supported_dtypes = lambda _: [torch.float32, torch.bfloat16, torch.float16]
-    deepspeed.init_distributed("gloo", timeout=datetime.timedelta(seconds=60))
-    run_cases(CASES)

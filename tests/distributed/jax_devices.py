@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_jax
-from cases import CASES, RULES, build, case, run_cases
+from common import RULES, build
 from sweeps import sampled
 from updates import ByHand
 
@@ -85,13 +85,11 @@ def under_jit(on, rules=RULES):
         assert max(size for _, size in many) <= (60 if text.startswith("agc") else len(large)), text
 
 
-@case
-def sharded_arrays_under_jit():
+def test_sharded_arrays_under_jit():
     under_jit(mesh(), sampled(RULES, RULES[1::2]))
 
 
-@case
-def explicitly_sharded_arrays_under_jit():
+def test_explicitly_sharded_arrays_under_jit():
     set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
     with set_mesh(mesh(AxisType.Explicit)):
         under_jit(mesh(AxisType.Explicit), sampled(RULES, [RULES[3], RULES[6], RULES[10]]))
@@ -103,16 +101,14 @@ def shard_mapped(tx, specs=SPECS):
     )
 
 
-@case
-def shard_map_with_sharded_and_replicated_gradients():
+def test_shard_map_with_sharded_and_replicated_gradients():
     for text in sampled(WITHOUT_UNITS, WITHOUT_UNITS[::2]):
         tx = clipcore_jax.transform(build(text), axis_name=("x", "y"))
         state = check(text, tx, shard_mapped(tx))
         clipcore.Clipper(build(text)).load_state_dict(clipcore_jax.state_dict(tx, state))
 
 
-@case
-def shard_map_collectives_do_not_grow():
+def test_shard_map_collectives_do_not_grow():
     tx = clipcore_jax.transform(clipcore.spike_guard(scope="tensor"), axis_name="x")
 
     def count(tensors):
@@ -122,15 +118,13 @@ def shard_map_collectives_do_not_grow():
     assert count(2) == count(20) == 2
 
 
-@case
-def units_of_shards_are_refused():
+def test_units_of_shards_are_refused():
     tx, grads = clipcore_jax.transform(clipcore.agc(), axis_name="x"), {"w": jnp.ones((2, 8))}
     with pytest.raises(ValueError, match=r"units of tensor 'w'.*under jit"):
         shard_mapped(tx, P("x"))(grads, tx.init(grads), grads)
 
 
-@case
-def pmap_over_shards():
+def test_pmap_over_shards():
     def cut(tree):
         return {name: a.reshape(2, len(a) // 2, *a.shape[1:]) for name, a in tree.items()}
 
@@ -146,8 +140,7 @@ def pmap_over_shards():
         )
 
 
-@case
-def a_part_that_finds_a_spike_in_one_shard_skips_the_step_on_all():
+def test_a_part_that_finds_a_spike_in_one_shard_skips_the_step_on_all():
     rule = clipcore.chain(clipcore.clip_norm(1), clipcore.partition({"b": clipcore.skip_above(9)}))
     tx = clipcore_jax.wrap(optax.sgd(1), rule, axis_name="x")
     step = jax.jit(
@@ -158,8 +151,7 @@ def a_part_that_finds_a_spike_in_one_shard_skips_the_step_on_all():
         assert_allclose(step(grads, tx.init(grads))[0]["a"], expected, rtol=1e-6)
 
 
-@case
-def updates_are_bounded_by_the_norms_of_whole_arrays():
+def test_updates_are_bounded_by_the_norms_of_whole_arrays():
     params, grads = {**arrays(9), "3.w": np.zeros((12, 12), "f")}, arrays(0)
     params["4.bias"] /= 100
     after = ByHand()(params, {name: params[name] - grads[name] for name in params})
@@ -174,8 +166,7 @@ def updates_are_bounded_by_the_norms_of_whole_arrays():
         assert {kind for kind, _ in collectives(update, *arguments)} == {"all-reduce"}
 
 
-@case
-def a_monitor_names_whole_arrays():
+def test_a_monitor_names_whole_arrays():
     text = "monitor(spike_guard())"
     plain, named = (clipcore_jax.transform(build(text), axes) for axes in (None, ("x", "y")))
     for tx, update in [(plain, jax.jit(plain.update)), (named, shard_mapped(named))]:
@@ -186,8 +177,7 @@ def a_monitor_names_whole_arrays():
         assert [tensor["name"] for tensor in bad["tensors"]] == ["0.w"]
 
 
-@case
-def the_loss_is_the_mean_over_shards():
+def test_the_loss_is_the_mean_over_shards():
     tx = clipcore_jax.wrap(optax.sgd(1), clipcore.skip_spikes(on="loss"), axis_name="x")
 
     def step(grad, state):
@@ -198,8 +188,7 @@ def the_loss_is_the_mean_over_shards():
     assert clipcore_jax.state_dict(tx, state)["history"]["losses"] == [3]
 
 
-@case
-def summed_replicas_are_clipped_and_observed_once():
+def test_summed_replicas_are_clipped_and_observed_once():
     tx = clipcore_jax.wrap(optax.sgd(1), clipcore.autoclip(max_norm=1), axis_name="x")
 
     def step(grad, state):
@@ -209,7 +198,3 @@ def summed_replicas_are_clipped_and_observed_once():
     updates, state = jax.jit(step)(jnp.array([10.0, -9.0]), tx.init(jnp.zeros(1)))
     assert updates.tolist() == [-1]
     assert clipcore_jax.state_dict(tx, state)["history"]["norms"] == [[1]]
-
-
-if __name__ == "__main__":
-    run_cases(CASES)

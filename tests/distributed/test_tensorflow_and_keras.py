@@ -1,26 +1,16 @@
 """Each engine gives the answer of one process on the whole batch."""
 
-import contextlib
 import json
 import os
-import socket
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from packaging.version import Version
 
-from keras_.launch import keras_on, run_cases
+from launch import free_ports, keras_on, run_cases, torch_ranks
 
 HERE = Path(__file__).parent
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 def test_mirrored_strategy(tmp_path, subtests):
@@ -49,7 +39,6 @@ def test_keras_distributions(backend, tmp_path, subtests):
     elif Version(version("keras")) < Version("3.16"):
         pytest.skip("the oldest supported Keras has no distribution on PyTorch")
     else:
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
-        settings = [{**group, "WORLD_SIZE": "2", "RANK": str(rank)} for rank in range(2)]
+        settings = torch_ranks(2)
     environments = [{**keras_on(backend), **own} for own in settings]
     run_cases([HERE / f"keras_{backend}_cases.py"], environments, tmp_path, subtests)

@@ -1,4 +1,4 @@
-"""Each script is launched once, and each of its cases is a test."""
+"""Each file of cases is launched once, and each of its cases is a subtest."""
 
 import re
 from pathlib import Path
@@ -7,58 +7,35 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 import clipcore_torch
-from cases import launch, names_in, results_of
+from launch import run_cases, run_python, torch_ranks
 
-RANKS = {
-    "torch_ranks.py": 4,
-    "trainer_ranks.py": 2,
-    "deepspeed_ranks.py": 2,
-    "jax_devices.py": None,
-}
+HERE = Path(__file__).parent
 
 
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    runs = {}
-
-    def run(script):
-        if script not in runs:
-            folder = tmp_path_factory.mktemp("ranks")
-            runs[script] = folder, results_of(script, folder, RANKS[script])
-        return runs[script]
-
-    return run
-
-
-@pytest.mark.parametrize(
-    ("script", "name"),
-    [
-        pytest.param(script, name, marks=pytest.mark.xdist_group(script))
-        for script in RANKS
-        for name in names_in(script)
-    ],
-)
-def test_case(launched, script, name):
-    _, check = launched(script)
-    check(name)
-
-
-@pytest.mark.xdist_group("torch_ranks.py")
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_checkpoint_of_four_ranks_loads_in_one_process(launched):
-    folder, _ = launched("torch_ranks.py")
+def test_pytorch_on_four_ranks(tmp_path, subtests):
+    run_cases([HERE / "torch_ranks.py"], torch_ranks(4), tmp_path, subtests)
+    # One of the cases has saved this, and it has to load in one process too.
     clip = clipcore_torch.autoclip(scope="tensor")
-    dcp.load({"clip": clip}, checkpoint_id=folder / "checkpoint")
+    dcp.load({"clip": clip}, checkpoint_id=tmp_path / "checkpoint")
     assert clip.state_dict()["shapes"][2] == [5, 8]
     assert clip.state_dict()["history"]["seen"] == [3] * 6
 
 
+@pytest.mark.parametrize("cases", ["trainer_ranks.py", "deepspeed_ranks.py"])
+def test_on_two_ranks(cases, tmp_path, subtests):
+    run_cases([HERE / cases], torch_ranks(2), tmp_path, subtests)
+
+
+def test_jax_on_four_devices(tmp_path, subtests):
+    run_cases([HERE / "jax_devices.py"], [{}], tmp_path, subtests)
+
+
 def test_the_torchrun_example(tmp_path):
-    script = Path(__file__).parents[2] / "examples/torchrun_fsdp.py"
-    printed, code = launch(script, tmp_path / "checkpoint", ranks=2)
-    assert code == 0, printed
-    states = re.findall(r"rank \d: (\{.*?\})", printed)
-    assert len(states) == 2
-    assert states[0] == states[1]
-    assert "'steps': 100," in states[0]
-    assert "'clipped_steps': 0," not in states[0]
+    script = HERE.parents[1] / "examples/torchrun_fsdp.py"
+    codes, printed = run_python([script, tmp_path / "checkpoint"], torch_ranks(2), tmp_path)
+    assert codes == [0, 0], printed
+    first, second = re.findall(r"rank \d: (\{.*?\})", printed)
+    assert first == second
+    assert "'steps': 100," in first
+    assert "'clipped_steps': 0," not in first

@@ -20,11 +20,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import clipcore
 import clipcore_torch
-from cases import CASES, RULES, build, case, folder, run_cases
+from common import RULES, build
+from launch import shared_folder
 from torch_training import fully_shard
 from updates import bound_by_hand
 
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")  # Most cases end with a NaN.
 MESHES = {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    yield
+    dist.destroy_process_group()
 
 
 def mesh(*shape):
@@ -121,15 +130,25 @@ def check_cost(wrap):
         assert "agc" in text or max(sizes) <= len(list(large.parameters())), text
 
 
-@case
-def ddp():
+def test_a_join_ends_although_only_one_rank_has_made_a_clipper():
+    """It comes first, since the other ranks must never have made one."""
+    model = nn.parallel.DistributedDataParallel(network())
+    clip = clipcore_torch.no_op() if dist.get_rank() == 0 else None
+    with model.join():
+        for step in range(1 + dist.get_rank()):
+            backward(model, step)
+            if clip:
+                clip(model)
+    assert gathered(clip and clip.metrics()["steps"]) == [1, None, None, None]
+
+
+def test_ddp():
     check(nn.parallel.DistributedDataParallel, nan_spreads=False)
     model = nn.parallel.DistributedDataParallel(network())
     assert [collectives(model, text) for text in RULES] == [[]] * len(RULES)
 
 
-@case
-def ddp_clips_the_sum_of_replicas():
+def test_ddp_clips_the_sum_of_replicas():
     model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
     model(torch.tensor([[10.0, -9.0, 0.0, 0.0][dist.get_rank()] * 4])).backward()
     clip = clipcore_torch.autoclip(max_norm=1)
@@ -137,8 +156,7 @@ def ddp_clips_the_sum_of_replicas():
     assert clip.state_dict()["history"]["seen"] == [1]
 
 
-@case
-def ddp_replicas_stay_equal_after_uneven_inputs():
+def test_ddp_replicas_stay_equal_after_uneven_inputs():
     """One rank has no input at all, and the others have different numbers."""
     model, rank = nn.parallel.DistributedDataParallel(network()), dist.get_rank()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -162,8 +180,7 @@ def ddp_replicas_stay_equal_after_uneven_inputs():
     assert clippers[0].metrics()["steps"] == 8
 
 
-@case
-def post_local_sgd():
+def test_post_local_sgd():
     from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
     from torch.distributed.optim import PostLocalSGDOptimizer
 
@@ -180,8 +197,7 @@ def fsdp2_on(*shape):
     return lambda model: fully_shard(model, mesh=mesh(*shape))
 
 
-@case
-def fsdp2():
+def test_fsdp2():
     check(fsdp2_on(4))
     check_cost(fsdp2_on(4))
     assert len(collectives(fsdp2_on(4)(network()), "spike_guard()")) == 1
@@ -189,8 +205,7 @@ def fsdp2():
     assert len(collectives(fsdp2_on(4)(network()), rescaling)) == 1
 
 
-@case
-def hsdp():
+def test_hsdp():
     check(fsdp2_on(2, 2))
     check_cost(fsdp2_on(2, 2))
 
@@ -199,14 +214,12 @@ def tensor_parallel(model, on):
     return parallelize_module(model, on, {"0": ColwiseParallel(), "1": RowwiseParallel()})
 
 
-@case
-def tensor_parallelism_beside_plain_tensors():
+def test_tensor_parallelism_beside_plain_tensors():
     check(lambda model: tensor_parallel(model, mesh(4)))
     check_cost(lambda model: tensor_parallel(model, mesh(4)))
 
 
-@case
-def fsdp2_with_tensor_parallelism_on_mixed_meshes():
+def test_fsdp2_with_tensor_parallelism_on_mixed_meshes():
     def wrap(model):
         return fully_shard(tensor_parallel(model, mesh(2, 2)["tp"]), mesh=mesh(2, 2)["dp"])
 
@@ -222,8 +235,7 @@ def placed(values, placements, grad=None):
     return param
 
 
-@case
-def known_answers():
+def test_known_answers():
     assert clipcore_torch.clip_grad_norm_([placed([3.0, 4.0], [Shard(0)])], 1) == 5
     assert clipcore_torch.clip_grad_norm_([placed([3.0], [Replicate()])], 1) == 3
     huge = placed([1e20] * 100, [Shard(0)])
@@ -232,8 +244,7 @@ def known_answers():
     assert_allclose(whole(huge.grad), 0.05, rtol=1e-6)
 
 
-@case
-def the_two_halves_of_the_drop_in():
+def test_the_two_halves_of_the_drop_in():
     cut, own = placed([3.0, 0.0, 4.0], [Shard(0)]), torch.tensor([3.0])
     summed = DTensor.from_local(own, mesh(4), [Partial()])
     assert clipcore_torch.get_total_norm([cut.grad, summed]) == 13
@@ -242,8 +253,7 @@ def the_two_halves_of_the_drop_in():
     assert_allclose(whole(cut.grad), [0.6, 0, 0.8], rtol=1e-6)
 
 
-@case
-def experts_as_plain_tensors():
+def test_experts_as_plain_tensors():
     pairs, rank = mesh(2, 2)["tp"].get_group(), dist.get_rank() % 2
 
     def model():
@@ -276,8 +286,7 @@ def experts_as_plain_tensors():
             call()
 
 
-@case
-def partial_gradients_share_a_collective():
+def test_partial_gradients_share_a_collective():
     def run(count):
         local = torch.tensor([[10.0, -9.0, 1.0, 0.0][dist.get_rank()]])
         grads = [DTensor.from_local(local.clone(), mesh(4), [Partial()]) for _ in range(count)]
@@ -290,8 +299,7 @@ def partial_gradients_share_a_collective():
     assert run(1) == run(9)
 
 
-@case
-def gradients_missing_on_some_ranks():
+def test_gradients_missing_on_some_ranks():
     for rule in (clipcore.autoclip(scope="tensor", max_norm=1), clipcore.agc(1, eps=1)):
         cut, copied = placed([3.0, 0.0, 0.0, 0.0], [Shard(0)]), placed([4.0], [Replicate()])
         own = [cut.grad.to_local(), copied.grad.to_local()]
@@ -308,8 +316,7 @@ def stage_of(model):
     return [(n, p) for n, p in model.named_parameters() if n.startswith(str(dist.get_rank()))]
 
 
-@case
-def pipeline_stages():
+def test_pipeline_stages():
     for text in RULES:
         model, rule = network(), build(text)
         clip, reference = clipcore_torch.Clipper(rule, dist.group.WORLD), clipcore.Clipper(rule)
@@ -331,8 +338,7 @@ def pipeline_stages():
             assert {key: clip.metrics()[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
 
 
-@case
-def pipeline_stages_of_sharded_tensors():
+def test_pipeline_stages_of_sharded_tensors():
     stages, shards = mesh(2, 2)["dp"], mesh(2, 2)["tp"]
     param = nn.Parameter(distribute_tensor(torch.zeros(2), shards, [Shard(0)]))
     values = torch.tensor([[1.0, 2.0], [2.0, 4.0]][stages.get_local_rank()])
@@ -342,8 +348,7 @@ def pipeline_stages_of_sharded_tensors():
         clipcore_torch.Clipper(clipcore.no_op(), dist.group.WORLD)(param)
 
 
-@case
-def one_stage_thaws_a_layer():
+def test_one_stage_thaws_a_layer():
     model = nn.ParameterDict({name: nn.Parameter(torch.zeros(1)) for name in ("a", "b", "bias")})
     rule = clipcore.chain(clipcore.autoclip(0, scope="tensor", exclude="bias"), clipcore.no_op())
     optimizer, clip = (
@@ -363,8 +368,7 @@ def one_stage_thaws_a_layer():
     assert_allclose(clip.metrics()["clipped_norm"], math.sqrt(4 + 4**2 + 8**2))
 
 
-@case
-def a_mistake_on_one_stage_raises_on_all():
+def test_a_mistake_on_one_stage_raises_on_all():
     model = network()
     backward(model, 0)
     for rule, cause in [
@@ -408,8 +412,7 @@ def read_fsdp1(model):
 FLAT_RULES = [text for text in RULES if not text.startswith("agc")]
 
 
-@case
-def fsdp1():
+def test_fsdp1():
     for original in (True, False):
         wrap = fsdp1_with(ShardingStrategy.FULL_SHARD, original)
         check(wrap, FLAT_RULES, read_fsdp1)
@@ -421,16 +424,14 @@ def fsdp1():
         clipcore_torch.no_op()(check_model.parameters())
 
 
-@case
-def fsdp1_unsharded_and_hybrid():
+def test_fsdp1_unsharded_and_hybrid():
     check(fsdp1_with(ShardingStrategy.NO_SHARD, False), RULES[:1] + RULES[6:7], read_fsdp1)
     check(fsdp1_with(ShardingStrategy.NO_SHARD, True), RULES[3:4], read_fsdp1)
     hybrid = fsdp1_with(ShardingStrategy.HYBRID_SHARD, True, device_mesh=mesh(2, 2))
     check(hybrid, RULES[:4], read_fsdp1)
 
 
-@case
-def updates_are_bounded_by_the_norms_of_whole_tensors():
+def test_updates_are_bounded_by_the_norms_of_whole_tensors():
     def start(model):
         nn.init.zeros_(model[1].weight)
         return model
@@ -457,14 +458,13 @@ def updates_are_bounded_by_the_norms_of_whole_tensors():
                 optimizer.register_step_post_hook(lambda *_: None)
             clip.attach(optimizer, model)
 
-        with mock.patch("clipcore_torch._bounding._SMALLEST_BATCH", smallest_batch):
+        with mock.patch("clipcore_torch._attach._bounding._SMALLEST_BATCH", smallest_batch):
             found = train(wrap(start(network())), guard)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
         assert gathered(clip.state_dict()) == [clip.state_dict()] * 4
 
 
-@case
-def two_optimizers_share_the_norm_of_a_sharded_model():
+def test_two_optimizers_share_the_norm_of_a_sharded_model():
     def train(model, parts):
         optimizers = [torch.optim.AdamW(part, 0.05, eps=1e-3) for part in parts]
         clip = clipcore_torch.chain(clipcore.autoclip(30), clipcore.clip_update(0.02))
@@ -483,8 +483,7 @@ def two_optimizers_share_the_norm_of_a_sharded_model():
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
 
 
-@case
-def a_gradient_that_changes_its_placement_or_goes_missing_is_found_again():
+def test_a_gradient_that_changes_its_placement_or_goes_missing_is_found_again():
     param, clip = placed([3.0, 4.0, 0.0, 0.0], [Shard(0)]), clipcore_torch.no_op()
     ones = DTensor.from_local(torch.ones(4), mesh(4), [Partial()])
     for grad, norm in [(param.grad, 5), (ones, 8), (None, 0)] * 2:
@@ -492,8 +491,7 @@ def a_gradient_that_changes_its_placement_or_goes_missing_is_found_again():
         assert clip(param).item() == pytest.approx(norm)
 
 
-@case
-def a_monitor_names_whole_tensors_at_no_further_cost():
+def test_a_monitor_names_whole_tensors_at_no_further_cost():
     for wrap in (fsdp2_on(4), fsdp1_with(ShardingStrategy.FULL_SHARD, False)):
         model, plain = wrap(network()), network()
         clip, reference = (clipcore_torch.monitor(clipcore.spike_guard()) for _ in "12")
@@ -507,8 +505,7 @@ def a_monitor_names_whole_tensors_at_no_further_cost():
         assert len(collectives(model, "monitor(spike_guard())")) == 1
 
 
-@case
-def the_loss_is_the_mean_over_micro_batches_and_ranks():
+def test_the_loss_is_the_mean_over_micro_batches_and_ranks():
     rank = dist.get_rank()
     for stages, losses, mean in [
         (None, [rank, 10], 5.75),
@@ -528,8 +525,7 @@ def the_loss_is_the_mean_over_micro_batches_and_ranks():
         assert clip.state_dict()["history"]["losses"] == [mean]
 
 
-@case
-def stages_bound_their_own_updates_and_share_the_metrics():
+def test_stages_bound_their_own_updates_and_share_the_metrics():
     weight = nn.Parameter(torch.ones(1))
     optimizer, weight.grad = torch.optim.SGD([weight], 1), torch.tensor([dist.get_rank() / 4])
     clip = clipcore_torch.Clipper(clipcore.clip_update(0.6), dist.group.WORLD)
@@ -539,8 +535,7 @@ def stages_bound_their_own_updates_and_share_the_metrics():
     assert (clip.metrics()["update_ratio"], clip.metrics()["bounded_steps"]) == (0.75, 1)
 
 
-@case
-def every_rank_skips_the_step_that_one_finds_bad():
+def test_every_rank_skips_the_step_that_one_finds_bad():
     for wrap in (fsdp2_on(4), fsdp1_with(ShardingStrategy.FULL_SHARD, True)):
         model = wrap(network())
         optimizer, clip = (
@@ -556,8 +551,7 @@ def every_rank_skips_the_step_that_one_finds_bad():
         assert (clip.metrics()["skipped_steps"], len(optimizer.state)) == (1, 0)
 
 
-@case
-def every_rank_skips_the_step_that_one_part_finds_too_large():
+def test_every_rank_skips_the_step_that_one_part_finds_too_large():
     rule = clipcore.chain(
         clipcore.clip_norm(0.1), clipcore.partition({"1": clipcore.skip_above(50)})
     )
@@ -577,30 +571,22 @@ def every_rank_skips_the_step_that_one_part_finds_too_large():
             assert stayed == (step == 3 or own[0][0] == "x")
 
 
-@case
-def a_combination_in_a_distributed_checkpoint():
+def test_a_combination_in_a_distributed_checkpoint():
     model, clip = fsdp2_on(4)(network()), clipcore_torch.Clipper(build(RULES[-1]))
     backward(model, 0)
     clip(model)
-    dcp.save({"clip": clip}, checkpoint_id=folder() / "combination")
+    dcp.save({"clip": clip}, checkpoint_id=shared_folder() / "combination")
     resumed = clipcore_torch.Clipper(build(RULES[-1]))
-    dcp.load({"clip": resumed}, checkpoint_id=folder() / "combination")
+    dcp.load({"clip": resumed}, checkpoint_id=shared_folder() / "combination")
     assert resumed.state_dict() == clip.state_dict()
 
 
-@case
-def a_distributed_checkpoint():
+def test_a_distributed_checkpoint():
     model, clip = fsdp2_on(4)(network()), clipcore_torch.autoclip(scope="tensor")
     for step in range(3):
         backward(model, step)
         clip(model)
-    dcp.save({"clip": clip}, checkpoint_id=folder() / "checkpoint")
+    dcp.save({"clip": clip}, checkpoint_id=shared_folder() / "checkpoint")
     resumed = clipcore_torch.autoclip(scope="tensor")
-    dcp.load({"clip": resumed}, checkpoint_id=folder() / "checkpoint")
+    dcp.load({"clip": resumed}, checkpoint_id=shared_folder() / "checkpoint")
     assert resumed.state_dict() == clip.state_dict()
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
-    run_cases(CASES)
-    dist.destroy_process_group()

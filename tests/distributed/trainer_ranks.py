@@ -3,6 +3,7 @@
 import datetime
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -11,11 +12,18 @@ from torch.testing import assert_close
 
 import clipcore_torch.lightning
 import clipcore_torch.transformers
-from cases import CASES, case, folder, run_cases
+from launch import shared_folder
 from torch_training import RULE, batches, by_hand, fully_shard
 from trainer_runs import hugging_face_trainer, lightning_run
 
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")  # The data has a NaN.
 DATA = batches(nan_at=[5])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
 
 
 def check(callback, weights):
@@ -31,17 +39,15 @@ def in_lightning(strategy, shard=None):
     options = {"devices": 2, "strategy": strategy, "accumulate_grad_batches": 1}
     options["use_distributed_sampler"] = False  # It would shuffle.
     own = DATA.reshape(-1, 2, 2, 5)[:, dist.get_rank()]
-    return callback, *lightning_run(folder(), own, [callback], shard=shard, **options)
+    return callback, *lightning_run(shared_folder(), own, [callback], shard=shard, **options)
 
 
-@case
-def lightning_ddp():
+def test_lightning_ddp():
     callback, model, _ = in_lightning("ddp")
     check(callback, model.parameters())
 
 
-@case
-def lightning_fsdp2():
+def test_lightning_fsdp2():
     from lightning.pytorch.strategies import ModelParallelStrategy
 
     def shard(model):
@@ -51,8 +57,7 @@ def lightning_fsdp2():
     check(callback, model.parameters())
 
 
-@case
-def lightning_fsdp1():
+def test_lightning_fsdp1():
     from lightning.pytorch.strategies import FSDPStrategy
 
     class OnCpu(FSDPStrategy):
@@ -67,7 +72,7 @@ def in_hugging_face(shard=None):
     callback = clipcore_torch.transformers.ClipCallback(RULE)
     options = {"gradient_accumulation_steps": 1, "ddp_backend": "gloo", "save_strategy": "no"}
     options["remove_unused_columns"] = False
-    trainer = hugging_face_trainer(folder(), DATA, [callback], **options)
+    trainer = hugging_face_trainer(shared_folder(), DATA, [callback], **options)
     if shard:
         # accelerate applies FSDP only on accelerators, so here it is handed a sharded model.
         trainer.model = trainer.model_wrapped = shard(trainer.model)
@@ -76,22 +81,13 @@ def in_hugging_face(shard=None):
     check(callback, trainer.model.state_dict().values())
 
 
-@case
-def hugging_face_ddp():
+def test_hugging_face_ddp():
     in_hugging_face()
 
 
-@case
-def hugging_face_fsdp2():
+def test_hugging_face_fsdp2():
     in_hugging_face(fully_shard)
 
 
-@case
-def hugging_face_fsdp1():
+def test_hugging_face_fsdp1():
     in_hugging_face(lambda model: FSDP(model, device_id=torch.device("cpu"), use_orig_params=True))
-
-
-if __name__ == "__main__":
-    os.environ["ACCELERATE_USE_CPU"] = "true"
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
-    run_cases(CASES)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import drivers
-from keras_.launch import TESTS, keras_on, run_cases
+from launch import TESTS, keras_on, run_cases
 from sweeps import sampled
 
 # Compiling is slow, and optax and clipcore_tensorflow run the same kernels in the rest.

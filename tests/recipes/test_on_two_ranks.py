@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import clipcore
-from cases import launch
+from launch import run_python, torch_ranks
 from recipes import scripted
 
 ENGINES = ["torchtitan", "olmo_core"]
@@ -19,12 +19,10 @@ def launched(tmp_path_factory):
     def results_of_each_rank(engine):
         if engine not in runs:
             folder = tmp_path_factory.mktemp(engine)
-            runs[engine] = (
-                folder,
-                *launch(Path(__file__).with_name(f"{engine}_ranks.py"), folder, 2),
-            )
-        folder, printed, code = runs[engine]
-        assert code == 0, printed[-5000:]
+            script = Path(__file__).with_name(f"{engine}_ranks.py")
+            runs[engine] = folder, *run_python([script, folder], torch_ranks(2), folder)
+        folder, codes, printed = runs[engine]
+        assert codes == [0, 0], printed[-5000:]
         return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
     return results_of_each_rank

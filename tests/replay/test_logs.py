@@ -116,19 +116,22 @@ def test_every_form_gives_the_same_norms(read, form):
 
 @pytest.mark.parametrize("form", WITH_STEPS | WITHOUT_STEPS)
 def test_where_the_pieces_of_a_log_end_does_not_matter(read, form, monkeypatch):
-    monkeypatch.setattr(_text, "BLOCK_BYTES", 7)
+    monkeypatch.setattr(_text, "PIECE_LENGTH", 7)
     monkeypatch.setattr(_series, "RECENT", 2)
-    for longest in (100,) if form == "colours" else (100, 3):
-        monkeypatch.setattr(_text, "_LONGEST_HELD_LINE", longest)
-        for save in SAVED.values():
-            assert read(save((WITH_STEPS | WITHOUT_STEPS)[form])).norms.tolist() == NORMS
+    for save in SAVED.values():
+        assert read(save((WITH_STEPS | WITHOUT_STEPS)[form])).norms.tolist() == NORMS
+
+
+@pytest.mark.parametrize("count", [4, 5, 6, 7, 4000])
+def test_nuls_that_a_crash_left_at_the_start_are_no_encoding(read, count):
+    assert read(b"\0" * count + WITH_STEPS["csv"].encode()).norms.tolist() == NORMS
 
 
 @pytest.mark.parametrize(
     "damage", ['"loss" 3.5', '"loss": 3.5 3', '"loss": 3.5, x', '"loss": [1,]']
 )
 def test_damage_in_a_document_is_placed_as_pythons_parser_places_it(read, damage, monkeypatch):
-    monkeypatch.setattr(_text, "BLOCK_BYTES", 7)
+    monkeypatch.setattr(_text, "PIECE_LENGTH", 7)
     for text in (STATE.replace('"loss": 3.5', damage), STATE.replace("{", f"{{\n{damage},", 1)):
         with pytest.raises(json.JSONDecodeError) as expected:
             json.loads(text)

@@ -261,17 +261,30 @@ def test_replay_reads_a_folders_log_if_its_checkpoint_has_no_monitor(state, data
         assert "the log itself" in error("replay", "run", "--rule", "1", "--save-state", target)
 
 
-def test_a_long_history_is_not_held_to_find_the_monitor(state):
-    logged = [{"note": "x" * 20_000}] * 400
-    path = as_json({"stateful_callbacks": {"c": state}, "log_history": logged})
+def test_json_lines_are_not_held_to_find_that_they_are_no_document(data):
+    line = json.dumps({"grad_norm": 1.0, "note": "x" * 4000})
+    Path("log.jsonl").write_text(f"{line}\n" * 4000)
     tracemalloc.start()
     try:
-        (monitor,) = read_monitors(path).monitors
+        assert data("replay", "log.jsonl", "--rule", "1")["count"] == 4000
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert monitor.recording.last_step == 12
-    assert peak < os.path.getsize(path) / 2
+    assert peak < os.path.getsize("log.jsonl") / 2
+
+
+class Outer:
+    class Holder:
+        """Protocol 2, which `torch.save` uses, finds a nested class by calling `getattr`."""
+
+
+def test_a_monitor_is_found_in_an_object_whose_class_comes_from_a_call(state, data):
+    holder = Outer.Holder()
+    holder.clip = state
+    content = pickle.dumps(holder, 2)
+    assert b"getattr" in content
+    Path("nested.pkl").write_bytes(content)
+    assert len(data("report", "nested.pkl")["monitors"][0]["events"]) == 5
 
 
 def test_the_picture_marks_the_events_and_sets_nonfinite_cells_apart():

@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
-from clipcore_torch import _bounding
 from clipcore_torch import lightning as for_lightning
 from clipcore_torch import transformers as for_transformers
+from clipcore_torch._attach import _bounding
 from torch_training import batches, loss_of, make_model, timm_optim
 from trainer_runs import hugging_face_trainer, lightning_run
 from updates import bound_by_hand

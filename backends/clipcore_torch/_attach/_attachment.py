@@ -1,0 +1,203 @@
+"""The tie between one clipper and what it clips: an optimizer, several, or an engine."""
+
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from clipcore._adapter import warn
+from clipcore_torch._attach import _internals
+from clipcore_torch._attach._bounding import UpdateBound
+from clipcore_torch._attach._loss_scale import unscaled
+from clipcore_torch._attach._optimizers import kernel_can_skip, params_of
+from clipcore_torch._attach._patching import Undo, undo_all
+from clipcore_torch._params._parameters import NamedParameters, named_by
+from clipcore_torch._params._tensors import StepTensors, distributed_tensors
+from clipcore_torch._runtime._base import BaseClipper, runtime_of
+from clipcore_torch._runtime._runtime import OnEvent
+
+TARGETS: "weakref.WeakValueDictionary[int, Target]" = weakref.WeakValueDictionary()
+"""By the id of the optimizer or engine, which keeps its target alive through its wrapped `step`.
+
+An attribute would not do: it would travel into the pickles and copies of some optimizers.
+"""
+
+
+class Target:
+    """An optimizer or an engine whose `step` is wrapped, for as long as a clipper is attached."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        self.attachments: list[Attachment] = []
+        """In the order in which they came, which is the order in which they clip."""
+        self.patches: list[Undo] = []
+        TARGETS[id(wrapped)] = self
+
+    def attachment_of(self, clipper: BaseClipper) -> "Attachment | None":
+        return next((each for each in self.attachments if each.clipper is clipper), None)
+
+    def close(self) -> None:
+        del TARGETS[id(self.wrapped)]
+        undo_all(self.patches)
+
+
+class Attachment:
+    """One clipper on one or more targets.
+
+    Several optimizers step in rounds: the first to step clips for all, and the rest follow its
+    decision. A round ends when all have stepped, or when one steps again or has new gradients.
+    With one optimizer, each step is a round.
+    """
+
+    def __init__(
+        self,
+        clipper: BaseClipper,
+        targets: Sequence[Target],
+        model: nn.Module | None,
+        on_event: OnEvent | None,
+    ) -> None:
+        self.clipper = clipper
+        self.runtime = runtime_of(clipper)
+        self.targets = targets
+        self.model = model
+        self.on_event = on_event
+        self.came_with_a_copy = False
+        self._names: tuple[nn.Module, NamedParameters, NamedParameters] | None = None
+        """The last step's model, and its parameters without and with their names."""
+        self._waiting: dict[int, _ClippedGradients] = {}
+        """By their ids, the optimizers that have yet to step in this round."""
+        self._skip: bool | Tensor = False
+        self._round: tuple[NamedParameters, StepTensors] | None = None
+        self._bound: UpdateBound | None = None
+        self._has_warned = False
+        for target in targets:
+            target.attachments.append(self)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [target.wrapped for target in self.targets]
+
+    def is_attached(self) -> bool:
+        return self in self.targets[0].attachments
+
+    def remove(self) -> None:
+        for target in self.targets if self.is_attached() else ():
+            target.attachments.remove(self)
+            if not target.attachments:
+                target.close()
+        if self._waiting:  # Otherwise any round is that of a running step, which ends it.
+            self._end_round()
+
+    def decide(
+        self, optimizer: Optimizer, own: NamedParameters, loss: object, *, is_skipped: bool
+    ) -> bool | Tensor:
+        """Whether `optimizer`, whose parameters are `own`, is to skip its step.
+
+        Args:
+            loss: What the step's closure returned, if it has one.
+            is_skipped: Whether an earlier clipper skips it. Then this one must learn nothing.
+        """
+        clipped = self._waiting.pop(id(optimizer), None)
+        if clipped is not None:
+            if is_skipped or clipped.are_still_those_of(own.params):
+                return self._skip
+            self._warn_of_new_gradients()
+        self._end_round()
+
+        optimizers = self.optimizers
+        others = [each for each in optimizers if each is not optimizer]
+        found = self._with_names(params_of(*optimizers) if others else own)
+        by_kernel = all(map(kernel_can_skip, optimizers))
+        with unscaled(others, self.runtime.policy):
+            tensors = self.runtime.find_tensors(found)
+            seen = tensors.without_gradients() if is_skipped else tensors
+            skip = self.runtime.decide(seen, loss, self.on_event, kernel_can_skip=by_kernel)
+        self._skip = is_skipped or skip
+        self._round = found, tensors.without_gradients()
+        for each in others:
+            # After a skip none of their gradients is clipped, so one that steps begins a round.
+            params = [] if is_skipped else params_of(each).params
+            self._waiting[id(each)] = _ClippedGradients.of(params)
+        return self._skip
+
+    def bound(self) -> UpdateBound | None:
+        """This round's, if the rule bounds updates. It starts at the first call."""
+        if self._bound is None and self.runtime.bound_rule.needs.update:
+            self._bound = UpdateBound(self.runtime, self._stepped_tensors())
+        return self._bound
+
+    def follow_replaced_weights(self) -> None:
+        """An optimizer may give a sharded parameter a new local tensor, unknown to the bound."""
+        if self._bound is not None and self._round is not None:
+            found, tensors = self._round
+            if tensors.ops.ranks.has_shards:
+                now = distributed_tensors(found, self.runtime.process_group, self.runtime.sharded)
+                self._bound.follow_weights(now.weights)
+
+    def end_step(self) -> None:
+        if not self._waiting:
+            self._end_round()
+
+    def _stepped_tensors(self) -> StepTensors:
+        assert self._round is not None
+        return self._round[1]
+
+    def _end_round(self) -> None:
+        bound = self._bound
+        self._bound = self._round = None
+        self._waiting = {}
+        if bound is not None:
+            bound.finish()
+
+    def _with_names(self, found: NamedParameters) -> NamedParameters:
+        if self.model is None:
+            return found
+        if not (self.runtime.bound_rule.needs.layout or self.runtime.sharded):
+            return found._replace(modules=[self.model])
+        names = self._names
+        if (
+            names is None
+            or names[0] is not self.model
+            or not are_same(names[1].params, found.params)
+        ):
+            names = self._names = self.model, found, named_by(self.model, found)
+        return names[2]
+
+    def _warn_of_new_gradients(self) -> None:
+        # In a skipped round, a GradScaler may have left out the step that was waited for.
+        if not self._has_warned and not self._skip and not _internals.stepping_scaler():
+            self._has_warned = True
+            warn(
+                "the gradients changed before all of the optimizers had stepped, which counts as "
+                "a new step. If each has a backward pass of its own, as in a GAN, attach a clipper "
+                "to each"
+            )
+
+
+class _ClippedGradients(NamedTuple):
+    """One optimizer's gradients as the clipper left them, to tell later whether they are new."""
+
+    grads: list[Tensor | None]
+    versions: list[int]
+    autograd_nodes: int
+
+    @staticmethod
+    def of(params: Sequence[Tensor]) -> "_ClippedGradients":
+        grads = [param.grad for param in params]
+        return _ClippedGradients(
+            grads, _internals.versions(grads), _internals.autograd_nodes_made()
+        )
+
+    def are_still_those_of(self, params: Sequence[Tensor]) -> bool:
+        now = self.of(params)
+        # A write alone says nothing: unscaling writes, and DDP and FSDP keep gradients in buckets.
+        is_unchanged = now.versions == self.versions or now.autograd_nodes == self.autograd_nodes
+        return is_unchanged and are_same(now.grads, self.grads)
+
+
+def are_same(first: Sequence[object], second: Sequence[object]) -> bool:
+    """Whether they hold the very same objects, in the same order."""
+    return len(first) == len(second) and all(map(operator.is_, first, second))

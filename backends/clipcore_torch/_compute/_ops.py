@@ -1,0 +1,80 @@
+"""Choosing the three interfaces for a call. `clipcore_keras` imports this module, and no other."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from clipcore import Array
+from clipcore._adapter import NUMPY_ARRAYS, Ops, Ranks, Reduction, ShardedRanks, Sharding
+from clipcore_torch._compute._cpu import CpuKernels
+from clipcore_torch._compute._kernels import (
+    AcceleratorArrays,
+    CompiledKernels,
+    ForeachKernels,
+    TorchArrays,
+    TorchStorage,
+    statistics_dtype,
+)
+
+__all__ = ["ops_for", "statistics_dtype", "uses_numpy", "without_numpy_warnings"]
+
+_CPU_OPS = Ops(NUMPY_ARRAYS, CpuKernels(), Ranks())
+
+
+def ops_for(device: torch.device) -> Ops:
+    """For whole tensors, with the statistics on `device`."""
+    if torch.compiler.is_compiling():
+        arrays = TorchArrays(device)
+        return Ops(arrays, CompiledKernels(arrays, TorchStorage(device)), Ranks())
+    return _CPU_OPS if device.type == "cpu" else accelerator_ops(device)
+
+
+def accelerator_ops(device: torch.device) -> Ops:
+    arrays = AcceleratorArrays(device)
+    return Ops(arrays, ForeachKernels(arrays, TorchStorage(device)), Ranks())
+
+
+def sharded_ops(device: torch.device, sharding: Sharding, weights: Sequence[Tensor]) -> Ops:
+    local = ops_for(device)
+    is_wider = statistics_dtype(device) == torch.float64 and not has_doubles(weights)
+    # Stages may differ in dtype, and all must choose alike.
+    squares_fit = is_wider and sharding.stages is None
+    ranks = ShardedRanks(local.arrays, sharding, all_reduce, squares_fit=squares_fit)
+    return Ops(local.arrays, local.kernels, ranks)
+
+
+def all_reduce(values: Array, group: Any, reduction: Reduction) -> Array:
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    result = tensor.to(_served_device(tensor.device, group), copy=True).contiguous()
+    dist.all_reduce(result, dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX, group)
+    result = result.to(tensor.device)
+    return result if tensor is values else result.numpy()
+
+
+def _served_device(device: torch.device, group: Any) -> torch.device:
+    """Gradients that are offloaded to the CPU can belong to a group that only serves GPUs."""
+    if device.type != "cpu":
+        return device
+    # Such as "cuda:nccl". `get_backend` says only "undefined" after a bare init_process_group().
+    served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    return device if "cpu" in served else torch.device(served[0])
+
+
+def has_doubles(weights: Sequence[Tensor]) -> bool:
+    dtypes = {weight.dtype for weight in weights}
+    return torch.float64 in dtypes or torch.complex128 in dtypes
+
+
+def uses_numpy(ops: Ops) -> bool:
+    """Whether the statistics are NumPy arrays."""
+    return ops.arrays is NUMPY_ARRAYS
+
+
+def without_numpy_warnings(ops: Ops) -> contextlib.AbstractContextManager[object]:
+    """NumPy warns of overflows in results that the core goes on to discard."""
+    return np.errstate(all="ignore") if uses_numpy(ops) else contextlib.nullcontext()

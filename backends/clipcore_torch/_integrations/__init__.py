@@ -1,0 +1,1 @@
+"""DeepSpeed, DDP's `join`, and what the trainers' callbacks share."""

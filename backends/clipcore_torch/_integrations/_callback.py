@@ -1,0 +1,128 @@
+"""What the trainers' callbacks share: they attach a clipper to each of the trainer's optimizers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from clipcore._adapter import EventLog, warn
+from clipcore_torch._attach import attach_to_optimizers, target_for
+from clipcore_torch._attach._attachment import Attachment
+from clipcore_torch._integrations._deepspeed._engine import EngineAttachment, attach_to_engine
+from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._runtime._base import BaseClipper, runtime_of
+
+
+class LoggedClipper:
+    """One of a callback's clippers: which optimizer it is on, and what it writes to the logs."""
+
+    def __init__(self, clipper: BaseClipper) -> None:
+        self.clipper = clipper
+        self.runtime = runtime_of(clipper)
+        self.attached_to: object = None
+        self._attachment: Attachment | None = None
+        self._label = "clip"
+        self._event_log: EventLog | None = None
+
+    def attach(self, optimizer: Any, model: nn.Module) -> None:
+        self.detach()
+        if (engine := find_engine(optimizer, model)) is not None:
+            self._attachment = attach_to_engine(self.clipper, engine, None, restores=False)
+        else:
+            self._attachment = attach_to_optimizers(self.clipper, optimizer, model, None)
+        self.attached_to = optimizer
+
+    def join_running_step(self) -> None:
+        """For an optimizer that was attached to when its step may have begun."""
+        if self._attachment is not None and not isinstance(self._attachment, EngineAttachment):
+            target_for(*self._attachment.optimizers).join_running_step(self._attachment)
+
+    def detach(self) -> None:
+        if self._attachment is not None:
+            self._attachment.remove()
+            self._attachment = self.attached_to = None
+
+    def begin_logs(self, label: str) -> None:
+        """Once a checkpoint is loaded, since what that holds has been logged before."""
+        self.runtime.take_peak()
+        self._label = label
+        self._event_log = EventLog(label, self.clipper.metrics()["steps"])
+
+    def peak(self) -> dict[str, float]:
+        """Since the last call. It waits for the device."""
+        peak = self.runtime.take_peak()
+        return {} if peak is None else {"peak_norm": peak[0], "peak_step": peak[1]}
+
+    def log_events(self, *, is_last: bool) -> None:
+        if self._event_log is not None and self.runtime.bound_rule.is_monitor:
+            self._event_log.log_new(self.runtime.recording())
+            if is_last:
+                self._event_log.log_count_of_the_rest()
+
+    def labelled(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"{self._label}/{name}": value for name, value in metrics.items()}
+
+
+class AttachingCallback:
+    """The base of both callbacks. Users' pickles hold its attributes, and its subclasses'."""
+
+    def __init__(self, clipper: BaseClipper) -> None:
+        self._clipper = clipper
+        self._logged = [LoggedClipper(clipper)]
+        """One for each optimizer. The first always has `_clipper`."""
+        self._label = "clip"
+
+    def metrics(self) -> dict[str, Any]:
+        """As `Clipper.metrics`."""
+        return self._clipper.metrics()
+
+    def events(self) -> list[dict[str, Any]]:
+        """As `Clipper.events`."""
+        return self._clipper.events()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `Clipper.state_dict`."""
+        return self._clipper.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `Clipper.load_state_dict`."""
+        self._clipper.load_state_dict(state_dict)
+
+    def reset(self) -> None:
+        """Forget the history and the counts."""
+        for each in self._logged:
+            each.clipper.reset()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._clipper.rule!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        state["_watches"] = [each.clipper for each in state.pop("_logged")]  # The saved name.
+        return state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        clippers = vars(self).pop("_watches", [self._clipper])  # Release 0.1 had only that one.
+        self._logged = [LoggedClipper(clipper) for clipper in clippers]
+
+    def _find_label(self, callbacks: Sequence[object]) -> None:
+        ours = [callback for callback in callbacks if isinstance(callback, AttachingCallback)]
+        number = ours.index(self) + 1 if self in ours else 1
+        self._label = "clip" if number == 1 else f"clip_{number}"
+
+    def _detach(self) -> None:
+        for each in self._logged:
+            each.detach()
+
+    def _log_events(self, *, is_first_rank: bool, is_last: bool = False) -> None:
+        for each in self._logged if is_first_rank else ():
+            each.log_events(is_last=is_last)
+
+
+def warn_of_own_clipping(setting: str, value: float | None, off: str) -> None:
+    if value is not None and value > 0:
+        warn(
+            f"the trainer's {setting}={value} clips first, and hides spikes from clipcore: "
+            f"set {setting}={off}"
+        )

@@ -1,0 +1,1 @@
+"""Where a clipper's state lives, and what reaches the host: metrics, warnings and events."""

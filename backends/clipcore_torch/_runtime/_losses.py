@@ -1,0 +1,56 @@
+"""The loss that a rule sees: the mean over one step's micro-batches and over all ranks."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from clipcore import Array
+from clipcore_torch._compute._ops import all_reduce
+from clipcore_torch._params._tensors import StepTensors, as_statistic
+
+_NO_LOSS = (
+    "the rule needs the loss, and this step has none: call clip.observe_loss(loss) for each "
+    "micro-batch, or pass step a closure that returns it"
+)
+
+
+class Losses:
+    """Collects the losses of one step's micro-batches, without a wait for the device."""
+
+    def __init__(self) -> None:
+        self._observed: list[Tensor] = []
+        self._has_had_one = False
+
+    def observe(self, loss: object) -> None:
+        if not (isinstance(loss, (int, float)) or getattr(loss, "shape", None) in ((), (1,))):
+            raise TypeError(f"the loss must be one number, got {loss!r}")
+        tensor = torch.as_tensor(loss).detach()
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        # A copy, since the caller may go on to divide it in place.
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        self._observed.append(tensor.reshape(()).to(wide, copy=True))
+
+    def observe_if_none(self, loss: object) -> None:
+        if not self._observed and loss is not None:
+            self.observe(loss)
+
+    def forget(self) -> None:
+        self._observed = []
+
+    def take_mean(self, tensors: StepTensors, from_closure: object) -> Array:
+        self.observe_if_none(from_closure)
+        observed = self._observed
+        self._observed = []
+        has_stages = tensors.ops.ranks.has_stages
+        xp = tensors.ops.xp
+        if not (observed or has_stages):  # Of pipeline stages, only the last has one.
+            raise ValueError(_NO_LOSS)
+        total = as_statistic(tensors, torch.stack(observed).sum()) if observed else xp.zeros(1)
+        pair = xp.concat([total, xp.full_like(total, len(observed))])
+        if dist.is_available() and dist.is_initialized():
+            pair = all_reduce(pair, dist.group.WORLD, "sum")
+        # Only once, since the host has to wait for it. Later the mean is NaN, and the step skipped.
+        if has_stages and not self._has_had_one and pair[1] == 0:
+            raise ValueError(_NO_LOSS)
+        self._has_had_one = True
+        return pair[:1] / pair[1:]

@@ -1,0 +1,99 @@
+"""Bringing each step's norm and skip flag to the host, without waiting at every step."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clipcore import Array
+from clipcore._adapter import STEPS_PER_CHECK, Outcome, Policy, Reporter
+from clipcore_torch._compute._kernels import is_capturing
+from clipcore_torch._compute._ops import uses_numpy
+from clipcore_torch._params._tensors import StepTensors
+
+_Report = Callable[..., None]
+
+
+class Reports:
+    """Steps on an accelerator are read many at a time, unless the host has to know at once."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._unread: list[tuple[_Report, Sequence[Tensor]]] = []
+        self._unread_steps = 0
+
+    def add(
+        self,
+        reporter: Reporter,
+        tensors: StepTensors,
+        policy: Policy,
+        outcome: Outcome,
+        *,
+        at_once: bool,
+    ) -> bool:
+        """Returns whether the step is known to be skipped."""
+        reporter.sees_every_step = True
+        reporter.notices.is_16_bit = bool(tensors.weights) and tensors.weights[0].element_size() < 4
+        # With shards or stages, another rank may have the gradients.
+        is_missing = not tensors.ops.ranks.has_shards and all(
+            grad is None for grad in tensors.grads
+        )
+
+        def report(norm: float, skip: float) -> None:
+            reporter.report(policy, norm, skipped=bool(skip), is_missing=is_missing)
+
+        self._unread_steps += 1
+        is_due = self._unread_steps >= STEPS_PER_CHECK
+        read = self._add(
+            tensors, report, (outcome.norm, outcome.skip), at_once=at_once, is_due=is_due
+        )
+        return bool(read and read[-1])
+
+    def add_update(
+        self, reporter: Reporter, tensors: StepTensors, policy: Policy, bad: Array
+    ) -> None:
+        report = functools.partial(reporter.report_update, policy)
+        self._add(tensors, report, (bad,), at_once=policy.raises, is_due=False)
+
+    def _add(
+        self,
+        tensors: StepTensors,
+        report: _Report,
+        arrays: Sequence[Any],
+        *,
+        at_once: bool,
+        is_due: bool,
+    ) -> list[float]:
+        """Call `report` with the arrays' values, now or later. Returns those that were read."""
+        if uses_numpy(tensors.ops):
+            values = [array.item() for array in arrays]
+            report(*values)
+            return values
+        if not at_once and _has_no_value(arrays[0]):
+            return []
+        self._unread.append((report, arrays))
+        if not (at_once or is_due or arrays[0].is_cpu):
+            return []
+        return self.read()
+
+    def read(self) -> list[float]:
+        """Report all that is unread."""
+        unread = self._unread
+        self.forget()
+        if not unread:
+            return []
+        values = torch.cat([array for _, own in unread for array in own]).tolist()
+        remaining = iter(values)
+        for earlier, own in unread:
+            earlier(*itertools.islice(remaining, len(own)))
+        return values
+
+
+def _has_no_value(tensor: Tensor) -> bool:
+    """It may be part of a CUDA graph that is being captured."""
+    return tensor.is_meta or is_capturing(tensor.device)

@@ -1,0 +1,266 @@
+"""One clipper at work: its state on the gradients' device, and its part in each step."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipcore import Array, Rule
+from clipcore._adapter import (
+    NONFINITE_MESSAGE,
+    UNKNOWN,
+    BoundRule,
+    Layout,
+    Outcome,
+    Policy,
+    State,
+    StatefulClipper,
+    Update,
+    cast_state,
+    clip_step,
+    metrics,
+    policy_of,
+)
+from clipcore_torch._compute._fused._step import FusedStep
+from clipcore_torch._compute._internals import assert_on_device
+from clipcore_torch._compute._kernels import TorchArrays, statistics_dtype
+from clipcore_torch._compute._ops import uses_numpy, without_numpy_warnings
+from clipcore_torch._params._misuse import refuse_plain_shards
+from clipcore_torch._params._parameters import NamedParameters, gradients_of
+from clipcore_torch._params._sharding import any_sharded, checked_groups, set_up_stages
+from clipcore_torch._params._tensors import (
+    StepTensors,
+    distributed_tensors,
+    local_tensors,
+    returned_norm,
+)
+from clipcore_torch._runtime._losses import Losses
+from clipcore_torch._runtime._reports import Reports
+from clipcore_torch._runtime._state import can_overwrite, overwrite, with_arrays_of
+
+OnEvent: TypeAlias = Callable[[dict[str, Any]], object]
+
+RUNTIMES: "weakref.WeakValueDictionary[int, Runtime]" = weakref.WeakValueDictionary()
+"""Each by its id, for the two callers that cannot be handed one: DDP's `join` on a rank that has
+had no input, and `torch.compile` in PyTorch 2.8, which passes only constants while it traces."""
+
+
+class Runtime(StatefulClipper):
+    """What a `Clipper` does, for the rest of the adapter to call. The arguments are the same."""
+
+    _state: State
+    _host_state: State
+
+    recording = StatefulClipper._recording
+    key = StatefulClipper._key
+
+    def __init__(
+        self, rule: Rule, process_group: Any, sharded: Mapping[str, Any] | None, fused: bool
+    ) -> None:
+        super().__init__(rule)
+        if not isinstance(fused, bool):
+            raise TypeError(f"fused must be True or False, got {fused!r}")
+        self.process_group = process_group
+        self.sharded = checked_groups(sharded)
+        self.fused = FusedStep() if fused else None
+        self.losses = Losses()
+        self.first_param_id = 0
+        """Of the last step, or 0 before the first. It shows to which model the clipper belongs."""
+        self._device = torch.device("cpu")
+        self._names_on_all_stages: tuple[str, ...] | None = None
+        self._reports = Reports()
+        RUNTIMES[id(self)] = self
+
+    def __repr__(self) -> str:
+        return f"Clipper({self._rule!r})"
+
+    @property
+    def bound_rule(self) -> BoundRule:
+        return self._bound
+
+    @property
+    def policy(self) -> Policy:
+        """For a clipper that is attached, and so can skip a step."""
+        return self._policy
+
+    def has_groups(self) -> bool:
+        """Whether the user has said how the model is spread over the ranks."""
+        return self.process_group is not None or bool(self.sharded)
+
+    def rule_alone(self) -> Rule:
+        if self.has_groups():
+            raise ValueError("a part has no process_group: give it to Clipper(whole_rule, ...)")
+        return self._rule_alone()
+
+    def metric_tensors(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+        """The metrics without a wait for the device. There are none before the first step."""
+        if self._state_before_first_step is not None and not torch.compiler.is_compiling():
+            return {}
+        xp = TorchArrays(self._device).xp
+        return metrics(xp, self._bound.metric_names, self._state, lambda a: a.to(dtype, copy=True))
+
+    def take_peak(self) -> tuple[float, int] | None:
+        """The largest norm since the last call, and its step. It waits for the device."""
+        self._reports.read()
+        return self._reporter.take_peak(self.metrics()["steps"])
+
+    # A step
+
+    def clip(self, found: NamedParameters) -> Tensor:
+        """A whole step without an optimizer. Returns the norm before clipping."""
+        policy = policy_of(self._rule, self._needs, "call clip.attach(optimizer) once instead")
+        if not found.params and self.process_group is None:
+            gradients_of([])  # It warns.
+            return torch.zeros(())
+        if self.has_groups() or any_sharded(found.params):
+            tensors, outcome = self._clip_without_compiling(found, policy)
+        else:
+            tensors = self.find_tensors(found)
+            outcome = self._step(tensors, policy, None)
+        if not torch.compiler.is_compiling():
+            self._reports.add(self._reporter, tensors, policy, outcome, at_once=policy.raises)
+        elif policy.raises:
+            assert_on_device(torch.as_tensor(~outcome.bad[0]), NONFINITE_MESSAGE)
+        return returned_norm(tensors, outcome.norm)
+
+    def decide(
+        self, tensors: StepTensors, loss: object, on_event: OnEvent | None, *, kernel_can_skip: bool
+    ) -> bool | Tensor:
+        """Clip before an optimizer's step, tell the user, and return whether to skip the step.
+
+        Args:
+            tensors: From `find_tensors`, or others for which `prepare` has been called.
+            loss: What the step's closure returned, if it has one.
+            kernel_can_skip: Whether the answer may be a flag on the device, which saves a wait.
+        """
+        policy = self._policy
+        outcome = self._step(tensors, policy, loss)
+        # First, since the report may raise.
+        if on_event is not None and outcome.is_event is not None and outcome.is_event[0]:
+            recording = self._recording()
+            on_event(*recording.events(after_step=recording.last_step - 1))
+        by_kernel = policy.may_skip and kernel_can_skip
+        must_wait = policy.raises or (policy.may_skip and not by_kernel)
+        is_skipped = self._reports.add(self._reporter, tensors, policy, outcome, at_once=must_wait)
+        return torch.as_tensor(outcome.skip)[0] if by_kernel else is_skipped
+
+    def start_update(self, tensors: StepTensors, weights: list[Tensor | None]) -> Update:
+        """Set each weight's bound, after `decide` and before the optimizer steps."""
+        with torch.no_grad(), without_numpy_warnings(tensors.ops):
+            return Update(tensors.ops, self._bound, self._state_for(tensors), weights)
+
+    def finish_update(self, tensors: StepTensors, update: Update) -> None:
+        """Count what the bound did, after the optimizer has stepped."""
+        with torch.no_grad(), without_numpy_warnings(tensors.ops):
+            outcome = update.finish()
+            self._write_whole(functools.partial(overwrite, self._state_for(tensors), outcome.state))
+        self._reports.add_update(self._reporter, tensors, self._policy, outcome.bad)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _clip_without_compiling(
+        self, found: NamedParameters, policy: Policy
+    ) -> tuple[StepTensors, Outcome]:
+        tensors = self.find_tensors(found)
+        return tensors, self._step(tensors, policy, None)
+
+    def _step(self, tensors: StepTensors, policy: Policy, closure_loss: object) -> Outcome:
+        ops = tensors.ops
+        state = self._state_for(tensors)
+        is_eager = not torch.compiler.is_compiling()
+        with torch.no_grad(), without_numpy_warnings(ops):
+            loss = self.losses.take_mean(tensors, closure_loss) if self._needs.loss else None
+            arguments = ops, self._bound, policy, state, tensors.grads
+            outcome = None
+            if self.fused is not None and is_eager:  # torch.compile fuses the plain step itself.
+                outcome = self.fused.take(*arguments, loss)
+            if outcome is None:
+                outcome = clip_step(*arguments, tensors.weights, loss)
+                outcome.gradients.written()
+            if is_eager:
+                self._write_whole(functools.partial(overwrite, state, outcome.state))
+            else:
+                overwrite(state, outcome.state)
+        return outcome
+
+    # Getting ready for the tensors
+
+    def find_tensors(self, found: NamedParameters) -> StepTensors:
+        """This rank's parts of the parameters and their gradients, with the state prepared."""
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and self._state_before_first_step is not None and not self.sharded:
+            refuse_plain_shards(found, self.process_group)
+        if self.has_groups() or any_sharded(found.params):
+            return self._find_distributed_tensors(found)
+        tensors = local_tensors(found, with_layout=self._needs.layout)
+        self.first_param_id = id(found.params[0]) if found.params else 0
+        if is_eager:
+            self.prepare(tensors.layout, tensors.device, found.params)
+        else:
+            _prepare_while_tracing(id(self), tuple(tensors.layout), tensors.device)
+            # Reading these makes torch.compile guard on them, and so prepare again if they change.
+            assert self._layout == tensors.layout
+            assert self._device == tensors.device
+        return tensors
+
+    def _find_distributed_tensors(self, found: NamedParameters) -> StepTensors:
+        tensors = distributed_tensors(found, self.process_group, self.sharded)
+        prepare = functools.partial(self.prepare, device=tensors.device, params=found.params)
+        if not self._needs.layout or self.process_group is None:
+            prepare(tensors.layout)
+        elif self._names_on_all_stages is None:
+            self._names_on_all_stages = set_up_stages(tensors.layout, self.process_group, prepare)
+        else:  # Without a collective, because only this stage may have new tensors.
+            prepare(tensors.layout._replace(elsewhere=self._names_on_all_stages))
+        return tensors
+
+    def prepare(
+        self, layout: Layout, device: torch.device, params: list[Tensor] | None = None
+    ) -> None:
+        """Move the state to `device` and fit it to `layout`. Without names, it follows `params`."""
+        self._finish_write()
+        if device != self._device:
+            state = self._state_in_numpy()
+            self._device = device
+            if self._state_before_first_step is None:
+                self._store(state)
+        is_unnamed = self._bound.has_tensor_histories and layout.names is None
+        follows_params = is_unnamed and params is not None and len(params) == len(layout.shapes)
+        self._bind(layout if self._needs.layout else UNKNOWN, params if follows_params else None)
+
+    # The state
+
+    def _state_for(self, tensors: StepTensors) -> State:
+        return self._host_state if uses_numpy(tensors.ops) else self._state
+
+    def _native_state(self) -> State:
+        return self._state
+
+    def _to_numpy(self, array: Tensor) -> Array:
+        return array.cpu().numpy()
+
+    def _change_rule(self, rule: Rule) -> None:
+        super()._change_rule(rule)
+        self._names_on_all_stages = None
+
+    def _store(self, state: State) -> None:
+        is_double = statistics_dtype(self._device) == torch.float64
+        arrays = cast_state(state, np.float64 if is_double else np.float32)
+        self._reports.forget()
+        with torch.inference_mode(False):
+            tensors = arrays.map(lambda array: torch.from_numpy(array).to(self._device))
+        if self._state_before_first_step is None and can_overwrite(self._state, tensors):
+            self._write_whole(functools.partial(overwrite, self._state, tensors))
+            tensors = with_arrays_of(self._state, arrays)
+            arrays = with_arrays_of(self._host_state, arrays)
+        # On the CPU the tensors share the arrays' memory, so eager and compiled calls can mix.
+        self._host_state, self._state = arrays, tensors
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _prepare_while_tracing(key: int, layout: tuple[Any, ...], device: torch.device) -> None:
+    """torch.compile runs this at once, so that the second step needs no new trace."""
+    RUNTIMES[key].prepare(Layout(*layout), device)

@@ -15,5 +15,5 @@ PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 if not PYTHON.exists():
     venv.create(HOME, with_pip=True)
-subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "nox>=2025.2"], check=True)
+subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "nox[uv]>=2025.2"], check=True)
 sys.exit(subprocess.run([PYTHON, "-m", "nox", *sys.argv[1:]], cwd=ROOT).returncode)

@@ -1,6 +1,7 @@
 """Every task. With no arguments, nox runs the checks that CI runs."""
 
 import argparse
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import nox
@@ -12,6 +13,11 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4"]
 ON_DEVICE = ["--noconftest", "tests/device/on_card.py", "tests/device/fused.py"]
+# These halve XLA's time to compile. The sweeps keep its usual code generator.
+QUICK_XLA = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+)
 # Each demo's extra, and the dependency group that pins its framework.
 DEMOS = {
     "torch": ("torch", "torch"),
@@ -28,7 +34,18 @@ def group(*names):
     return nox.project.dependency_groups(PROJECT, *names)
 
 
-@nox.session
+def install_every_framework(session):
+    """For a session on uv, which takes a fifth of pip's time."""
+    # pip picks PyTorch's build, since its settings can point to the small one for CPUs.
+    pip = [sys.executable, "-m", "pip", "--python", session.virtualenv.location, "install"]
+    session.run_install(*pip, "--no-compile", "--no-deps", *group("torch"), external=True)
+    session.install("--editable", ".[demo]", *group("dev"))
+    session.install("--no-deps", *group("optimizers"))
+    # uv compiles nothing, so the first process to import a module has to keep its bytecode.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+
+
+@nox.session(venv_backend="uv")
 def lint(session):
     """Run ruff on all code."""
     session.install(*group("lint"))
@@ -36,25 +53,20 @@ def lint(session):
     session.run("ruff", "format", "--check", ".")
 
 
-@nox.session
+@nox.session(venv_backend="uv")
 def tests(session):
     """Run mypy and pytest, which both need every framework. Arguments go to pytest."""
-    session.install("--no-compile", "--editable", ".[demo]", *group("dev"))
-    session.install("--no-compile", "--no-deps", *group("optimizers"))
-    # pip would compile on one core. Some packages ship files that do not compile.
-    libraries = f"{session.virtualenv.location}/lib"
-    session.run_install("python", "-m", "compileall", "-qq", "-j0", libraries, success_codes=[0, 1])
-    # So would mypy, so it runs beside the tests.
+    install_every_framework(session)
     with ThreadPoolExecutor() as pool:
-        types = pool.submit(session.run, "mypy")
-        session.run("pytest", *PARALLEL, *session.posargs)
+        types = pool.submit(session.run, "mypy")  # It uses one core, so it runs beside the tests.
+        session.run("pytest", *PARALLEL, *session.posargs, env={"XLA_FLAGS": QUICK_XLA})
         types.result()
 
 
-@nox.session
+@nox.session(venv_backend="uv")
 def docs(session):
     """Build the site strictly into build/site, without any framework. `-- serve` shows it."""
-    session.install("--no-compile", *group("docs"))
+    session.install(*group("docs"))
     session.run("mkdocs", *(session.posargs or ["build"]), env={"NO_MKDOCS_2_WARNING": "1"})
 
 
@@ -65,10 +77,11 @@ def package(session):
     session.run("python", "tests/check_distributions.py")
 
 
-@nox.session
+@nox.session(venv_backend="uv")
 def quick(session):
     """Run ruff, the core's tests and the main numbers in each framework, in under two minutes."""
-    session.install("--editable", ".[demo]", *group("dev", "lint"))
+    install_every_framework(session)
+    session.install(*group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     everywhere = "test_stream and autoclip or test_a_nesting_equals"
@@ -78,12 +91,11 @@ def quick(session):
     session.run("pytest", *PARALLEL, *folders, drivers, "-k", chosen, *session.posargs)
 
 
-@nox.session
+@nox.session(venv_backend="uv")
 def sweeps(session):
-    """Run every rule on each distributed layout and Keras back end, where CI takes some."""
-    session.install("--editable", ".[demo]", *group("dev"))
-    folders = ["tests/distributed", "tests/keras_", "tests/test_readme.py"]
-    session.run("pytest", *PARALLEL, *folders, *session.posargs, env={"EVERY_CASE": "1"})
+    """Run every case on every adapter, layout and back end, where `tests` takes a sample."""
+    install_every_framework(session)
+    session.run("pytest", *PARALLEL, *session.posargs, env={"EVERY_CASE": "1"})
 
 
 @nox.session

@@ -11,6 +11,7 @@ import hypothesis
 import pytest
 
 import drivers
+import sweeps
 
 # With several frameworks loaded, each full collection takes a second.
 gc.set_threshold(100_000, 20, 100)
@@ -26,20 +27,29 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--drivers", help="run tests of adapters on these alone, as in numpy,torch")
+    parser.addoption("--share", help="as in 0/3: the first third of the tests that run anywhere")
     parser.addoption("--every-optimizer", action="store_true", help="not just a typical few")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (names := config.getoption("drivers")):
-        return
-
-    def is_wanted(item):
-        given = getattr(item, "callspec", None)
-        driver = given and (given.params.get("make") or given.params.get("make_each"))
-        return driver.name in names.split(",") if driver else "conformance" not in item.path.parts
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    left_out = set()
+    if names := config.getoption("drivers"):
+        for item in items:
+            driver = sweeps.driver_of(item)
+            if driver.name not in names.split(",") if driver else "conformance" in item.path.parts:
+                left_out.add(item)
+    elif not sweeps.EVERY_CASE:
+        left_out.update(sweeps.repeats_on_slow_drivers(items))
+    if not sweeps.EVERY_CASE:
+        left_out.update(item for item in items if item.get_closest_marker("sweep"))
+    if share := config.getoption("share"):
+        number, count = map(int, share.split("/"))
+        movable = [item for item in items if not item.get_closest_marker("skipif")]
+        left_out.update(item for item in movable if sweeps.turn_of(item.name, count) != number)
+    config.hook.pytest_deselected(items=list(left_out))
+    kept = [item for item in items if item not in left_out]
+    # Tests that launch processes take longest, so they start first and the rest fill the gaps.
+    items[:] = sorted(kept, key=lambda item: "subtests" not in item.fixturenames)
 
 
 @pytest.fixture(params=drivers.ALL, ids=lambda driver: driver.name)

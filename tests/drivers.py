@@ -26,6 +26,8 @@ class Sparse(NamedTuple):
 
 
 class Driver:
+    is_slow = False
+    """It compiles, or is slow to call. CI runs each case on one such driver, and on all others."""
     outputs_first = False
     sparse = False
     sees_decisions = False
@@ -161,6 +163,7 @@ class TorchCompiled(Torch):
     """Traced as `torch.compile` traces. test_torch_compile.py adds Inductor's code generation."""
 
     name = "torch-compile"
+    is_slow = True
     sparse = sees_decisions = False
     backend = "aot_eager"
 
@@ -174,6 +177,7 @@ class TorchCompiled(Torch):
 
 class Jax(Driver):
     name = "jax"
+    is_slow = True
 
     def __init__(self, rule):
         import clipcore_jax
@@ -250,6 +254,7 @@ class JaxWrap(JaxJit):
 
 class TensorFlow(Driver):
     name = "tf"
+    is_slow = True
     sparse = sees_decisions = True
     matches_names = False
 
@@ -311,6 +316,7 @@ class Keras(Driver):
     """On whichever back end Keras has. A skipped step returns the gradients as they came."""
 
     name = "keras"
+    is_slow = True
     backend = os.environ.get("KERAS_BACKEND", "tensorflow")
     has_optimizer = True
     matches_names = False

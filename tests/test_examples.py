@@ -5,10 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from sweeps import sampled
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
+SCRIPTS = sampled(
+    sorted(EXAMPLES.glob("train_*.py")), [EXAMPLES / "train_jax.py", EXAMPLES / "train_torch.py"]
+)
 
-@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("train_*.py")), ids=lambda path: path.stem)
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_clipping_rescues_the_demo(script, tmp_path, monkeypatch, capsys):
     # In this process, which has loaded the frameworks already.
     monkeypatch.chdir(tmp_path)

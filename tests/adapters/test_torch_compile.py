@@ -32,11 +32,14 @@ def train(rule, compiled):
     "rule",
     [
         clipcore.autoclip(30, window=5),
-        clipcore.partition(
-            {"0.bias": clipcore.adagc(warmup_steps=2)},
-            clipcore.zclip(
-                warmup_steps=2, scope="tensor", exclude="2.bias", warmup_clip=clipcore.agc()
+        pytest.param(
+            clipcore.partition(
+                {"0.bias": clipcore.adagc(warmup_steps=2)},
+                clipcore.zclip(
+                    warmup_steps=2, scope="tensor", exclude="2.bias", warmup_clip=clipcore.agc()
+                ),
             ),
+            marks=pytest.mark.sweep,
         ),
     ],
     ids=["autoclip", "partition"],

@@ -5,12 +5,8 @@ A fall back to plain operations warns, and so fails any test that does not expec
 
 import copy
 import math
-import os
 import pickle
-import subprocess
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -20,9 +16,8 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_torch
-from clipcore_torch._compute._fused import _check, _source, _step, _triton
+from clipcore_torch._compute._fused import _check, _statistics, _step, _triton
 from clipcore_torch._compute._fused._passes import CHUNK, Passes
-from device.every_function import FORMULAS, namespace_program
 from device.launches import parameters
 from device.target import (
     DEVICE,
@@ -35,6 +30,7 @@ from device.target import (
     on_the_target,  # noqa: F401
     only_on_a_card,
 )
+from launch import run_python, torch_ranks
 
 SHAPES = {"0.weight": (30, 300), "0.bias": (30,), "1.weight": (2, 5), "empty": (0, 3), "scalar": ()}
 FEW = {"a": (3, 4), "b": (5,)}
@@ -66,6 +62,10 @@ def falls_back(reason):
     return pytest.warns(UserWarning, match=f"fused=True is not used, because .*{reason}")
 
 
+def without_plain_steps():
+    return mock.patch("clipcore_torch._runtime._runtime.clip_step", side_effect=AssertionError)
+
+
 def assert_alike(found, expected):
     """Of plain data."""
     if isinstance(expected, dict):
@@ -94,13 +94,6 @@ def test_it_gives_the_numbers_of_numpy_and_the_state_of_plain_operations(text):
     assert_alike(run.clip.state_dict(), plain.state_dict())
     if text.startswith("monitor"):
         assert_alike(run.clip.events(), run.reference.events())
-
-
-def test_the_windows_of_all_tensors_are_spread_over_the_device():
-    run = Run(fused("autoclip(50, window=9000, scope='tensor')"), FEW, DTYPES)
-    for level in (1, 3, 2, 50):
-        run.step(level)
-    assert run.clip._stepper._traced[1].program.source.blocks == 18
 
 
 @pytest.mark.parametrize("p", [1, 2, 3, 0.5, math.inf])
@@ -156,19 +149,26 @@ def test_the_tensors_may_change_in_number_and_size():
     assert params[0].grad.norm().item() == pytest.approx(2, rel=1e-5)
 
 
-@pytest.mark.parametrize("scope", ["global", "shared", "tensor"])
-@pytest.mark.parametrize("name", ["spike_guard", "autoclip", "zclip", "ema_clip", "monitor"])
-def test_at_most_16_launches_without_a_wait_even_if_the_gradients_move(name, scope):
-    text = f"{name}(scope={scope!r})"
-    if name == "monitor":
-        text = f"monitor(spike_guard(scope={scope!r}))"
-    shapes = [(64, 32), (64,)] * (150 if IS_CARD or text == "spike_guard(scope='global')" else 2)
+@pytest.mark.parametrize(
+    ("text", "most"),
+    [
+        ("spike_guard()", 14),
+        ("autoclip()", 25),
+        ("zclip()", 14),
+        ("ema_clip(scope='shared')", 14),
+        ("spike_guard(scope='tensor')", 14),
+        ("autoclip(scope='tensor')", 22),
+        ("monitor(spike_guard())", 20),
+    ],
+)
+def test_a_few_launches_without_a_wait_even_if_the_gradients_move(text, most):
+    shapes = [(64, 32), (64,)] * 150
     clip, params = fused(text), parameters(shapes, DTYPES[:2], DEVICE)
     clip(params)
     held = [param.grad for param in params]
     for param, grad in zip(params, held, strict=True):
         param.grad = grad * 100
-    assert launched(lambda: clip(params)) <= 16
+    assert launched(lambda: clip(params)) <= most
 
 
 @pytest.mark.skipif(IS_CARD, reason="only the interpreter shows each load and store")
@@ -200,27 +200,37 @@ def test_a_calm_step_reads_each_element_once_and_writes_none():
         assert list(moved.values()) == [2 * size + 30, 30]
 
 
-def test_loading_resetting_copying_and_a_schedule_need_no_new_kernels():
+def test_loading_and_resetting_compile_nothing_and_a_copy_is_fused_too():
     run = Run(fused("zclip(warmup_steps=2, scope='tensor', max_norm=9)"), FEW, DTYPES)
     run.step()
     run.step()
-    saved, compiled = run.clip.state_dict(), _triton.kernels_in.cache_info().misses
-    for change in [
-        lambda clip: clip.reset(),
-        lambda clip: clip.load_state_dict(saved),
-        lambda clip: setattr(
-            clip, "rule", build("zclip(warmup_steps=2, scope='tensor', max_norm=0.7)")
-        ),
-    ]:
+    saved = run.clip.state_dict()
+    for change in [lambda clip: clip.reset(), lambda clip: clip.load_state_dict(saved)]:
         change(run.clip)
         change(run.reference)
-        with mock.patch.object(_check, "check_statistics", side_effect=AssertionError):
+        with torch.compiler.set_stance("fail_on_recompile"), without_plain_steps():
             run.step(5)
     for copied in (copy.deepcopy, lambda clip: pickle.loads(pickle.dumps(clip))):
         run.clip = copied(run.clip)
-        run.step(5)
-        assert run.clip._stepper._traced is not None
-    assert _triton.kernels_in.cache_info().misses == compiled
+        with without_plain_steps():
+            run.step(5)
+
+
+def test_a_rule_that_keeps_changing_is_compiled_only_so_often(monkeypatch):
+    monkeypatch.setattr(_step, "MOST_COMPILATIONS", 2)
+    run = Run(fused("clip_norm(3)"), FEW, [torch.float32])
+    run.step()
+    run.clip.rule = run.reference.rule = clipcore.clip_norm(2)
+    run.step()
+    run.clip.rule = run.reference.rule = clipcore.clip_norm(1)
+    with falls_back("keeps changing"):
+        run.step()
+
+
+def test_more_clippers_than_torch_compile_keeps_graphs_for_one_function():
+    for limit in (1, 2):
+        with torch._dynamo.config.patch(recompile_limit=1), without_plain_steps():
+            Run(fused(clipcore.clip_norm(limit)), FEW, [torch.float32]).step()
 
 
 @pytest.mark.parametrize("in_kernel", [False, True])
@@ -257,31 +267,26 @@ def test_norms_that_the_host_reads_later_are_not_overwritten():
         for norm in (1, 7, 2):
             param.grad.fill_(norm)
             clip(param)
-    assert clip._take_peak() == (7, 2)
+    assert clip._runtime.take_peak() == (7, 2)
 
 
 def test_shards_on_two_ranks_of_which_one_falls_back(tmp_path):
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", "device.fused_ranks", tmp_path / "store"]
-    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    codes, printed = run_python(["-m", "device.fused_ranks"], torch_ranks(2), tmp_path)
+    assert codes == [0, 0], printed
 
 
 # Falling back
 
 
 @dataclass(frozen=True)
-class UsesTorch(clipcore.Criterion):
+class Branches(clipcore.Criterion):
+    """Eager code can follow a branch on a value, but a compiled graph cannot."""
+
     def init(self, xp, groups):
         return {}
 
     def step(self, xp, state, x):
-        limit = torch.ones_like(x) if xp is not np else np.ones_like(x)
+        limit = xp.ones_like(x) if x[0] > 0 else xp.zeros_like(x)
         return limit, limit, {}
 
 
@@ -290,7 +295,7 @@ class UsesTorch(clipcore.Criterion):
     [
         (clipcore.agc(unit_axis=0), "needs the gradients' elements"),
         (clipcore.chain(clipcore.clip_norm(2), clipcore.clip_value(0.125)), "elements"),
-        (clipcore.clip_norm(UsesTorch()), "raised TypeError"),
+        (clipcore.clip_norm(Branches()), "raised Unsupported"),
     ],
     ids=str,
 )
@@ -319,14 +324,14 @@ def test_a_gradient_that_it_cannot_take_costs_only_that_step(grad, reason):
     assert param.grad.to_dense().tolist() == [0.5] * 4
     param = torch.zeros_like(ones, requires_grad=True)
     param.grad = ones
-    with mock.patch.object(_step, "clip_step", side_effect=AssertionError):
+    with without_plain_steps():
         clip(param)
     assert ones.tolist() == [0.5] * 4
 
 
 @pytest.mark.parametrize("broken", ["measure_chunks", "scale_chunks", "formula", "compiler"])
 def test_a_broken_kernel_is_found_before_it_touches_a_gradient(broken, monkeypatch):
-    launch, expression = _triton.launch, _source._expression
+    launch, compiled = _triton.launch, _statistics.Statistics.run
 
     def faulty(kernel, programs, *args, **options):
         if broken == "compiler":
@@ -335,9 +340,12 @@ def test_a_broken_kernel_is_found_before_it_touches_a_gradient(broken, monkeypat
             options["CHUNK"] //= 2
         launch(kernel, programs, *args, **options)
 
+    def miscompiled(self, state, norms, loss):
+        return compiled(self, state, [each * 1.001 for each in norms], loss)
+
     monkeypatch.setattr(_triton, "launch", faulty)
     if broken == "formula":
-        monkeypatch.setattr(_source, "_expression", lambda n: expression(n).replace("exp", "abs"))
+        monkeypatch.setattr(_statistics.Statistics, "run", miscompiled)
     run = Run(fused("spike_guard()"), SHAPES, [torch.float32])
     with falls_back("no ptxas" if broken == "compiler" else "disagree with plain operations"):
         run.step()
@@ -365,20 +373,9 @@ def test_a_captured_graph_holds_plain_operations():
     assert param.grad.item() == 1
 
 
-def test_every_function_of_xp_gives_what_numpy_does():
-    program, arrays, tensors, results = namespace_program(DEVICE)
-    found = program.run(tensors)
-    for text, node in zip(FORMULAS, results, strict=True):
-        with np.errstate(all="ignore"):
-            expected = np.asarray(eval(text, {"xp": np, "np": np, **arrays}))
-        array = found[node].cpu().numpy()
-        assert (array.shape, array.dtype.kind) == (expected.shape, expected.dtype.kind), text
-        assert_allclose(array, expected, rtol=1e-6 if "float32" in text else 1e-12, err_msg=text)
-
-
 def test_under_torch_compile_the_plain_formulas_are_traced():
     clip, (param,) = fused("clip_norm(1)"), parameters([(1,)], [torch.float32], DEVICE)
     param.grad.fill_(4)
-    torch.compile(lambda: clip([param]), fullgraph=True, backend="aot_eager")()
+    with mock.patch.object(_triton, "launch", side_effect=AssertionError):
+        torch.compile(lambda: clip([param]), fullgraph=True, backend="aot_eager")()
     assert param.grad.item() == 1
-    assert clip._stepper._traced is None

@@ -11,11 +11,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch._inductor.scheduler import NopKernelSchedulerNode
 from torch.utils._python_dispatch import _disable_current_modes
 
 import clipcore
 from clipcore_torch._compute import _ops
 from clipcore_torch._compute._fused import _triton
+from clipcore_torch._compute._fused._statistics import Statistics
 from clipcore_torch._runtime import _reports
 from device.launches import Launches
 
@@ -76,15 +78,38 @@ def _profiled(function):
     return count
 
 
+def kernels_for_a_gpu(compiled):
+    """How many kernels Inductor plans for it with the scheduler that it uses for Triton."""
+
+    class Planned(BaseException):
+        pass
+
+    def stop(nodes):
+        raise Planned(sum(not isinstance(node, NopKernelSchedulerNode) for node in nodes))
+
+    torch.compiler.reset()
+    settings = {"cpu_backend": "triton", "_post_fusion_custom_pass": stop, "fx_graph_cache": False}
+    with torch._inductor.config.patch(settings), pytest.raises(Planned) as planned:
+        compiled()
+    torch.compiler.reset()
+    return planned.value.args[0]
+
+
 def modelled(function):
-    seen, launch = Launches(), _triton.launch
+    seen, launch, run = Launches(), _triton.launch, Statistics.run
 
     def counted(*args, **options):
         seen.by_name["triton"] += 1
         with _disable_current_modes():  # The interpreter has operations of its own.
             launch(*args, **options)
 
+    def compiled(statistics, *args):
+        with _disable_current_modes():
+            seen.by_name["inductor"] += kernels_for_a_gpu(lambda: run(statistics, *args))
+            return run(statistics, *args)
+
     with (
+        mock.patch.object(Statistics, "run", compiled),
         mock.patch.object(_triton, "launch", counted),
         mock.patch.object(_reports.Reports, "read", return_value=[]),  # It reads a CPU at once.
         mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("the host waits")),

@@ -340,7 +340,7 @@ def test_what_cannot_work_is_refused_at_set_up():
     from deepspeed.moe.layer import MoE
     from deepspeed.pipe import PipelineModule
 
-    muon = {"type": "Muon", "params": {"lr": 0.01}}
+    muon = {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}  # Its own Adam compiles.
     adam = {"type": "Adam", "params": {"torch_adam": True}}
     for reason, make, settings in (
         ("Muon", make_model, config({"stage": 2}, optimizer=muon)),

@@ -10,6 +10,7 @@ from clipcore_keras import ClippedOptimizer
 from keras_ import by_hand
 from keras_.by_hand import BATCH, RULES, STEPS, assert_same, poisoned
 from keras_.models import compiled, fit, sgd
+from sweeps import sampled
 
 
 def data_parallel():
@@ -26,7 +27,8 @@ def model_parallel():
 
 @pytest.mark.parametrize(
     ("layout", "name"),
-    [(data_parallel, "autoclip")] + [(model_parallel, name) for name in RULES],
+    [(data_parallel, "autoclip")]
+    + [(model_parallel, name) for name in sampled(RULES, ["agc", "step_guard"])],
 )
 def test_each_rule_with_a_nan_on_one_device(layout, name):
     with layout().scope():

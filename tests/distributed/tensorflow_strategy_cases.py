@@ -26,7 +26,7 @@ else:
     STRATEGY = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 # A rule does not know how its gradients were summed, so a few suffice on two workers.
 FEW = ["autoclip", "agc", "combined", "step_guard"]
-NAMES = FEW if HAS_WORKERS else sampled(list(RULES), FEW)
+NAMES = FEW if HAS_WORKERS else sampled(list(RULES), ["agc", "step_guard"])
 
 
 in_one_process = pytest.mark.skipif(HAS_WORKERS, reason="only on logical devices")

@@ -18,6 +18,7 @@ def test_mirrored_strategy(tmp_path, subtests):
     run_cases([HERE / "tensorflow_strategy_cases.py"], [environment], tmp_path, subtests)
 
 
+@pytest.mark.sweep  # The cases of the mirrored strategy, once more.
 def test_two_workers(tmp_path, subtests):
     cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
     environments = [

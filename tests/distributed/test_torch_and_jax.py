@@ -1,5 +1,6 @@
 """Each file of cases is launched once, and each of its cases is a subtest."""
 
+import os
 import re
 from pathlib import Path
 
@@ -22,15 +23,18 @@ def test_pytorch_on_four_ranks(tmp_path, subtests):
     assert clip.state_dict()["history"]["seen"] == [3] * 6
 
 
-@pytest.mark.parametrize("cases", ["trainer_ranks.py", "deepspeed_ranks.py"])
-def test_on_two_ranks(cases, tmp_path, subtests):
-    run_cases([HERE / cases], torch_ranks(2), tmp_path, subtests)
+def test_trainers_and_deepspeed_on_two_ranks(tmp_path, subtests):
+    """In one launch, since importing the trainers takes longer than their cases."""
+    cases = [HERE / "trainer_ranks.py", HERE / "deepspeed_ranks.py"]
+    run_cases(cases, torch_ranks(2), tmp_path, subtests)
 
 
 def test_jax_on_four_devices(tmp_path, subtests):
-    run_cases([HERE / "jax_devices.py"], [{}], tmp_path, subtests)
+    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"
+    run_cases([HERE / "jax_devices.py"], [{"XLA_FLAGS": flags}], tmp_path, subtests)
 
 
+@pytest.mark.sweep
 def test_the_torchrun_example(tmp_path):
     script = HERE.parents[1] / "examples/torchrun_fsdp.py"
     codes, printed = run_python([script, tmp_path / "checkpoint"], torch_ranks(2), tmp_path)

@@ -22,6 +22,7 @@ import clipcore
 import clipcore_torch
 from common import RULES, build
 from launch import shared_folder
+from sweeps import sampled
 from torch_training import fully_shard
 from updates import bound_by_hand
 
@@ -34,6 +35,11 @@ def process_group():
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     yield
     dist.destroy_process_group()
+
+
+def a_third(number):
+    """FSDP2 takes every rule, and in CI three other layouts of DTensors share them out."""
+    return sampled(RULES, RULES[number::3])
 
 
 def mesh(*shape):
@@ -122,9 +128,9 @@ def collectives(model, text):
     return seen.sizes
 
 
-def check_cost(wrap):
+def check_cost(wrap, rules=RULES):
     small, large = wrap(network()), wrap(network(4))
-    for text in RULES:
+    for text in rules:
         sizes = collectives(large, text)
         assert 0 < len(sizes) == len(collectives(small, text)), text
         assert "agc" in text or max(sizes) <= len(list(large.parameters())), text
@@ -206,8 +212,8 @@ def test_fsdp2():
 
 
 def test_hsdp():
-    check(fsdp2_on(2, 2))
-    check_cost(fsdp2_on(2, 2))
+    check(fsdp2_on(2, 2), a_third(0))
+    check_cost(fsdp2_on(2, 2), a_third(0))
 
 
 def tensor_parallel(model, on):
@@ -215,16 +221,16 @@ def tensor_parallel(model, on):
 
 
 def test_tensor_parallelism_beside_plain_tensors():
-    check(lambda model: tensor_parallel(model, mesh(4)))
-    check_cost(lambda model: tensor_parallel(model, mesh(4)))
+    check(lambda model: tensor_parallel(model, mesh(4)), a_third(1))
+    check_cost(lambda model: tensor_parallel(model, mesh(4)), a_third(1))
 
 
 def test_fsdp2_with_tensor_parallelism_on_mixed_meshes():
     def wrap(model):
         return fully_shard(tensor_parallel(model, mesh(2, 2)["tp"]), mesh=mesh(2, 2)["dp"])
 
-    check(wrap)
-    check_cost(wrap)
+    check(wrap, a_third(2))
+    check_cost(wrap, a_third(2))
 
 
 def placed(values, placements, grad=None):
@@ -415,7 +421,7 @@ FLAT_RULES = [text for text in RULES if not text.startswith("agc")]
 def test_fsdp1():
     for original in (True, False):
         wrap = fsdp1_with(ShardingStrategy.FULL_SHARD, original)
-        check(wrap, FLAT_RULES, read_fsdp1)
+        check(wrap, sampled(FLAT_RULES, FLAT_RULES[original::2]), read_fsdp1)
     check_model = wrap(network())
     backward(check_model, 0)
     with pytest.raises(ValueError, match="FSDP2"):

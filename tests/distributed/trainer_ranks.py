@@ -2,10 +2,12 @@
 
 import datetime
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
@@ -22,8 +24,10 @@ DATA = batches(nan_at=[5])
 
 @pytest.fixture(scope="module", autouse=True)
 def process_group():
-    os.environ["ACCELERATE_USE_CPU"] = "true"
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true"):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)  # For the cases that follow.
 
 
 def check(callback, weights):

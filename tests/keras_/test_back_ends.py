@@ -6,15 +6,16 @@ import drivers
 from launch import TESTS, keras_on, run_cases
 from sweeps import sampled
 
-# Compiling is slow, and optax and clipcore_tensorflow run the same kernels in the rest.
-COMPILED = ["bad_steps", "combining", "monitor", "updates"]
+BACKENDS = ["tensorflow", "jax", "torch"]
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_keras_with_only_this_framework(backend, tmp_path, subtests):
+    """In CI the back ends share the cases out, and each also takes those that are for it alone."""
     arguments = [Path(__file__).with_name("cases.py")]
     if backend != drivers.Keras.backend:  # That one has run in this process.
         every = [TESTS / "conformance"]
-        some = [every[0] / f"test_{name}.py" for name in COMPILED] if backend != "torch" else every
+        some = [every[0] / f"test_{name}.py" for name in ("bad_steps", "monitor", "updates")]
         arguments += [*sampled(every, some), "--drivers=keras"]
+    arguments += sampled([], [f"--share={BACKENDS.index(backend)}/{len(BACKENDS)}"])
     run_cases(arguments, [keras_on(backend)], tmp_path, subtests)

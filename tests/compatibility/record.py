@@ -12,7 +12,7 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-from compatibility import attached, runs, scenarios
+from compatibility import runs, scenarios
 
 DATA = Path(__file__).parents[1] / "data"
 MODULES = [
@@ -59,6 +59,8 @@ def write(path, entries):
 
 
 if __name__ == "__main__":
+    from compatibility import attached  # Only here, since Keras's cases may run without PyTorch.
+
     version = int(sys.argv[1])
     folder = DATA / f"format_{version}"
     folder.mkdir(exist_ok=True)

@@ -17,6 +17,7 @@ from common import RULES, build
 from sweeps import sampled
 from updates import ByHand
 
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")  # Most cases end with a NaN.
 SHAPES = {"0.w": (4, 60), "1.w": (60, 8), "2.bias": (6,), "3.w": (12, 12), "4.bias": (8,)}
 SPECS = {"0.w": P("x", "y"), "1.w": P(None, "x"), "2.bias": P(), "3.w": P("y"), "4.bias": P("x")}
 WITHOUT_UNITS = [text for text in RULES if not text.startswith("agc")]

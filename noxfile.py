@@ -13,11 +13,6 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4"]
 ON_DEVICE = ["--noconftest", "tests/device/on_card.py", "tests/device/fused.py"]
-# These halve XLA's time to compile. The sweeps keep its usual code generator.
-QUICK_XLA = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
-)
 # Each demo's extra, and the dependency group that pins its framework.
 DEMOS = {
     "torch": ("torch", "torch"),
@@ -59,7 +54,7 @@ def tests(session):
     install_every_framework(session)
     with ThreadPoolExecutor() as pool:
         types = pool.submit(session.run, "mypy")  # It uses one core, so it runs beside the tests.
-        session.run("pytest", *PARALLEL, *session.posargs, env={"XLA_FLAGS": QUICK_XLA})
+        session.run("pytest", *PARALLEL, *session.posargs)
         types.result()
 
 

@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from unittest import mock
 
 # Set before any framework loads. Test processes run side by side, so each gets one thread.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -50,6 +52,17 @@ def pytest_collection_modifyitems(config, items):
     kept = [item for item in items if item not in left_out]
     # Tests that launch processes take longest, so they start first and the rest fill the gaps.
     items[:] = sorted(kept, key=lambda item: "subtests" not in item.fixturenames)
+
+
+def pytest_collection_finish():
+    """Halve JAX's time to compile. The sweeps keep its usual code generator."""
+    jax = sys.modules.get("jax")
+    if jax is None or jax.__version_info__[:2] != (0, 10) or sweeps.EVERY_CASE:
+        return
+    quick = "--xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+    # JAX reads them once, now. TensorFlow reads the same variable later, and aborts on the first.
+    with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ['XLA_FLAGS']} {quick}"):
+        jax.jit(jax.numpy.negative)(1.0)
 
 
 @pytest.fixture(params=drivers.ALL, ids=lambda driver: driver.name)

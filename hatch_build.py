@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sysconfig
@@ -36,6 +37,8 @@ class CompileKernel(BuildHookInterface):
             if version != "editable":
                 build_data["force_include"][str(library)] = f"{PACKAGE}/{library.name}"
                 system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+                # From macOS 11 on, a tag is valid only with a minor version of 0.
+                system = re.sub(r"^macosx_(?!10_)(\d+)(?:_\d+)?_", r"macosx_\1_0_", system)
                 build_data.update(pure_python=False, tag=f"py3-none-{system}")
 
     def finalize(self, version, build_data, artifact_path):

@@ -15,7 +15,7 @@ from clipcore._engine._event_log import EventLog
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout, Shape, first_listings, unwrapped
 from clipcore._engine._metrics import MetricNames, metrics
-from clipcore._engine._notices import STEPS_PER_CHECK
+from clipcore._engine._notices import STEPS_PER_CHECK, Notices
 from clipcore._engine._policy import (
     BAD_UPDATE_MESSAGE,
     NONFINITE_MESSAGE,
@@ -23,6 +23,7 @@ from clipcore._engine._policy import (
     Reporter,
     choose_policy,
 )
+from clipcore._engine._stalls import FIRST_STEPS, SCHEDULE_FREE_MESSAGE, Stalls
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._engine._update import Update, UpdateOutcome
@@ -54,6 +55,8 @@ __all__ = [  # noqa: RUF022
     "bind", "BoundRule", "Needs", "policy_of", "Policy", "NONFINITE_MESSAGE", "clip_step",
     "Outcome", "Gradients", "Reporter", "STEPS_PER_CHECK", "Update", "UpdateOutcome",
     "BAD_UPDATE_MESSAGE", "check_norms_suffice",
+    # Noticing that a run has stopped learning
+    "Notices", "Stalls", "FIRST_STEPS", "SCHEDULE_FREE_MESSAGE",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

@@ -97,6 +97,8 @@ def choice(name: str, value: T, options: tuple[str, ...]) -> T:
 
 
 def patterns(name: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping) and any(isinstance(v, bool | Mapping) for v in value.values()):
+        raise invalid(name, value, "the names of the tensors to leave out, and not a mask")
     found: tuple[Any, ...] = (value,)
     if isinstance(value, Iterable) and not isinstance(value, str):
         found = tuple(value)

@@ -2,14 +2,18 @@
 
 import abc
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
+
+import numpy as np
 
 from clipcore import _settings
 from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
 from clipcore._engine._metrics import metrics
+from clipcore._engine._notices import STEPS_PER_CHECK
 from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW, Policy, Reporter, choose_policy
 from clipcore._engine._recording import Recording
 from clipcore._engine._rows import with_absent_rows
@@ -37,7 +41,9 @@ class StatefulClipper(abc.ABC):
         self._identities = _Identities()
         self._unfinished_write: Callable[[], None] | None = None
         self._reporter = Reporter()
-        self._steps_when_read = 0
+        self._last_read: Mapping[str, Any] = {}
+        self._lock = threading.RLock()
+        """Held while the state is written or copied, since another thread may be saving it."""
 
     @abc.abstractmethod
     def _native_state(self) -> State: ...
@@ -61,7 +67,8 @@ class StatefulClipper(abc.ABC):
 
     @rule.setter
     def rule(self, rule: Rule) -> None:
-        self._change_rule(checked_rule(rule))
+        with self._lock:
+            self._change_rule(checked_rule(rule))
 
     @property
     def max_skipped_steps(self) -> int | None:
@@ -75,21 +82,16 @@ class StatefulClipper(abc.ABC):
 
     def metrics(self) -> dict[str, Any]:
         """The last step's `norm`, `clipped_norm` and `limit`, and the counts of steps so far."""
-        names = self._bound.metric_names
-        if self._state_before_first_step is not None:
-            arrays = metrics(NUMPY, names, self._state_before_first_step)
-            return {name: value.item() for name, value in arrays.items()}
-        self._finish_write()
-        arrays = metrics(NUMPY, names, self._native_state(), self._to_numpy)
-        found = {name: value.item() for name, value in arrays.items()}
-        # Compiled steps show the host nothing, so these readings are all that it can go by.
-        if not self._reporter.sees_every_step and found["steps"] != self._steps_when_read:
-            self._steps_when_read = found["steps"]
-            advice = self._needs.steady_norms
-            self._reporter.notices.observe(
-                found["norm"], is_missing=False, advice_on_near_zero=advice
-            )
-        return found
+        with self._lock:
+            names = self._bound.metric_names
+            if self._state_before_first_step is not None:
+                arrays = metrics(NUMPY, names, self._state_before_first_step)
+                return {name: value.item() for name, value in arrays.items()}
+            self._finish_write()
+            arrays = metrics(NUMPY, names, self._native_state(), self._to_numpy)
+            found = {name: value.item() for name, value in arrays.items()}
+        self._look_for_trouble(found)
+        return dict(found)
 
     def events(self) -> list[dict[str, Any]]:
         """What the rule's `monitor` has kept, oldest first. It raises if there is no monitor."""
@@ -97,7 +99,8 @@ class StatefulClipper(abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of what was observed, as plain JSON data that every adapter can load."""
-        return self._bound.dump(self._state_in_numpy())
+        bound, state = self._snapshot()
+        return bound.dump(state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from saved state, or raise `StateError` and change nothing.
@@ -126,7 +129,26 @@ class StatefulClipper(abc.ABC):
             setattr(self, name, value)
 
     def _recording(self) -> Recording:
-        return self._bound.recording(self._state_in_numpy())
+        bound, state = self._snapshot()
+        return bound.recording(state)
+
+    def _snapshot(self) -> tuple[BoundRule, State]:
+        with self._lock:
+            return self._bound, self._state_in_numpy()
+
+    def _look_for_trouble(self, now: Mapping[str, Any]) -> None:
+        """Compiled steps show the host nothing, so the metrics are all that it can go by."""
+        before = self._last_read
+        self._last_read = now
+        steps_before = before.get("steps", 0)
+        reporter = self._reporter
+        if now["steps"] != steps_before and not reporter.sees_every_step:
+            advice = self._needs.steady_norms
+            reporter.notices.observe(now["norm"], is_missing=False, advice_on_near_zero=advice)
+            reporter.stalls.count_from_metrics(before, now)
+        if now["steps"] // STEPS_PER_CHECK != steps_before // STEPS_PER_CHECK:
+            for tensors, shares in self._bound.shares_far_over(self._native_state()):
+                reporter.stalls.check_bound(tensors, np.asarray(self._to_numpy(shares)).tolist())
 
     def _key(self) -> tuple[object, ...]:
         return self._bound.key()
@@ -165,13 +187,16 @@ class StatefulClipper(abc.ABC):
         return cast_state(self._native_state().map(self._to_numpy))
 
     def _continue_from(self, state: State) -> None:
-        self._finish_write()
-        if self._state_before_first_step is None:
-            self._store(self._fitted(self._bound, state))
-        else:
-            self._state_before_first_step = state
+        with self._lock:
+            self._finish_write()
+            if self._state_before_first_step is None:
+                self._store(self._fitted(self._bound, state))
+            else:
+                self._state_before_first_step = state
         self._with_absent = None
         self._reporter.skipped_in_a_row = 0
+        counted = metrics(NUMPY, self._bound.metric_names, state)
+        self._last_read = {name: value.item() for name, value in counted.items()}
 
     def _fitted(self, bound: BoundRule, loaded: State) -> State:
         return bound.fit(loaded)
@@ -184,6 +209,10 @@ class StatefulClipper(abc.ABC):
         are_same = tensors is None or self._identities.are_current(tensors)
         if self._state_before_first_step is None and are_same and layout == self._layout:
             return
+        with self._lock:
+            self._bind_anew(layout, tensors)
+
+    def _bind_anew(self, layout: Layout, tensors: Sequence[object] | None) -> None:
         identities = None if tensors is None else self._identities.of(tensors)
         unmatched = "ignore" if self._layout.shapes else layout.unmatched
         bound = self._rule._bind(layout._replace(identities=identities, unmatched=unmatched))
@@ -201,9 +230,10 @@ class StatefulClipper(abc.ABC):
 
         If a signal interrupts it, the next reader runs it again, and so never sees a mixture.
         """
-        self._unfinished_write = write
-        write()
-        self._unfinished_write = None
+        with self._lock:
+            self._unfinished_write = write
+            write()
+            self._unfinished_write = None
 
     def _finish_write(self) -> None:
         if self._unfinished_write is not None:

@@ -131,3 +131,15 @@ def test_a_git_url_on_a_machine_without_a_compiler(tmp_path, monkeypatch):
         run(*git, *arguments)
     use_outside_the_checkout(f"git+{repository.as_uri()}", tmp_path)
     assert not any((tmp_path / "env").rglob("kernel-*.so"))
+
+
+@pytest.mark.parametrize(
+    ("system", "tag"),
+    [("macosx-14.5-arm64", "macosx_14_0_arm64"), ("macosx-10.15-x86_64", "macosx_10_15_x86_64")],
+)
+def test_a_macs_wheel_has_a_tag_that_installers_accept(system, tag, tmp_path, monkeypatch):
+    from hatchling.build import build_wheel
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("sysconfig.get_platform", lambda: system)
+    assert build_wheel(str(tmp_path)).endswith(f"-py3-none-{tag}.whl")

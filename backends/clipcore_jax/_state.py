@@ -15,6 +15,7 @@ from clipcore._adapter import (
     BoundRule,
     Layout,
     MetricNames,
+    Stalls,
     State,
     bind,
     cast_state,
@@ -25,6 +26,11 @@ from clipcore_jax._gradients import layout_of
 
 _PAST_RANK = -1
 _MISSING = -2
+_WHICH_PARAMS = (
+    "pass the tree that the clipper's init got, which must be laid out like the gradients. With "
+    "lookahead that is params.fast, and wrap goes inside it; in nnx it is the trained state alone; "
+    "under masked or multi_transform, pass only the clipper's own part"
+)
 _OWN_METRICS: dict[tuple[int, int], tuple[tuple[str, ...], tuple[str, ...]]] = {
     (4, 2): ((), ()),
     (4, 3): ((), ("limit",)),
@@ -117,7 +123,7 @@ def unpacked(rule: Rule, bound: BoundRule, state: ClipState) -> State:
     if bound.tensors is not None and len(bound.tensors.shapes) not in (0, groups):
         raise StateError(
             f"the per-tensor state is for {groups} tensors, not {len(bound.tensors.shapes)}: "
-            "under masked or multi_transform, pass only the clipper's own part of params"
+            + _WHICH_PARAMS
         )
     return State(
         own.clip_counts,
@@ -145,8 +151,7 @@ def _with_tensors(bound: BoundRule, state: State, packed: ClipState) -> State:
     shapes = tuple(None if _MISSING in row else tuple(n for n in row if n >= 0) for row in rows)
     if bound.tensors.shapes not in ((), shapes):
         raise StateError(
-            "params have other shapes than those that this state was made for: under masked or "
-            "multi_transform, pass only the clipper's own part"
+            f"params have other shapes than those that this state was made for: {_WHICH_PARAMS}"
         )
     tensors = bound.tensors if bound.tensors.shapes else Layout(shapes)
     return state._replace(parts=named, tensors=tensors)
@@ -182,6 +187,18 @@ def _opened(source: object, packed: ClipState, params: optax.Params) -> tuple[Bo
     return bound, _with_tensors(bound, unpacked(rule, bound, packed), packed)
 
 
+def _on_host(source: object, opt_state: optax.OptState, params: Any) -> tuple[BoundRule, State]:
+    """A pure step can warn of nothing, so each reading from outside looks for a stalled run."""
+    bound, native = _opened(source, _find(opt_state), params)
+    state = cast_state(native)
+    stalls = Stalls()
+    xp: Any = np
+    stalls.count_from_metrics({}, read_metrics(xp, bound.metric_names, state))
+    for tensors, shares in bound.shares_far_over(state):
+        stalls.check_bound(tensors, np.asarray(shares).tolist())
+    return bound, state
+
+
 def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
     """The last step's `norm`, `clipped_norm` and `limit`, and the counts. Works under `jit`."""
 
@@ -192,7 +209,18 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
 
     xp: Any = jnp
     packed = _find(opt_state)
-    return read_metrics(xp, _metric_names(packed), without_history(packed))
+    names = _metric_names(packed)
+    counts = _split(packed)[0].clip_counts
+    if _can_be_read_at_once(counts):
+        Stalls().count_from_metrics({}, dict(zip(names.counts, counts.tolist(), strict=True)))
+    return read_metrics(xp, names, without_history(packed))
+
+
+def _can_be_read_at_once(counts: Any) -> bool:
+    """Not under `jit` or `vmap`, and not while the step that computes them is still running."""
+    if isinstance(counts, jax.core.Tracer) or counts.ndim != 1:
+        return False
+    return isinstance(counts, np.ndarray) or bool(counts.is_fully_replicated and counts.is_ready())
 
 
 def _metric_names(packed: ClipState) -> MetricNames:
@@ -216,8 +244,8 @@ def state_dict(
         opt_state: An optax state with one clipper somewhere in it.
         params: Gives per-tensor histories their names. Without, they match by position.
     """
-    bound, state = _opened(rule, _find(opt_state), params)
-    return bound.dump(cast_state(state))
+    bound, state = _on_host(rule, opt_state, params)
+    return bound.dump(state)
 
 
 def events(
@@ -226,8 +254,8 @@ def events(
     params: optax.Params | None = None,
 ) -> list[dict[str, Any]]:
     """What the rule's `monitor` has kept, oldest first. Without `params`, tensors are numbered."""
-    bound, state = _opened(rule, _find(opt_state), params)
-    return bound.recording(cast_state(state)).events()
+    bound, state = _on_host(rule, opt_state, params)
+    return bound.recording(state).events()
 
 
 def load_state_dict(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from clipcore import Rule
+from clipcore._adapter import SCHEDULE_FREE_MESSAGE, warn
 from clipcore_jax._internals import step_with_state_replaced
 from clipcore_jax._state import ClipState
 from clipcore_jax._transform import AxisName, Clipping
@@ -31,7 +32,11 @@ class _Wrapping:
         return self.clipping.rule
 
     def init(self, params: optax.Params) -> WrappedState:
-        return WrappedState(self.clipping.start(params), self.optimizer.init(params))
+        inner = self.optimizer.init(params)
+        nodes = jax.tree.leaves(inner, is_leaf=_is_schedule_free)
+        if self.clipping.bounds_updates() and any(map(_is_schedule_free, nodes)):
+            warn(SCHEDULE_FREE_MESSAGE)
+        return WrappedState(self.clipping.start(params), inner)
 
     def update(
         self,
@@ -64,6 +69,10 @@ class _Wrapping:
         if policy.may_skip:
             updates = jax.tree.map(functools.partial(_unless, skip), updates)
         return updates, WrappedState(clip_state, inner)
+
+
+def _is_schedule_free(node: object) -> bool:
+    return isinstance(node, optax.contrib.ScheduleFreeState)
 
 
 def _unless(skip: jax.Array, update: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from clipcore._adapter import EventLog
+from clipcore._adapter import EventLog, Stalls
 from clipcore_keras._optimizer import ClippedOptimizer
 from clipcore_keras._transformer import GradientTransformer, current_engine
 
@@ -29,6 +29,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._clippers()
         self._event_logs: list[EventLog] = []
+        self._stalls = Stalls()
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         # Not earlier, when BackupAndRestore may be yet to load the counts.
@@ -44,6 +45,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._log(logs, self._epoch_starts)
+        self._check_up()
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         for event_log in self._event_logs:
@@ -66,6 +68,19 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
                 logs.update({f"{prefix}/{key}": value for key, value in found.items()})
             clipper._report_since(before, self._last[i])
 
+    def _check_up(self) -> None:
+        """Look at what no gradient shows, for signs that the run has stopped learning."""
+        optimizer = self.model.optimizer
+        variances = [v for v in self.model.non_trainable_weights if v.name == "moving_variance"]
+        self._stalls.check_running_variances(*_names_and_sizes(variances))
+        # A clipper's own state is always finite, and a loss scaler's may rightly not be.
+        inner = optimizer
+        while hasattr(inner, "inner_optimizer"):
+            inner = inner.inner_optimizer
+        self._stalls.check_moments(*_names_and_sizes([v for v in inner.variables if v.shape]))
+        if hasattr(optimizer, "dynamic_scale"):
+            self._stalls.check_loss_scale(float(optimizer.dynamic_scale.numpy()))
+
     def _clippers(self) -> list[GradientTransformer]:
         # On JAX, it is reading `self.model` that brings the variables up to date.
         if clippers := _clippers_in(self.model.optimizer):
@@ -74,6 +89,13 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
             "ClipMetrics only reports, and nothing is being clipped: compile the model with a "
             f"ClippedOptimizer, not {type(self.model.optimizer).__name__}"
         )
+
+
+def _names_and_sizes(variables: list[keras.Variable]) -> tuple[list[str], list[float]]:
+    """A size is the largest element's. A sum keeps a NaN, which some back ends' `max` loses."""
+    floats = [v for v in variables if keras.backend.is_float_dtype(v.dtype) and math.prod(v.shape)]
+    sizes = [keras.ops.max(keras.ops.abs(v)) + keras.ops.sum(v * 0) for v in floats]
+    return [v.path for v in floats], [float(keras.ops.stop_gradient(size)) for size in sizes]
 
 
 def _prefix(position: int) -> str:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from clipcore import Array, Rule, StateError
-from clipcore._adapter import Tensor, warn
+from clipcore._adapter import SCHEDULE_FREE_MESSAGE, Tensor, warn
 from clipcore_keras._accumulation import Accumulation, is_overwritten
 from clipcore_keras._averages import averaging_afterwards
 from clipcore_keras._config import from_json, to_json
@@ -47,6 +47,9 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
     ) -> None:
         _check_inner(inner_optimizer)
         clippers = _checked_clippers(gradient_transformers)
+        is_schedule_free = "ScheduleFree" in type(inner_optimizer).__name__
+        if is_schedule_free and any(clipper._needs.update for clipper in clippers):
+            warn(SCHEDULE_FREE_MESSAGE)
         scale = inner_optimizer.loss_scale_factor
         super().__init__(learning_rate=0.0, loss_scale_factor=scale, name=name)
         self._engine = current_engine()
@@ -185,6 +188,9 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
 
     def finalize_variable_values(self, var_list: Variables) -> None:
         self.inner_optimizer.finalize_variable_values(var_list)
+        # `fit` ends with this call, and without `ClipMetrics` the host has seen no step till now.
+        for clipper in self._clippers:
+            clipper.metrics()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         own = len(super().variables)

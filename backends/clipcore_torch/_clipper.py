@@ -76,10 +76,12 @@ class Clipper(BaseClipper):
             on_event: With a `monitor`, it is called with each event, on every rank, before the
                 weights change. The host then waits for the device at every step.
         """
-        if on_event is not None:
-            self._runtime.recording()  # It raises if there is no monitor.
-            if not callable(on_event):
-                raise TypeError(f"on_event must be a function of one event, got {on_event!r}")
+        self._runtime.check_on_event(on_event)
+        if not (model is None or isinstance(model, nn.Module)):
+            raise TypeError(
+                f"model must be a torch.nn.Module or None, got {type(model).__name__}: the "
+                "parameters come from the optimizer, and the model only gives them their names"
+            )
         if (engine := find_engine(optimizer, model)) is not None:
             return Handle(attach_to_engine(self, engine, on_event))
         return Handle(attach_to_optimizers(self, optimizer, model, on_event))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import UNKNOWN, Gradients, filled_like
+from clipcore._adapter import UNKNOWN, Gradients, Notices, filled_like
 from clipcore_torch._compute._kernels import ForeachKernels
 from clipcore_torch._compute._ops import has_doubles, without_numpy_warnings
 from clipcore_torch._params._parameters import (
@@ -27,6 +27,9 @@ from clipcore_torch._params._tensors import (
     returned_norm,
     whole_tensors,
 )
+
+_NOTICES = Notices()
+"""For the whole process, since a function has nowhere else to count its calls."""
 
 
 def clip_grad_norm_(
@@ -51,6 +54,7 @@ def clip_grad_norm_(
             )
         return torch.zeros(())
     step = _tensors_to_clip(found)
+    _count_call(step)
     gradients = Gradients(step.ops, step.grads)
     with torch.no_grad(), without_numpy_warnings(step.ops):
         norm = _total(step, gradients, p, error_if_nonfinite)
@@ -91,6 +95,7 @@ def clip_grads_with_norm_(
     whole = given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
     if found.params:
         step = _tensors_to_scale(found)
+        _count_call(step)
         with torch.no_grad(), without_numpy_warnings(step.ops):
             _shrink(Gradients(step.ops, step.grads), as_statistic(step, whole), limit)
 
@@ -105,8 +110,15 @@ def clip_grad_value_(
     limit = _limit("clip_value", clip_value)
     found = collect_parameters(parameters)
     step = _tensors_to_scale(found)
+    _count_call(step)
     with torch.no_grad():
         step.ops.kernels.clamp(step.grads, limit, step.ops.xp.ones(1, dtype=step.ops.xp.bool))
+
+
+def _count_call(step: StepTensors) -> None:
+    # With shards, another rank may have the gradients.
+    if not (torch.compiler.is_compiling() or step.ops.ranks.has_shards):
+        _NOTICES.observe_call(is_idle=all(grad is None for grad in step.grads))
 
 
 def _limit(name: str, value: float) -> float:

@@ -41,6 +41,7 @@ from clipcore_torch._integrations._callback import (
 from clipcore_torch._params._internals import is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
+from clipcore_torch._runtime._runtime import OnEvent
 
 __all__ = ["ClipCallback"]
 
@@ -57,6 +58,7 @@ class ClipCallback(AttachingCallback, Callback):
             `monitor(spike_guard())`.
         optimizers: The positions of those to clip, as `configure_optimizers` returns them. The
             default is all.
+        on_event: As in `Clipper.attach`.
     """
 
     _chosen: tuple[int, ...] | None = None
@@ -71,8 +73,10 @@ class ClipCallback(AttachingCallback, Callback):
         rule: Rule | Clipper | str | None = None,
         *,
         optimizers: int | Sequence[int] | None = None,
+        on_event: OnEvent | None = None,
     ) -> None:
-        super().__init__(rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule)))
+        clipper = rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule))
+        super().__init__(clipper, on_event)
         if optimizers is not None:
             self._chosen = _checked_positions(optimizers)
             self._make_clippers_for(self._chosen)
@@ -210,16 +214,23 @@ class ClipCallback(AttachingCallback, Callback):
                 raise StateError(_other_optimizers(self._positions, wanted))
             self._make_clippers_for(wanted)
         new = [
-            (logged, optimizers[i])
+            (logged, i)
             for i, logged in zip(wanted, self._logged, strict=True)
             if logged.attached_to is not optimizers[i]
         ]
-        for logged, optimizer in new:
+        for logged, position in new:
             # FSDP1's wrapper and an engine know the shards. Other wrappers only add to the names.
             outer = trainer.model
             knows_shards = is_fsdp1_wrapper(outer) or find_engine(outer) is not None
-            logged.attach(optimizer, outer if outer is not None and knows_shards else pl_module)
+            model = outer if outer is not None and knows_shards else pl_module
+            logged.attach(optimizers[position], model, self._on_event_of(position))
         return [logged for logged, _ in new]
+
+    def _on_event_of(self, position: int) -> OnEvent | None:
+        on_event = self._on_event
+        if on_event is None or len(self._logged) == 1:
+            return on_event
+        return lambda event: on_event({**event, "optimizer": position})
 
 
 def _without_history(clipper: BaseClipper) -> Clipper:

@@ -16,10 +16,12 @@ from clipcore import Rule
 from clipcore._adapter import rule_for_callback
 from clipcore_torch._attach._patching import wrap_method
 from clipcore_torch._clipper import Clipper
+from clipcore_torch._drop_ins import clip_grad_norm_
 from clipcore_torch._integrations._callback import AttachingCallback, warn_of_own_clipping
-from clipcore_torch._params._internals import calling_object
+from clipcore_torch._params._internals import calling_object, is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
 from clipcore_torch._runtime._base import BaseClipper
+from clipcore_torch._runtime._runtime import OnEvent
 
 __all__ = ["ClipCallback"]
 
@@ -47,6 +49,7 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         rule: A rule from `clipcore`, or a `clipcore_torch.Clipper`, which is then used itself.
             Text such as `"step_guard()"` stands for its rule. The default is
             `monitor(spike_guard())`.
+        on_event: As in `Clipper.attach`.
     """
 
     _last_run: "tuple[weakref.ref[object], dict[str, Any]] | None" = None
@@ -55,17 +58,26 @@ class ClipCallback(AttachingCallback, TrainerCallback):
     _stop_watching: Callable[[], None] | None = None
     """Takes the wrapper that passes on the losses off the Trainer."""
 
-    def __init__(self, rule: Rule | Clipper | str | None = None) -> None:
-        super().__init__(rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule)))
+    _restore_trainers_norm: Callable[[], None] | None = None
+
+    def __init__(
+        self, rule: Rule | Clipper | str | None = None, *, on_event: OnEvent | None = None
+    ) -> None:
+        clipper = rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule))
+        super().__init__(clipper, on_event)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_last_run": None, "_stop_watching": None}
+        of_a_run = dict.fromkeys(["_last_run", "_stop_watching", "_restore_trainers_norm"])
+        return {**super().__getstate__(), **of_a_run}
 
     def _detach(self) -> None:
         super()._detach()
         if self._stop_watching is not None:
             self._stop_watching()
             self._stop_watching = None
+        if self._restore_trainers_norm is not None:
+            self._restore_trainers_norm()
+            self._restore_trainers_norm = None
 
     @property
     def _key(self) -> str:
@@ -93,7 +105,11 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         self._detach()
         self._find_label(callbacks)
         (logged,) = self._logged
-        logged.attach(kwargs["optimizer"] if engine is None else engine, kwargs["model"])
+        logged.attach(
+            kwargs["optimizer"] if engine is None else engine, kwargs["model"], self._on_event
+        )
+        if trainer is not None:
+            self._restore_trainers_norm = _measure_without_writing(trainer)
         self._start_over_for_a_new(kwargs["model"])
         if isinstance(saved := state.stateful_callbacks.get(self._key), dict):
             self.load_state_dict(saved)
@@ -143,3 +159,24 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         if last_model() is not model:
             self.load_state_dict(first_state)
             self._last_run = weakref.ref(model), first_state
+
+
+def _measure_without_writing(trainer: Any) -> Callable[[], None] | None:
+    """The Trainer logs the norm by clipping to inf, which can spread one NaN to every gradient.
+
+    Returns the way back, unless an engine takes that norm in a way of its own.
+    """
+    accelerator = trainer.accelerator
+    if not accelerator.distributed_type.name.startswith(("NO", "MULTI_", "FSDP")):
+        return None
+
+    def clip(
+        own: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float = 2
+    ) -> Any:
+        if max_norm != math.inf:
+            return own(parameters, max_norm, norm_type)
+        accelerator.unscale_gradients()
+        measured = trainer.model if is_fsdp1_wrapper(trainer.model) else parameters
+        return clip_grad_norm_(measured, max_norm, norm_type)
+
+    return wrap_method(accelerator, "clip_grad_norm_", clip)

@@ -27,6 +27,8 @@ class Monitor(NamedTuple):
     place: str
     """The keys that lead to it in its file."""
     recording: Recording
+    bounded_steps: int | None
+    """None unless the rule bounds updates."""
 
 
 class Saved(NamedTuple):
@@ -62,7 +64,9 @@ def monitors_in(source: Source) -> list[Monitor]:
         if "format" not in data and "history" not in data:
             continue  # A setting or a log's entry that only names the rule.
         try:
-            monitors.append(Monitor(place, recording_in(data)))
+            recording = recording_in(data)
+            bounded = data["metrics"].get("bounded_steps")
+            monitors.append(Monitor(place, recording, bounded if type(bounded) is int else None))
         except StateError as error:
             raise LogError(f"{place}: {error}" if place else str(error)) from None
     return monitors

@@ -66,6 +66,7 @@ def _summary(monitor: Monitor) -> dict[str, Any]:
         "place": monitor.place,
         "steps": recording.last_step,
         "recorded_steps": len(recording.norms),
+        "bounded_steps": monitor.bounded_steps,
         "tensors": len(recording.names),
         "events_not_kept": int(np.max(recording.kept.number, initial=0)) - len(events),
         "events": [*map(_strict, events)],

@@ -35,7 +35,7 @@ def draw(saved: Saved) -> "Figure":
 
     contents = []
     heights = []
-    for place, recording in saved.monitors:
+    for place, recording, _ in saved.monitors:
         events = worst_first(recording)
         heat = heat_map(recording, events) if events and recording.names else None
         contents.append((place, recording, events, heat))

@@ -32,6 +32,8 @@ def _lines(monitor: dict[str, Any]) -> Iterator[str]:
     recorded = monitor["recorded_steps"]
     window = f", with the norms of the last {recorded:,}" if recorded < steps else ""
     yield f"{'Steps':<9}{steps:,}{window}"
+    if (bounded := monitor["bounded_steps"]) is not None:
+        yield f"{'Bounded':<9}{bounded:,} of the updates were cut short"
     if not events:
         yield f"{'Events':<9}none"
         return
@@ -84,6 +86,8 @@ def _where(event: Event, tensors: int) -> str:
     text = printable(first["name"])
     if not is_bad(event) and first["usual"]:
         text += f" ({float(first['norm']) / first['usual']:.4g}x)"
+    if is_bad(event) and len(blamed) > 2:  # A NaN from the backward pass is born nearest the last.
+        return f"{text} to {printable(blamed[-1]['name'])}, {len(blamed):,} in all"
     return f"{text} and {len(blamed) - 1:,} more" if len(blamed) > 1 else text
 
 

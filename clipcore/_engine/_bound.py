@@ -1,7 +1,7 @@
 """A rule that has been bound to a layout: what it needs, its state, and its part in a step."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from clipcore._engine._rows import matching_rows
 from clipcore._engine._state import State, cast_state
 from clipcore._errors import StateError, warn
 from clipcore._ops import Ops
-from clipcore._types import Array, History, Scope
+from clipcore._types import Array, History, Scope, Tensor
 
 
 class Needs(NamedTuple):
@@ -217,6 +217,14 @@ class BoundRule:
     def allow(self, ops: Ops, weight_norms: Array, state: State) -> Allowance:
         """Set each tensor's bound, before the optimizer steps. Needs `Needs.update`."""
         raise NotImplementedError
+
+    def check_weights(self, weights: Sequence[Tensor]) -> None:
+        """Warn if the bound does not suit these weights, of which any may be None."""
+
+    def shares_far_over(self, state: State) -> list[tuple[Layout, Array]]:
+        """For each bound: its tensors, and on how many of the last steps each was far over it."""
+        parts = self.parts.items()
+        return [found for name, part in parts for found in part.shares_far_over(state.parts[name])]
 
     def record(self, ops: Ops, state: State, step: Recorded) -> tuple[State, Array]:
         """Returns the new state, and whether the step is an event. Needs `is_monitor`."""

@@ -58,6 +58,8 @@ def describe(event: Mapping[str, Any]) -> str:
     is_bad = not math.isfinite(event["norm"])
     names = [printable(tensor["name"]) for tensor in tensors[:_MOST_NAMED]]
     more = f" and {len(tensors) - len(names)} more" if len(tensors) > len(names) else ""
+    if is_bad and more:  # A NaN from the backward pass is born nearest to the last.
+        more += f", the last {printable(tensors[-1]['name'])}"
     where = f", {'in' if is_bad else 'led by'} {', '.join(names)}{more}" if names else ""
     what = "NaN or inf" if is_bad else f"norm {event['norm']:.3g}"
     if not is_bad and event["usual"]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from clipcore._engine._bound import Needs
 from clipcore._engine._notices import Notices
+from clipcore._engine._stalls import Cause, Stalls
 from clipcore._errors import warn
 from clipcore._types import Nonfinite
 
@@ -52,6 +53,7 @@ class Reporter:
         self.skipped_in_a_row = 0
         self.sees_every_step = False
         self.notices = Notices()
+        self.stalls = Stalls()
         self._has_warned = False
         self._peak: float | None = None
         self._steps_since_peak = 0
@@ -66,7 +68,10 @@ class Reporter:
             self._peak = norm
             self._steps_since_peak = 0
         self.notices.observe(norm, is_missing=is_missing, advice_on_near_zero=policy.steady_norms)
-        self._note(policy, not math.isfinite(norm), self.skipped_in_a_row + 1 if skipped else 0)
+        is_bad = not math.isfinite(norm)
+        self._note(policy, is_bad, self.skipped_in_a_row + 1 if skipped else 0)
+        cause: Cause = "nonfinite" if is_bad else "spike"
+        self.stalls.count_steps(1, {cause: 1} if is_bad or skipped else {})
 
     def take_peak(self, last_step: int) -> tuple[float, int] | None:
         """The largest finite norm that was reported since the last call, and its step."""
@@ -83,8 +88,9 @@ class Reporter:
         self.notices.warn_once(
             "update",
             f"{BAD_UPDATE_MESSAGE}. If the optimizer's own state holds them, those tensors no "
-            "longer train: check its eps and learning rate, above all with 16-bit weights. Further "
-            "such steps are only counted, in metrics()['nonfinite_steps']",
+            "longer train: check its eps and learning rate, above all with 16-bit weights. A "
+            "weight that holds inf on purpose, such as a mask, has the same effect: exclude that "
+            "tensor. Further such steps are only counted, in metrics()['nonfinite_steps']",
         )
 
     def report_counts(self, policy: Policy, *, steps: int, bad: int, skipped: int) -> None:

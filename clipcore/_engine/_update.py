@@ -42,7 +42,7 @@ class Update:
         self._rule = rule
         self._state = state
         self._weight_norms = self._whole(ops.kernels.rough_norms(self.among(weights)))
-        self._allowed = self._allow(rule, state)
+        self._allowed = self._allow(rule, state, weights)
         self._changes = ops.xp.zeros_like(self._weight_norms)
 
     def among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -88,15 +88,16 @@ class Update:
         ranks = self._ops.ranks
         return ranks.agree(ranks.join_shards(norms, 2.0))
 
-    def _allow(self, rule: BoundRule, state: State) -> _Allowed:
+    def _allow(self, rule: BoundRule, state: State, weights: Sequence[Tensor]) -> _Allowed:
         parts = {
-            name: self._allow(part, state.parts[name])
+            name: self._allow(part, state.parts[name], weights)
             for name, part in rule.parts.items()
             if part.needs.update
         }
         if parts:
             ceilings = [part.ceilings for part in parts.values()]
             return _Allowed(functools.reduce(self._ops.xp.minimum, ceilings), None, parts)
+        rule.check_weights(weights)
         own = rule.allow(self._ops, self._weight_norms, state)
         return _Allowed(self._in_reach(rule, own.ceilings, math.inf), own, {})
 

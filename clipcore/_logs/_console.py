@@ -3,11 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import islice, pairwise
+from typing import TypeAlias
 
 from clipcore._logs._boxes import gather_boxes
 from clipcore._logs._names import is_epoch, is_wanted, step_rank
 from clipcore._logs._records import SUMMARY, Record, Records
 from clipcore._logs._text import Text
+
+_Part: TypeAlias = str | list[tuple[str, str]]
+"""A line, or the fields of a box."""
 
 _SPECIAL = r"(?:nan|inf(?:inity)?|none|null|n/a)\b"
 _WORD = rf"(?!{_SPECIAL}|(?:info|debug)\b)[a-z_][\w./-]*+"
@@ -38,6 +43,14 @@ _COUNTERS = [
         rf"\b(?:iter|iteration|step|batch|train)(?:\(train\))?:? *+\[ *+{_OUT_OF}",
     )
 ]
+_BARE_COUNTER = re.compile(r"^[ \t]*+\[ *+(\d++) *+\]", re.MULTILINE)
+# Five numbers from the least to the largest, as icefall prints them.
+_QUARTILES = re.compile(
+    rf"(norms?)[ _-]quartiles[:=]?(?:[ ,\[]++{_VALUE}){{4}}[ ,]++({_VALUE})", re.IGNORECASE
+)
+_QUARTILES_NOTE = (
+    "The log gives quartiles of the norm over many steps. The largest of each is read."
+)
 _EPOCH = re.compile(r"\bepoch(?:\(train\) *+)?\[ *+(\d++)|\b(\d++)epoch\b", re.IGNORECASE)
 _SUMMARY = re.compile(
     r"epoch[\W\d_]{0,16}(?:results?|summary|stats|done|finished|ended|completed?|average)\b"
@@ -48,8 +61,25 @@ _SUMMARY = re.compile(
 
 def read_console(lines: Text, column: str | None) -> Records:
     notes: list[str] = []
-    rows = _rows(gather_boxes(lines, notes), column)
+    parts = (_largest_quartile(*part, notes) for part in gather_boxes(lines, notes))
+    rows = _rows(parts, column, has_bare_counter=_has_bare_counter(lines))
     return Records("console text", rows, notes=notes, steps_above=True)
+
+
+def _largest_quartile(position: int, part: _Part, notes: list[str]) -> tuple[int, _Part]:
+    if isinstance(part, str) and "quartiles" in part.lower():
+        part, count = _QUARTILES.subn(r"\1: \2", part)
+        if count and _QUARTILES_NOTE not in notes:
+            notes.append(_QUARTILES_NOTE)
+    return position, part
+
+
+def _has_bare_counter(lines: Text) -> bool:
+    """Whether lines start with a step such as `[1200]`. A rank does not keep rising."""
+    matches = (match for piece in lines.pieces() for match in _BARE_COUNTER.finditer(piece))
+    numbers = [float(match[1]) for match in islice(matches, 200)]
+    changes = [after > before for before, after in pairwise(numbers) if after != before]
+    return len(set(numbers)) > len(changes) / 2 > 0 and sum(changes) >= 0.8 * len(changes)
 
 
 @lru_cache(maxsize=4096)
@@ -70,13 +100,16 @@ def _fields(line: str) -> list[tuple[str, str]]:
 
 
 def _rows(
-    parts: Iterable[tuple[int, str | list[tuple[str, str]]]], column: str | None
+    parts: Iterable[tuple[int, _Part]], column: str | None, *, has_bare_counter: bool
 ) -> Iterator[Record]:
     epoch: list[tuple[str, str]] = []
     drawn: dict[object, Record] = {}
     for position, part in parts:
         line, fields = (part, _fields(part)) if isinstance(part, str) else ("", part)
         roles = {_role(name, column): value for name, value in fields}
+        if has_bare_counter and "step" not in roles and (counter := _BARE_COUNTER.match(line)):
+            fields.append(("step", counter[1]))
+            roles["step"] = counter[1]
         if "epoch" in roles:  # It is often printed once, above its steps.
             epoch = [("epoch", roles["epoch"])]
         if "norm" in roles and "step" not in roles and (bar := _BAR.search(line)):

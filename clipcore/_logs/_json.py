@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from clipcore._logs import _names
+from clipcore._logs._notebooks import is_notebook, printed_by
 from clipcore._logs._records import UNNAMED, LogError, Record, Records, cut_short
 from clipcore._logs._table import sample
 from clipcore._logs._text import Text
@@ -57,8 +58,8 @@ def _is_object(line: str) -> bool:
         return False
 
 
-def read_json(text: Text, column: str | None) -> Records | None:
-    """None if the text is neither JSON nor JSON Lines."""
+def read_json(text: Text, column: str | None) -> Records | Text | None:
+    """None if the text is neither JSON nor JSON Lines. A notebook gives the text it printed."""
     problem = None
     pieces = text.pieces()
     start = next(pieces, "")
@@ -70,7 +71,9 @@ def read_json(text: Text, column: str | None) -> Records | None:
             document, rest = read_document(start, pieces, opening.start())
             has_more = any(re.search(r"[{\d]", piece) for piece in rest)
             if not (has_more or _MORE_DATA.search(before)):
-                return _document(document, column)
+                return (
+                    printed_by(document) if is_notebook(document) else _document(document, column)
+                )
         except json.JSONDecodeError as error:
             problem = None if before.strip() else error
     head = sample(text)

@@ -115,7 +115,11 @@ def _in_turn(files: list[Path]) -> Iterator[_source.Source]:
 def _from_text(text: Text, wish: str | None, label: str) -> tuple[Records, Column, list[str]]:
     if not any(piece.strip() for piece in text.pieces()):
         raise LogError("the log is empty")
-    records, column = _first_reading(text, wish, label)
+    from_json = read_json(text, wish)
+    if isinstance(from_json, Text):
+        records, column, notes = _from_text(from_json, wish, label)
+        return records._replace(form=f"a notebook's output, as {records.form}"), column, notes
+    records, column = _first_reading(text, from_json, wish, label)
     recent = column.entries.recent
     notes = []
     if records.unit == "line" and text.ending.last_line.strip():
@@ -134,8 +138,9 @@ def _from_text(text: Text, wish: str | None, label: str) -> tuple[Records, Colum
     return records, column, notes
 
 
-def _first_reading(text: Text, wish: str | None, label: str) -> tuple[Records, Column]:
-    records = read_json(text, wish)
+def _first_reading(
+    text: Text, records: Records | None, wish: str | None, label: str
+) -> tuple[Records, Column]:
     header = None if records else _table.find_header(text, wish)
     if header and not any(is_wanted(name, wish) for name in header.names):
         # Console output can start with a table of something else, such as the model's layers.

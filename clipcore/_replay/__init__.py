@@ -11,11 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
-from clipcore._engine._notices import STEPS_PER_CHECK, has_near_zero_steps, near_zero_message
+from clipcore._engine._notices import STEPS_PER_CHECK, Notices
 from clipcore._engine._policy import NONFINITE_MESSAGE, Policy, choose_policy
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
-from clipcore._errors import warn
 from clipcore._ops._numpy import NUMPY_OPS
 from clipcore._replay._whole_log import Progress, whole_log_ops
 from clipcore._rules._rule import Rule, checked_rule
@@ -139,10 +138,9 @@ def _check_steadiness(values: NDArray[np.float64], advice: str) -> None:
     norms = values[np.isfinite(values) & (values > 0)]
     # A hundred stretches from all over the log are enough to tell.
     starts = range(0, len(norms) - STEPS_PER_CHECK + 1, max(STEPS_PER_CHECK, len(norms) // 100))
-    if advice and any(
-        has_near_zero_steps(norms[start : start + STEPS_PER_CHECK]) for start in starts
-    ):
-        warn(near_zero_message(advice))
+    notices = Notices()
+    for start in starts if advice else ():
+        notices.check_steadiness(norms[start : start + STEPS_PER_CHECK], advice)
 
 
 def _policy(rule: Rule, bound: BoundRule, steps: NDArray[np.float64]) -> Policy:

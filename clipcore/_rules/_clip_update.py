@@ -1,7 +1,7 @@
 """Rules that bound the optimizer's update. docs/updates.md gives the reasons for the numbers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -10,12 +10,12 @@ from clipcore._criteria._criterion import HostHistory, Memory
 from clipcore._engine._bound import Allowance, BoundRule, Needs
 from clipcore._engine._layout import Layout
 from clipcore._engine._state import State
-from clipcore._errors import StateError
+from clipcore._errors import StateError, warn
 from clipcore._ops import Ops
 from clipcore._rules._combining import chain
 from clipcore._rules._norm import spike_guard
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
-from clipcore._types import Array, History, Namespace, Nonfinite
+from clipcore._types import Array, History, Namespace, Nonfinite, Tensor
 
 # These are sizes of elements, as root mean squares.
 _FLOOR = 0.01
@@ -27,6 +27,8 @@ _FAR_OVER = 3
 """Changes this many times the ratio say that the learning rate is too high."""
 _TIGHTEST = 0.5
 _PACE = 0.02
+_ROUNDED_AWAY = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
+"""Half the widest gap between neighbouring numbers, as a share of them."""
 
 Ratio: TypeAlias = float | Literal["auto"]
 
@@ -121,10 +123,31 @@ class _BoundClipUpdate(BoundRule):
             elements="clip_update needs the optimizer's updates, which follow from no log",
         )
         super().__init__(rule._name, layout, rule.exclude, needs, memory=Moves())
+        self._layout = layout
+        self._has_warned = False
         self._tightens = isinstance(rule.ratio, str)
         self._ratio = _AUTO_RATIO if isinstance(rule.ratio, str) else rule.ratio
         self._root_counts = tuple(math.sqrt(max(count, 1)) for count in layout.counts())
         self._is_vector = tuple(sum(n > 1 for n in shape or ()) <= 1 for shape in layout.shapes)
+
+    def check_weights(self, weights: Sequence[Tensor]) -> None:
+        if self._ratio >= _ROUNDED_AWAY["bfloat16"] or self._has_warned:
+            return
+        for position in self.positions:
+            dtype = str(getattr(weights[position], "dtype", ""))
+            name = next((name for name in _ROUNDED_AWAY if name in dtype), None)
+            if name is not None and self._ratio < _ROUNDED_AWAY[name]:
+                self._has_warned = True
+                warn(
+                    f"{self._layout.describe(position)} is in {name}, where a change under "
+                    f"{_ROUNDED_AWAY[name]:.2%} of a weight rounds away. With a ratio of "
+                    f"{self._ratio:g} most weights never move: keep them in float32, or raise it"
+                )
+                return
+
+    def shares_far_over(self, state: State) -> list[tuple[Layout, Array]]:
+        assert self.tensors is not None
+        return [(state.tensors or self.tensors, state.history["far_over"])]
 
     def allow(self, ops: Ops, weight_norms: Array, state: State) -> Allowance:
         xp = ops.xp

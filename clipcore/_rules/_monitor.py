@@ -20,6 +20,8 @@ from clipcore._rules._rule import HoldsRule, Rule, preset, rule_in
 from clipcore._types import Array, History, Namespace
 
 _SLOWEST_RATE = 0.05
+_FAR_ABOVE = 10.0
+_CATCH_UP_RATE = 0.1
 _FIRST_BAD_STEP = 1000.0
 """It is kept as a spike of this size would be. The nth counts an nth of that, and so cannot
 push out the spike that began the trouble."""
@@ -217,6 +219,8 @@ def _learned(xp: Namespace, usual: Array, norms: Array, is_ordinary: Array, seen
     is_known = usual > 0
     is_observed = is_ordinary & (norms > 0)
     rate = xp.maximum(1 / (xp.astype(seen, usual.dtype) + 1), _SLOWEST_RATE)
-    change = xp.clip(xp.where(is_observed, norms, 1.0) / xp.where(is_known, usual, 1.0), 0.1, 3.0)
-    moved = xp.where(is_known, usual * xp.exp(rate * xp.log(change)), norms)
+    ratio = xp.where(is_observed, norms, 1.0) / xp.where(is_known, usual, 1.0)
+    # A tensor that has woken up may be thousands of times its old level, and has to catch up.
+    catching_up = xp.maximum(ratio / _FAR_ABOVE, 1.0) ** _CATCH_UP_RATE
+    moved = xp.where(is_known, usual * xp.clip(ratio, 0.1, 3.0) ** rate * catching_up, norms)
     return xp.where(is_observed, moved, usual)

@@ -58,6 +58,7 @@ def spike_guard(
     scope: Scope = "global",
     norm_type: NormType = 2,
     max_norm: float | None = None,
+    warmup_clip: float | Rule | None = None,
     exclude: Patterns = (),
     nonfinite: Nonfinite = "auto",
 ) -> Rule:
@@ -81,7 +82,7 @@ def spike_guard(
     """
     kind = UpperLogZStat if _settings.flag("near_zero_steps", near_zero_steps) else LogZStat
     criterion = kind(_settings.decay("alpha", alpha), _settings.positive("z_thresh", z_thresh))
-    return _norm_rule(criterion, scope, norm_type, max_norm, None, exclude, nonfinite)
+    return _norm_rule(criterion, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
 
 
 @preset
@@ -238,7 +239,9 @@ class NormRule(Rule):
         if not isinstance(self.limit, LogZStat):
             return name, settings
         # That criterion is private, and only its preset builds it.
-        del settings["limit"], settings["warmup_clip"]
+        del settings["limit"]
+        if self.warmup_clip is None:  # So that earlier releases can read a Keras file.
+            del settings["warmup_clip"]
         if isinstance(self.limit, UpperLogZStat):
             settings = {"near_zero_steps": True, **settings}
         return "spike_guard", {**vars(self.limit), **settings}

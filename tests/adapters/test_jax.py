@@ -352,3 +352,26 @@ def test_a_compiled_wrap_runs_side_effects_once_and_can_be_batched_and_different
     assert calls == [1]
     found = jax.jit(jax.vmap(jax.value_and_grad(first_update)))(jnp.array([0.1, 9.0]))
     assert_allclose(found, [[-0.1, -0.5], [-1, 0]], atol=1e-4)
+
+
+def test_a_tensor_that_the_bound_holds_back_is_named_when_the_state_is_read():
+    tx, params = clipcore_jax.wrap(optax.sgd(1), clipcore.clip_update()), {"bias": jnp.ones(1)}
+    state = jax.lax.fori_loop(0, 200, lambda _, s: tx.update(params, s, params)[1], tx.init(params))
+    with pytest.warns(UserWarning, match="holds back tensor 'bias'"):
+        clipcore_jax.state_dict(tx, state, params)
+
+
+def test_a_schedule_free_optimizer_is_named_only_under_a_bound():
+    optimizer = optax.contrib.schedule_free_adamw(0.1)
+    clipcore_jax.wrap(optimizer, clipcore.spike_guard()).init(jnp.ones(1))
+    with pytest.warns(UserWarning, match="keeps its own copy of the weights"):
+        clipcore_jax.wrap(optax.chain(optimizer), clipcore.step_guard()).init(jnp.ones(1))
+
+
+def test_lookaheads_params_get_an_error_that_says_what_to_pass():
+    rule = clipcore.monitor(clipcore.spike_guard())
+    both = optax.LookaheadParams.init_synced({"w": jnp.ones(3)})
+    state = optax.lookahead(clipcore_jax.wrap(optax.sgd(1), rule), 5, 0.5).init(both)
+    assert clipcore_jax.events(rule, state, both.fast) == []
+    with pytest.raises(clipcore.StateError, match=r"With lookahead that is params\.fast"):
+        clipcore_jax.events(rule, state, both)

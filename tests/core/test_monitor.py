@@ -68,6 +68,7 @@ def test_it_keeps_the_worst_and_the_newest_and_so_does_a_smaller_one_that_loads_
     assert steps_of(fed(norms, keep=1)) == [190]
 
 
+@pytest.mark.filterwarnings("ignore:the run has nearly stopped learning")
 def test_endless_bad_steps_do_not_push_out_the_spike_before_them():
     steps = steps_of(fed([1] * 9 + [25] + [math.nan] * 300))
     assert len(steps) == 100
@@ -143,6 +144,7 @@ def test_any_damaged_entry_is_refused_and_changes_nothing():
     assert clipper.state_dict() == saved
 
 
+@pytest.mark.filterwarnings("ignore:the run has nearly stopped learning")
 def test_lines_are_readable_harmless_and_come_at_a_bounded_rate(caplog):
     clipper, log = Clipper(monitor(clipcore.clip_norm(2))), EventLog("clip")
     with caplog.at_level(logging.WARNING, "clipcore"):
@@ -155,3 +157,13 @@ def test_lines_are_readable_harmless_and_come_at_a_bounded_rate(caplog):
     ]
     assert 20 < len(caplog.messages) < 30
     assert "more events: see `clipcore report`" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("earlier", [0.001, 0.05, 5.0])
+def test_a_tensor_that_rose_for_good_is_not_blamed_for_the_others_spike(earlier):
+    clipper = clipcore.Clipper(clipcore.monitor(clipcore.spike_guard()))
+    for woken, block in [(earlier, 1.0)] * 100 + [(5.0, 1.0)] * 60 + [(5.0, 4.8)]:
+        clipper({"woken": [woken], **{f"block{n}": [block] for n in range(20)}})
+    event = clipper.events()[-1]
+    assert event["step"] == 161
+    assert "woken" not in [tensor["name"] for tensor in event["tensors"]]

@@ -111,3 +111,15 @@ def test_hydras_lists_and_dicts_are_settings_too():
 def test_a_clipper_needs_a_rule():
     with pytest.raises(TypeError, match=r"clipcore\.clip_norm"):
         clipcore.Clipper(clipcore.Percentile())
+
+
+@pytest.mark.parametrize("mask", [{"a": False, "b": True}, {"layer": {"bias": True}}])
+def test_a_mask_is_not_taken_for_patterns(mask):
+    with pytest.raises(ValueError, match="exclude must be the names of the tensors"):
+        clipcore.clip_norm(1, exclude=mask)
+
+
+def test_spike_guard_caps_the_first_step_alone_with_warmup_clip():
+    rule = clipcore.spike_guard(warmup_clip=2)
+    assert repr(rule) == "spike_guard(warmup_clip=2.0)"
+    assert clipcore.replay(rule, [5, 5, 5]).clipped_norm.tolist() == [2, 5, 5]

@@ -159,3 +159,24 @@ def test_offloaded_shards_are_reduced_on_the_device_that_the_group_serves():
     config = mock.patch.object(dist, "get_backend_config", return_value=f"{DEVICE.type}:nccl")
     with config, mock.patch.object(dist, "all_reduce", all_reduce):
         assert _ops.all_reduce(torch.tensor([1.5]).numpy(), None, "sum").tolist() == [3]
+
+
+def test_setting_the_rule_keeps_the_norms_that_are_yet_to_be_read():
+    clip = clipcore_torch.clip_norm(1)
+    clip([lone(math.nan)])
+    clip.rule = clipcore.clip_norm(2)
+    with pytest.warns(UserWarning, match="a gradient holds"):
+        clip._runtime.take_peak()
+
+
+def test_looking_for_a_stalled_run_adds_no_wait(hardware):
+    param, layer = lone(0.5), torch.nn.BatchNorm1d(1)
+    layer.running_var = OnDevice(torch.tensor([math.nan]))
+    optimizer = torch.optim.AdamW([param])
+    clipcore_torch.step_guard(nonfinite="zero").attach(optimizer, layer)
+    waits = hardware.waits
+    for _ in range(99):
+        optimizer.step()
+    assert hardware.waits == waits
+    with pytest.warns(UserWarning, match="running_var"):
+        optimizer.step()

@@ -442,7 +442,7 @@ def everything(model):
 
 RESUME = """
 import json, os, sys
-from keras_.launch import hide
+from launch import hide
 hide(os.environ["NOT_INSTALLED"].split())
 import keras, clipcore_keras
 from keras_.models import fit
@@ -626,3 +626,29 @@ def test_what_cannot_work_is_refused_at_setup():
         fit(compiled(ClippedOptimizer(sgd(), [clipcore.autoclip(exclude="haed")])))
     with pytest.raises(ValueError, match="nothing is being clipped"):
         fit(compiled(sgd()), callbacks=[ClipMetrics()])
+
+
+def test_a_run_that_loses_every_step_is_told_by_the_end_of_fit_without_a_callback():
+    clip = clipcore_keras.spike_guard()
+    clip.max_skipped_steps = None
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(ClippedOptimizer(optimizers.SGD(), [clip]), "mse")
+    with pytest.warns(UserWarning, match="steps are lost|a gradient holds") as caught:
+        model.fit(np.full((120, 1), np.nan), np.ones((120, 1)), batch_size=1, verbose=0)
+    assert any("over half of its steps are lost" in str(each.message) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore:a gradient holds")
+def test_the_callback_names_statistics_and_moments_that_are_not_finite():
+    layers = [keras.layers.BatchNormalization(name="norm"), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((1,)), *layers])
+    model.compile(ClippedOptimizer(inner := optimizers.Adam(), [clipcore.no_op()]), "mse")
+    x = np.arange(8.0)[:, None]
+    options = {"batch_size": 4, "verbose": 0, "callbacks": [clipcore_keras.ClipMetrics()]}
+    model.fit(x, x, **options)
+    with pytest.warns(UserWarning, match="norm/moving_variance"):
+        model.fit(np.where(x == 3, np.nan, x), x, **options)
+    layers[0].moving_variance.assign([1.0])
+    inner.variables[-1].assign([np.inf])
+    with pytest.warns(UserWarning, match="the optimizer's state holds NaN or inf, in .*bias"):
+        model.fit(x, x, **options)

@@ -325,3 +325,32 @@ def test_event_files_that_cannot_be_read_whole(tmp_path, read, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
     with pytest.raises(LogError, match=re.escape("clipcore[tensorboard]")):
         read(data)
+
+
+def notebook(*outputs):
+    streams = [{"output_type": "stream", "name": "stdout", "text": text} for text in outputs]
+    code = {"cell_type": "code", "source": ["grad_norm = 99\n"], "outputs": streams}
+    title = {"cell_type": "markdown", "source": ["norm: 98"]}
+    return json.dumps({"cells": [title, code], "nbformat": 4}, indent=1)
+
+
+def test_a_notebook_is_read_as_what_its_cells_printed(read):
+    log = read(notebook(["step 1 | norm: 0.5\n", "step 2 | no"], "rm: \x1b[31m7\x1b[0m\n"))
+    assert (log.steps.tolist(), log.norms.tolist()) == ([1, 2], [0.5, 7])
+    with pytest.raises(LogError, match="saved without output"):
+        read(notebook())
+
+
+def test_a_bare_number_in_brackets_is_a_step_only_if_it_keeps_rising(read):
+    steps = [*range(100, 1300, 100), 1100, 1200, 1300]
+    log = read("".join(f"[{step}] grad_norm={i}\n" for i, step in enumerate(steps, 1)))
+    assert log.norms.tolist() == [*range(1, 11), 13, 14, 15]
+    for ranks in (2, 8):
+        log = read("".join(f"[{i % ranks}] grad_norm={i + 1}\n" for i in range(40)))
+        assert (log.steps, len(log.norms)) == (None, 40)
+
+
+def test_of_five_quartiles_the_largest_is_read_with_a_note(read):
+    log = read("".join(f"grad-norm quartiles 1 2.0e+00 3 4 {n}, threshold=9\n" for n in (5, 60)))
+    assert log.norms.tolist() == [5, 60]
+    assert ["largest" in note for note in log.notes] == [True]

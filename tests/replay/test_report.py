@@ -331,3 +331,18 @@ def test_names_stay_text_with_one_event_or_none(text):
 def test_the_picture_never_replaces_the_input(state, error):
     assert "itself" in error("report", as_json(state, "state.svg"), "--plot", "state.svg")
     assert json.loads(Path("state.svg").read_text()) == state
+
+
+def test_a_nan_from_the_backward_pass_names_the_last_layer_that_it_reached(capsys):
+    clipper = clipcore.Clipper(clipcore.monitor(clipcore.no_op()))
+    with pytest.warns(UserWarning, match="a gradient holds"):
+        clipper({f"layer{n}": [np.nan if n < 4 else 1.0] for n in range(8)})
+    assert main(["report", as_json(clipper.state_dict())]) == 0
+    assert "layer0 to layer3, 4 in all" in capsys.readouterr().out
+
+
+def test_it_says_how_often_the_bound_acted(state, data, capsys):
+    assert data("report", as_json(state))["monitors"][0]["bounded_steps"] is None
+    path = as_json({**state, "metrics": {**state["metrics"], "bounded_steps": 9}})
+    assert main(["report", path]) == 0
+    assert "Bounded  9 of the updates were cut short" in capsys.readouterr().out

@@ -171,6 +171,7 @@ def test_optimizers_that_cannot_be_clipped_are_refused():
         clipcore_torch.no_op().attach(make_model())
 
 
+@pytest.mark.filterwarnings("ignore:the run has nearly stopped learning")
 def test_the_limit_on_skipped_steps_is_a_setting_that_a_copy_keeps():
     step, _, clip, _ = lone(clipcore.clip_norm(1))
     clip.max_skipped_steps = 2

@@ -139,6 +139,7 @@ def test_bad_positions_and_other_histories_are_errors(tmp_path):
         fit(tmp_path / "c", [single])
 
 
+@pytest.mark.filterwarnings("ignore:the run has nearly stopped learning")
 def test_every_optimizers_clipper_has_the_given_ones_settings(tmp_path):
     clipper = clipcore_torch.Clipper(clipcore.skip_above(1e-9))
     clipper.max_skipped_steps = None

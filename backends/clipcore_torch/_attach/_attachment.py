@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clipcore._adapter import warn
+from clipcore._adapter import SCHEDULE_FREE_MESSAGE, warn
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._bounding import UpdateBound
 from clipcore_torch._attach._loss_scale import unscaled
@@ -72,6 +72,7 @@ class Attachment:
         self._skip: bool | Tensor = False
         self._round: tuple[NamedParameters, StepTensors] | None = None
         self._bound: UpdateBound | None = None
+        self._has_bounded = False
         self._has_warned = False
         for target in targets:
             target.attachments.append(self)
@@ -111,10 +112,11 @@ class Attachment:
         others = [each for each in optimizers if each is not optimizer]
         found = self._with_names(params_of(*optimizers) if others else own)
         by_kernel = all(map(kernel_can_skip, optimizers))
-        with unscaled(others, self.runtime.policy):
+        with unscaled(others, zeroes_bad_steps=self.runtime.policy.on_bad_step == "zero"):
             tensors = self.runtime.find_tensors(found)
             seen = tensors.without_gradients() if is_skipped else tensors
             skip = self.runtime.decide(seen, loss, self.on_event, kernel_can_skip=by_kernel)
+        self.runtime.check_up(tensors, found.modules, optimizers)
         self._skip = is_skipped or skip
         self._round = found, tensors.without_gradients()
         for each in others:
@@ -126,6 +128,10 @@ class Attachment:
     def bound(self) -> UpdateBound | None:
         """This round's, if the rule bounds updates. It starts at the first call."""
         if self._bound is None and self.runtime.bound_rule.needs.update:
+            if not self._has_bounded:
+                self._has_bounded = True
+                if any("ScheduleFree" in type(each).__name__ for each in self.optimizers):
+                    warn(SCHEDULE_FREE_MESSAGE)
             self._bound = UpdateBound(self.runtime, self._stepped_tensors())
         return self._bound
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from clipcore._adapter import Shape
 from clipcore_torch._compute._cpu import copy_of
 from clipcore_torch._compute._ops import without_numpy_warnings
 from clipcore_torch._params._tensors import StepTensors
@@ -29,8 +30,8 @@ class UpdateBound:
     def __init__(self, runtime: Runtime, tensors: StepTensors) -> None:
         self._runtime = runtime
         self._tensors = tensors
-        pairs = zip(tensors.weights, tensors.owners, strict=True)
-        trained = [w if p.requires_grad or p.grad is not None else None for w, p in pairs]
+        each = zip(tensors.weights, tensors.owners, tensors.layout.shapes, strict=True)
+        trained = [weight if _may_move(owner, shape) else None for weight, owner, shape in each]
         self._update = runtime.start_update(tensors, trained)
         self._weights = self._update.among(trained)
         for position, weight in enumerate(self._weights):
@@ -95,3 +96,10 @@ class UpdateBound:
             batches[-1] += own
             filled += size
         return batches
+
+
+def _may_move(param: Tensor, shape: Shape) -> bool:
+    """Frozen, lazy and offloaded weights do not, and the last two have no values to read."""
+    if param.grad is not None:
+        return True
+    return param.requires_grad and shape is not None and not param.is_meta

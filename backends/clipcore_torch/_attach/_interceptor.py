@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._attachment import Attachment, Target
-from clipcore_torch._attach._loss_scale import forget_loss_scale
+from clipcore_torch._attach._loss_scale import ScalerProbe, forget_loss_scale
 from clipcore_torch._attach._optimizer_step import OptimizerStep, WrappedOptimizer
 from clipcore_torch._attach._patching import replace_attribute, undo_all
 from clipcore_torch._attach._step import compiled_only_inside, never_compiled
@@ -40,6 +40,10 @@ class OptimizerTarget(Target):
         vars(step).update(getattr(instance_step, "__dict__", {}), __wrapped__=type(optimizer).step)
         self.step = types.MethodType(step, optimizer)
         self.patches.append(replace_attribute(optimizer, "step", self.step))
+        self._scaler_probe = ScalerProbe(self._count_dropped_step)
+        if not _internals.takes_found_inf(optimizer):
+            probe = replace_attribute(optimizer, _internals.TAKES_FOUND_INF, self._scaler_probe)
+            self.patches.append(probe)
         if _internals.takes_hooks(optimizer):
             self._known.our_hooks = [
                 optimizer.register_step_pre_hook(self._before_step),
@@ -65,14 +69,21 @@ class OptimizerTarget(Target):
         if step.is_decided or not step.has_closure:
             step.decide([attachment])
 
+    def _count_dropped_step(self) -> None:
+        for attachment in self.attachments:
+            if attachment.targets[0] is self:  # A list's optimizers share their steps.
+                attachment.runtime.count_step_dropped_by_scaler()
+
     @compiled_only_inside
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if not self.attachments or (self._running is not None and self._running.can_stop):
             return self._known.inner_step(*args, **kwargs)
+        had_grad_enabled = torch.is_grad_enabled()
         try:
             return self._begin(args, kwargs, is_compiled=_is_traced()).run().result
         except BaseException:
             forget_loss_scale(self.wrapped)
+            torch.set_grad_enabled(had_grad_enabled)  # A Ctrl-C can skip the end of `no_grad`.
             raise
         finally:
             self._running = None
@@ -86,8 +97,10 @@ class OptimizerTarget(Target):
         if not self._has_stepped:
             refuse_step_on_a_partition()
             self._has_stepped = True
+        self._scaler_probe.is_waiting = False
+        attachments = [] if _internals.is_filling_state(self.wrapped) else self.attachments
         self._running = OptimizerStep(
-            self._known, self.attachments, args, kwargs, is_compiled=is_compiled
+            self._known, attachments, args, kwargs, is_compiled=is_compiled
         )
         return self._running
 

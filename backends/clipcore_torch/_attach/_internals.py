@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.hooks import RemovableHandle
 
-from clipcore_torch._params._internals import calling_object, method_owners
+from clipcore_torch._params._internals import calling_object, frames, method_owners
+
+TAKES_FOUND_INF = "_step_supports_amp_scaling"
+"""An optimizer's attribute, which a GradScaler reads at each of its steps."""
 
 
 def takes_found_inf(optimizer: Optimizer) -> bool:
     """Whether the optimizer's fused kernels skip a step on the flag that a GradScaler sets."""
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+    return getattr(optimizer, TAKES_FOUND_INF, False) is True
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:
@@ -82,6 +85,24 @@ def show_accelerate_the_step(wrapper: Any, step: Callable[..., object]) -> None:
 def unscaled_already(scaler: Any, optimizer: Optimizer) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
+
+
+def show_scaler_the_overflows(scaler: Any, optimizer: Optimizer) -> None:
+    """An optimizer that takes the scaler does this in its step, and `update` counts on it."""
+    scaler._check_inf_per_device(optimizer)
+
+
+def is_filling_state(optimizer: Optimizer) -> bool:
+    """Whether this step only serves torch.distributed.checkpoint to create the optimizer's state.
+
+    It has a rate of 0, as the first of a warm-up has, and ranks cannot agree on whether all
+    gradients are 0 without a collective. So only the stack can tell.
+    """
+    if getattr(optimizer, "state", True):
+        return False
+    rates = [group.get("lr", 0) for group in optimizer.param_groups]
+    is_still = all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates)
+    return is_still and any("init_optim_state" in frame.f_code.co_name for frame in frames())
 
 
 def autograd_nodes_made() -> int:

@@ -1,14 +1,13 @@
 """Gradients that a GradScaler has multiplied, and has not yet divided again."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from clipcore._adapter import Policy
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._optimizers import params_of
 from clipcore_torch._compute._ops import ops_for
@@ -28,12 +27,12 @@ def scale_gradients(params: Iterable[Tensor], factor: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def unscaled(waiting: Sequence[Optimizer], policy: Policy) -> Iterator[None]:
+def unscaled(waiting: Sequence[Optimizer], *, zeroes_bad_steps: bool) -> Iterator[None]:
     """Divide, for a while, the gradients of optimizers that a GradScaler has not yet come to."""
     scaler: Any = _internals.stepping_scaler() if waiting else None
     is_scaling = scaler is not None and scaler.is_enabled()
     scaled = [o for o in waiting if is_scaling and not _internals.unscaled_already(scaler, o)]
-    if scaled and policy.on_bad_step == "zero":
+    if scaled and zeroes_bad_steps:
         raise ValueError(
             "nonfinite='zero' would hide the other optimizers' overflows from the GradScaler: "
             "call scaler.unscale_ on each optimizer before the first step"
@@ -48,6 +47,30 @@ def unscaled(waiting: Sequence[Optimizer], policy: Policy) -> Iterator[None]:
         yield
     finally:
         scale_gradients(params, scale)
+
+
+class ScalerProbe:
+    """Notices the steps that a GradScaler drops without ever calling the optimizer.
+
+    The scaler's one sign of each step is that it asks whether the optimizer unscales by itself.
+    This stands in for the answer, which is no.
+    """
+
+    def __init__(self, on_dropped_step: Callable[[], None]) -> None:
+        self.is_waiting = False
+        """Whether a scaler has asked, and the optimizer has not stepped since."""
+        self._on_dropped_step = on_dropped_step
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __bool__(self) -> bool:
+        if _internals.stepping_scaler() is not None:  # Lightning asks too.
+            if self.is_waiting:
+                self._on_dropped_step()
+            self.is_waiting = True
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()
 
 
 def forget_loss_scale(optimizer: Optimizer) -> None:

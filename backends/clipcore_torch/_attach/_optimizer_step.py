@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from clipcore._adapter import warn
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._attachment import Attachment
-from clipcore_torch._attach._loss_scale import scale_gradients
+from clipcore_torch._attach._loss_scale import scale_gradients, unscaled
 from clipcore_torch._attach._optimizers import is_stock, params_of
 from clipcore_torch._attach._patching import replace_attribute
 from clipcore_torch._attach._step import Step, compiled_only_inside, never_compiled
@@ -128,7 +128,13 @@ class OptimizerStep(Step):
             # Not a division, whose divisor a device would round to the gradients' dtype.
             scale_gradients(self._found.params, scale.reciprocal())
             self.patches.append(replace_attribute(self._optimizer, "grad_scale", None))
-        yield
+        # Other optimizers take the scaler itself, and expect the gradients as they came.
+        scaler = self.kwargs.get("grad_scaler")
+        if scaler is not None and scaler.is_enabled():
+            _internals.show_scaler_the_overflows(scaler, self._optimizer)
+        zeroes = any(each.runtime.policy.on_bad_step == "zero" for each in self.attachments)
+        with unscaled([] if scaler is None else [self._optimizer], zeroes_bad_steps=zeroes):
+            yield
 
     def _clip(self, attachment: Attachment) -> bool:
         optimizer = self._optimizer

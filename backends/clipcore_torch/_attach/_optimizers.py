@@ -68,6 +68,11 @@ def _unwrap(given: object, may_skip: bool) -> UnwrappedOptimizer:
             f"{name} updates weights during backward, before any global norm exists, so nothing "
             "would be clipped: use its own clip_grad_norm setting"
         )
+    if name == "CPUOffloadOptimizer":
+        raise ValueError(
+            "CPUOffloadOptimizer steps copies of the weights and gradients, so the model's own "
+            "would not be clipped or bounded: offload with FSDP2 or DeepSpeed instead"
+        )
     if hasattr(optimizer, "second_step"):
         raise ValueError(
             f"{name} applies several gradients in one step: call the clipper yourself, after each "

@@ -25,9 +25,10 @@ def wrap_method(owner: object, name: str, around: Callable[..., object]) -> Undo
 
 
 def undo_all(undos: list[Undo]) -> None:
-    """Run them, the last first, and leave the list empty."""
+    """Run them, the last first, and leave the list empty. One that is interrupted stays."""
     while undos:
-        undos.pop()()
+        undos[-1]()
+        undos.pop()
 
 
 def _put_back(owner: object, name: str, value: object, before: dict[str, object]) -> None:

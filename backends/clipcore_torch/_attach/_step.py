@@ -74,8 +74,11 @@ class Step(abc.ABC):
                 result = self._run_optimizer()
             except _Skipped:
                 result = self._skip_optimizer()
-        finally:
             self.end()
+        except BaseException:
+            # Also if the exception is a Ctrl-C inside `end`, which goes on where it was stopped.
+            self.end()
+            raise
         return StepOutcome(self.is_skipped, result)
 
     def decide(self, attachments: Sequence[Attachment]) -> None:

@@ -11,6 +11,7 @@ from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._integrations._deepspeed._engine import EngineAttachment, attach_to_engine
 from clipcore_torch._params._misuse import find_engine
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
+from clipcore_torch._runtime._runtime import OnEvent
 
 
 class LoggedClipper:
@@ -24,12 +25,12 @@ class LoggedClipper:
         self._label = "clip"
         self._event_log: EventLog | None = None
 
-    def attach(self, optimizer: Any, model: nn.Module) -> None:
+    def attach(self, optimizer: Any, model: nn.Module, on_event: OnEvent | None) -> None:
         self.detach()
         if (engine := find_engine(optimizer, model)) is not None:
-            self._attachment = attach_to_engine(self.clipper, engine, None, restores=False)
+            self._attachment = attach_to_engine(self.clipper, engine, on_event, restores=False)
         else:
-            self._attachment = attach_to_optimizers(self.clipper, optimizer, model, None)
+            self._attachment = attach_to_optimizers(self.clipper, optimizer, model, on_event)
         self.attached_to = optimizer
 
     def join_running_step(self) -> None:
@@ -66,8 +67,12 @@ class LoggedClipper:
 class AttachingCallback:
     """The base of both callbacks. Users' pickles hold its attributes, and its subclasses'."""
 
-    def __init__(self, clipper: BaseClipper) -> None:
+    _on_event: OnEvent | None = None
+
+    def __init__(self, clipper: BaseClipper, on_event: OnEvent | None) -> None:
+        runtime_of(clipper).check_on_event(on_event)
         self._clipper = clipper
+        self._on_event = on_event
         self._logged = [LoggedClipper(clipper)]
         """One for each optimizer. The first always has `_clipper`."""
         self._label = "clip"

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch.distributed as dist
@@ -12,19 +13,22 @@ T = TypeVar("T")
 
 
 def calling_object(kind: type[T] | tuple[type[T], ...], method: str | None = None) -> T | None:
-    """The nearest `kind` that is running a method, or this `method`, further up the stack.
-
-    This is the adapter's one stack walk. Each caller says why nothing else can tell it.
-    """
+    """The nearest `kind` that is running a method, or this `method`, further up the stack."""
     return next((owner for owner in method_owners(method) if isinstance(owner, kind)), None)
 
 
 def method_owners(method: str | None) -> Iterator[object]:
     """The `self` of each running method, or of each of this name, the nearest first."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in frames():
         if frame.f_code.co_varnames[:1] == ("self",) and method in (None, frame.f_code.co_name):
             yield frame.f_locals.get("self")
+
+
+def frames() -> Iterator[FrameType]:
+    """The adapter's one stack walk. Each use of it says why nothing else would do."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
         frame = frame.f_back
 
 

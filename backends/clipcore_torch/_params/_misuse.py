@@ -1,9 +1,12 @@
 """Set-ups that look right, but would clip nothing, or each shard by a norm of its own."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from clipcore._adapter import Layout, warn
 from clipcore_torch._params import _internals
 from clipcore_torch._params._parameters import NamedParameters
 from clipcore_torch._params._sharding import is_dtensor
@@ -25,6 +28,42 @@ def refuse_plain_shards(found: NamedParameters, process_group: Any) -> None:
                 f"{type(module).__name__} holds its tensor-parallel shards as plain tensors, which "
                 "cannot be told from copies: use a release of transformers that makes DTensors"
             )
+
+
+def warn_of_shared_storage(
+    layout: Layout, weights: Sequence[Tensor | None], bounded: Iterable[int]
+) -> None:
+    """Tied weights that are two parameters are stepped twice, and would be bounded twice."""
+    first_at: dict[int, int] = {}
+    for position in sorted(bounded):
+        weight = weights[position]
+        if weight is None or not _is_plain(weight) or weight.layout != torch.strided:
+            continue
+        address = weight.data_ptr() if weight.numel() else 0
+        if address and (first := first_at.setdefault(address, position)) != position:
+            warn(
+                f"{layout.describe(first)} and {layout.describe(position)} are two parameters on "
+                "one storage, as load_state_dict(assign=True) leaves tied weights, so their bound "
+                "is wrong: tie them again, as in b.weight = a.weight, before making the optimizer"
+            )
+            return
+
+
+def refuse_unreadable_weights(
+    layout: Layout, weights: Sequence[Tensor | None], error: NotImplementedError
+) -> None:
+    """Explain `error`, if it came from a quantised weight's class, which may have no norm."""
+    for position, weight in enumerate(weights):
+        if weight is not None and weight.requires_grad and not _is_plain(weight):
+            raise ValueError(
+                f"{layout.describe(position)} is a {type(weight).__name__}, whose norm cannot be "
+                "taken: exclude all such tensors, or use a rule that does not read the weights, "
+                "such as spike_guard()"
+            ) from error
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter)
 
 
 def find_engine(*given: object) -> Any:

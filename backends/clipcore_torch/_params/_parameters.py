@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import Layout, first_listings, unwrapped, warn
+from clipcore._adapter import Layout, Shape, first_listings, unwrapped, warn
 
 Parameters: TypeAlias = Tensor | nn.Module | Iterable[Any]
+_LAZY = nn.UninitializedParameter
 
 
 class NamedParameters(NamedTuple):
@@ -25,9 +26,11 @@ class NamedParameters(NamedTuple):
     """Of the model's parameters that the optimizer does not have, but may get later."""
 
     def layout(self) -> Layout:
-        shapes = tuple([tuple(param.shape) for param in self.params])
+        shapes: tuple[Shape, ...]
         if torch.compiler.is_compiling():  # Sizes may be symbolic there.
-            shapes = tuple([tuple([int(n) for n in shape]) for shape in shapes])
+            shapes = tuple([tuple([int(n) for n in param.shape]) for param in self.params])
+        else:  # A lazy layer has no shape until it has run.
+            shapes = tuple([None if type(p) is _LAZY else tuple(p.shape) for p in self.params])
         names = None if self.names is None else tuple(self.names)
         aliases = tuple(self.aliases)
         return Layout(shapes, names, aliases, outputs_first=True, elsewhere=self.other_names)

@@ -84,6 +84,7 @@ def as_statistic(tensors: StepTensors, number: Tensor) -> Array:
 def _statistics_device(params: Sequence[Tensor]) -> torch.device:
     """The first accelerator in use, if there is one."""
     for param in params:
-        if not param.is_cpu:
+        # An offloaded layer is on the meta device between its forward passes.
+        if not (param.is_cpu or (param.is_meta and param.grad is None)):
             return param.device
     return _CPU

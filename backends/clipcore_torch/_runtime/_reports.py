@@ -38,7 +38,7 @@ class Reports:
     ) -> bool:
         """Returns whether the step is known to be skipped."""
         reporter.sees_every_step = True
-        reporter.notices.is_16_bit = bool(tensors.weights) and tensors.weights[0].element_size() < 4
+        reporter.notices.is_16_bit = bool(tensors.weights) and tensors.weights[0].dtype.itemsize < 4
         # With shards or stages, another rank may have the gradients.
         is_missing = not tensors.ops.ranks.has_shards and all(
             grad is None for grad in tensors.grads
@@ -60,6 +60,10 @@ class Reports:
         report = functools.partial(reporter.report_update, policy)
         self._add(tensors, report, (bad,), at_once=policy.raises, is_due=False)
 
+    def add_values(self, tensors: StepTensors, report: _Report, values: Array) -> None:
+        """Call `report` with a vector's values, when the host next reads. Nothing may write it."""
+        self._add(tensors, report, (values,), at_once=False, is_due=False)
+
     def _add(
         self,
         tensors: StepTensors,
@@ -71,7 +75,7 @@ class Reports:
     ) -> list[float]:
         """Call `report` with the arrays' values, now or later. Returns those that were read."""
         if uses_numpy(tensors.ops):
-            values = [array.item() for array in arrays]
+            values = [value for array in arrays for value in array.tolist()]
             report(*values)
             return values
         if not at_once and _has_no_value(arrays[0]):
@@ -90,7 +94,7 @@ class Reports:
         values = torch.cat([array for _, own in unread for array in own]).tolist()
         remaining = iter(values)
         for earlier, own in unread:
-            earlier(*itertools.islice(remaining, len(own)))
+            earlier(*itertools.islice(remaining, sum(map(len, own))))
         return values
 
 

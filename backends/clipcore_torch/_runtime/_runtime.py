@@ -2,12 +2,12 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from clipcore import Array, Rule
 from clipcore._adapter import (
@@ -27,9 +27,13 @@ from clipcore._adapter import (
 )
 from clipcore_torch._compute._fused._step import FusedStep
 from clipcore_torch._compute._internals import assert_on_device
-from clipcore_torch._compute._kernels import TorchArrays, statistics_dtype
+from clipcore_torch._compute._kernels import TorchArrays, is_capturing, statistics_dtype
 from clipcore_torch._compute._ops import uses_numpy, without_numpy_warnings
-from clipcore_torch._params._misuse import refuse_plain_shards
+from clipcore_torch._params._misuse import (
+    refuse_plain_shards,
+    refuse_unreadable_weights,
+    warn_of_shared_storage,
+)
 from clipcore_torch._params._parameters import NamedParameters, gradients_of
 from clipcore_torch._params._sharding import any_sharded, checked_groups, set_up_stages
 from clipcore_torch._params._tensors import (
@@ -38,6 +42,7 @@ from clipcore_torch._params._tensors import (
     local_tensors,
     returned_norm,
 )
+from clipcore_torch._runtime._checkups import Checkups
 from clipcore_torch._runtime._losses import Losses
 from clipcore_torch._runtime._reports import Reports
 from clipcore_torch._runtime._state import can_overwrite, overwrite, with_arrays_of
@@ -73,6 +78,10 @@ class Runtime(StatefulClipper):
         self._device = torch.device("cpu")
         self._names_on_all_stages: tuple[str, ...] | None = None
         self._reports = Reports()
+        self._checkups = Checkups(self._reporter.stalls, self._reports)
+        self._awaits_update = False
+        """Whether the state is still the one that the last decision left."""
+        self._rule_with_checked_weights: BoundRule | None = None
         RUNTIMES[id(self)] = self
 
     def __repr__(self) -> str:
@@ -86,6 +95,16 @@ class Runtime(StatefulClipper):
     def policy(self) -> Policy:
         """For a clipper that is attached, and so can skip a step."""
         return self._policy
+
+    def reset(self) -> None:
+        super().reset()
+        self._checkups = Checkups(self._reporter.stalls, self._reports)
+
+    def check_on_event(self, on_event: object) -> None:
+        if on_event is not None:
+            self._recording()  # It raises if there is no monitor.
+            if not callable(on_event):
+                raise TypeError(f"on_event must be a function of one event, got {on_event!r}")
 
     def has_groups(self) -> bool:
         """Whether the user has said how the model is spread over the ranks."""
@@ -123,6 +142,7 @@ class Runtime(StatefulClipper):
             outcome = self._step(tensors, policy, None)
         if not torch.compiler.is_compiling():
             self._reports.add(self._reporter, tensors, policy, outcome, at_once=policy.raises)
+            self.check_up(tensors, found.modules)
         elif policy.raises:
             assert_on_device(torch.as_tensor(~outcome.bad[0]), NONFINITE_MESSAGE)
         return returned_norm(tensors, outcome.norm)
@@ -138,23 +158,48 @@ class Runtime(StatefulClipper):
             kernel_can_skip: Whether the answer may be a flag on the device, which saves a wait.
         """
         policy = self._policy
+        by_kernel = policy.may_skip and kernel_can_skip
+        must_wait = policy.raises or (policy.may_skip and not by_kernel)
+        if (must_wait or on_event is not None) and is_capturing(tensors.device):
+            raise RuntimeError(
+                "a CUDA graph cannot hold this step, because the host has to read whether to skip "
+                "it: use a fused optimizer or a rule with nonfinite='zero', and no on_event"
+            )
         outcome = self._step(tensors, policy, loss)
+        self._awaits_update = True
         # First, since the report may raise.
         if on_event is not None and outcome.is_event is not None and outcome.is_event[0]:
             recording = self._recording()
             on_event(*recording.events(after_step=recording.last_step - 1))
-        by_kernel = policy.may_skip and kernel_can_skip
-        must_wait = policy.raises or (policy.may_skip and not by_kernel)
         is_skipped = self._reports.add(self._reporter, tensors, policy, outcome, at_once=must_wait)
         return torch.as_tensor(outcome.skip)[0] if by_kernel else is_skipped
 
+    def check_up(
+        self, tensors: StepTensors, modules: Sequence[nn.Module], optimizers: Sequence[Any] = ()
+    ) -> None:
+        """Look for signs that the run has stopped learning. Call it once a step, after clipping."""
+        state = self._state_for(tensors)
+        self._checkups.after_clipping(tensors, self._bound, state, modules, optimizers)
+
+    def count_step_dropped_by_scaler(self) -> None:
+        self._reporter.stalls.count_steps(1, {"loss scale": 1})
+
     def start_update(self, tensors: StepTensors, weights: list[Tensor | None]) -> Update:
         """Set each weight's bound, after `decide` and before the optimizer steps."""
-        with torch.no_grad(), without_numpy_warnings(tensors.ops):
-            return Update(tensors.ops, self._bound, self._state_for(tensors), weights)
+        if self._rule_with_checked_weights is not self._bound:
+            self._rule_with_checked_weights = self._bound
+            warn_of_shared_storage(tensors.layout, weights, self._bound.bounded)
+        try:
+            with torch.no_grad(), without_numpy_warnings(tensors.ops):
+                return Update(tensors.ops, self._bound, self._state_for(tensors), weights)
+        except NotImplementedError as error:
+            refuse_unreadable_weights(tensors.layout, weights, error)
+            raise
 
     def finish_update(self, tensors: StepTensors, update: Update) -> None:
         """Count what the bound did, after the optimizer has stepped."""
+        if not self._awaits_update:  # A list's round was still open at a reset or a load.
+            return
         with torch.no_grad(), without_numpy_warnings(tensors.ops):
             outcome = update.finish()
             self._write_whole(functools.partial(overwrite, self._state_for(tensors), outcome.state))
@@ -178,7 +223,11 @@ class Runtime(StatefulClipper):
             if self.fused is not None and is_eager:  # torch.compile fuses the plain step itself.
                 outcome = self.fused.take(*arguments, loss)
             if outcome is None:
-                outcome = clip_step(*arguments, tensors.weights, loss)
+                try:
+                    outcome = clip_step(*arguments, tensors.weights, loss)
+                except NotImplementedError as error:
+                    refuse_unreadable_weights(tensors.layout, tensors.weights, error)
+                    raise
                 outcome.gradients.written()
             if is_eager:
                 self._write_whole(functools.partial(overwrite, state, outcome.state))
@@ -223,6 +272,7 @@ class Runtime(StatefulClipper):
         """Move the state to `device` and fit it to `layout`. Without names, it follows `params`."""
         self._finish_write()
         if device != self._device:
+            self._reports.read()
             state = self._state_in_numpy()
             self._device = device
             if self._state_before_first_step is None:
@@ -246,10 +296,14 @@ class Runtime(StatefulClipper):
         super()._change_rule(rule)
         self._names_on_all_stages = None
 
+    def _continue_from(self, state: State) -> None:
+        super()._continue_from(state)
+        self._reports.forget()  # They are of steps that no longer count.
+
     def _store(self, state: State) -> None:
         is_double = statistics_dtype(self._device) == torch.float64
         arrays = cast_state(state, np.float64 if is_double else np.float32)
-        self._reports.forget()
+        self._awaits_update = False
         with torch.inference_mode(False):
             tensors = arrays.map(lambda array: torch.from_numpy(array).to(self._device))
         if self._state_before_first_step is None and can_overwrite(self._state, tensors):

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -106,6 +107,7 @@ class _Compiled(Native):
         self._kinds = {torch.float32: 0, torch.bfloat16: 1}
         if ctypes.c_int.in_dll(library, "clipcore_has_float16").value:
             self._kinds[torch.float16] = 2
+        self._process = os.getpid()
         self._team = _internals.openmp_team_runner()
         threads = "PyTorch's threads" if self._team else "its own threads"
         self.description = f"native ({variant}, on {threads})"
@@ -116,7 +118,8 @@ class _Compiled(Native):
         values = array.array("d", doubles)
         matrices = fields.buffer_info()[0]
         count = len(fields) // _FIELDS
-        threads = torch.get_num_threads()
+        # A forked child has none of its parent's threads, and would wait for them for ever.
+        threads = torch.get_num_threads() if os.getpid() == self._process else 1
         if self._function(pass_, matrices, count, values.buffer_info()[0], threads, self._team):
             raise MemoryError("clipcore's kernel could not allocate its list of tasks")
         return np.frombuffer(values)

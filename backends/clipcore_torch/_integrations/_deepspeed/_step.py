@@ -54,6 +54,7 @@ class EngineStep(Step):
         tensors = self._tensors.without_gradients() if self.is_skipped else self._tensors
         attachment.runtime.prepare(tensors.layout, tensors.device)
         skip = attachment.runtime.decide(tensors, None, attachment.on_event, kernel_can_skip=False)
+        attachment.runtime.check_up(tensors, [] if attachment.model is None else [attachment.model])
         return bool(skip)
 
     def _wrap_inner_steps(self, around: Callable[..., object]) -> None:

@@ -1,0 +1,100 @@
+"""Looking now and then at what no gradient shows, for the core's signs of a stalled run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clipcore._adapter import FIRST_STEPS, STEPS_PER_CHECK, BoundRule, Stalls, State
+from clipcore_torch._compute._ops import without_numpy_warnings
+from clipcore_torch._params._sharding import is_dtensor
+from clipcore_torch._params._tensors import StepTensors
+from clipcore_torch._runtime._reports import Reports
+
+_STEPS_PER_LOOK_AT_BUFFERS = 10
+"""They are small, and a huge value in them fades within a few hundred steps."""
+_STEPS_PER_LOOK_AT_MOMENTS = 500
+"""They are as large as the model, and an inf in them stays."""
+
+
+class Checkups:
+    """The numbers join the clipper's other reports, so no look adds a wait for the device."""
+
+    def __init__(self, stalls: Stalls, reports: Reports) -> None:
+        self._stalls = stalls
+        self._reports = reports
+        self._steps = 0
+        self._modules: Sequence[nn.Module] = ()
+        self._batch_norms: dict[str, nn.Module] = {}
+
+    def after_clipping(
+        self,
+        tensors: StepTensors,
+        rule: BoundRule,
+        state: State,
+        modules: Sequence[nn.Module],
+        optimizers: Sequence[Any],
+    ) -> None:
+        """Call it once a step, outside compiled code."""
+        self._steps += 1
+        if self._steps <= FIRST_STEPS and any(map(_has_second_moments, optimizers)):
+            norm = rule.metric_names.reading_of(state, "clipped_norm")
+            self._reports.add_values(tensors, self._stalls.observe_first_step, norm + 0)
+        if self._steps % _STEPS_PER_LOOK_AT_BUFFERS == 1:
+            self._look(tensors, self._stalls.check_running_variances, self._variances(modules))
+        if self._steps % _STEPS_PER_LOOK_AT_MOMENTS == _STEPS_PER_LOOK_AT_BUFFERS:
+            self._look(tensors, self._stalls.check_moments, _moments(tensors, optimizers))
+        if self._steps % STEPS_PER_CHECK == 0:
+            for layout, shares in rule.shares_far_over(state):
+                check = functools.partial(self._stalls.check_bound, layout)
+                self._reports.add_values(tensors, _with_a_list(check), shares + 0)
+
+    def _look(
+        self, tensors: StepTensors, check: Callable[..., None], by_name: dict[str, Tensor]
+    ) -> None:
+        if by_name:
+            # The largest element, since the squares of finite ones could overflow.
+            with torch.no_grad(), without_numpy_warnings(tensors.ops):
+                sizes = tensors.ops.kernels.norms(list(by_name.values()), torch.inf)
+            report = _with_a_list(functools.partial(check, list(by_name)))
+            self._reports.add_values(tensors, report, sizes)
+
+    def _variances(self, modules: Sequence[nn.Module]) -> dict[str, Tensor]:
+        if [*map(id, modules)] != [*map(id, self._modules)]:
+            self._modules = modules
+            self._batch_norms = {
+                f"{name}.running_var".removeprefix("."): layer
+                for module in modules
+                for name, layer in module.named_modules()
+                if isinstance(getattr(layer, "running_var", None), Tensor)
+            }
+        found = {name: _readable(layer.running_var) for name, layer in self._batch_norms.items()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def _moments(tensors: StepTensors, optimizers: Sequence[Any]) -> dict[str, Tensor]:
+    found = {}
+    for position, param in enumerate(tensors.owners):
+        for optimizer in optimizers:
+            own = getattr(optimizer, "state", {}).get(param)
+            for key, value in own.items() if isinstance(own, dict) else ():
+                if (local := _readable(value)) is not None and value.shape == param.shape:
+                    found[f"{key} of {tensors.layout.describe(position)}"] = local
+    return found
+
+
+def _readable(value: Any) -> Tensor | None:
+    """This rank's part of a float tensor. Quantised and offloaded ones are left alone."""
+    local = value.to_local() if is_dtensor(value) else value
+    is_plain = type(local) is Tensor and local.is_floating_point() and local.element_size() > 1
+    return local if is_plain and not local.is_meta else None
+
+
+def _has_second_moments(optimizer: Any) -> bool:
+    return any("betas" in group or "alpha" in group for group in optimizer.param_groups)
+
+
+def _with_a_list(check: Callable[[Sequence[float]], None]) -> Callable[..., None]:
+    return lambda *values: check(values)

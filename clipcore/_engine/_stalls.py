@@ -1,0 +1,143 @@
+"""Signs that a run has stopped learning, while its loss curve may look calm.
+
+Each is judged over a window of steps, since one good step among many bad ones proves nothing, and
+is named once, with its cure. Adapters only bring the numbers to the host.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from clipcore._engine._layout import Layout
+from clipcore._engine._notices import WarnsOnce
+
+WINDOW = 200
+"""Of this many steps, over half must be lost."""
+FIRST_STEPS = 50
+"""Among these, a rule may not yet have known a spike for one."""
+_SPIKE_SIZE = 300
+_HELD_SHARE = 0.95
+_VARIANCE_JUMP = 1000
+_DEAD_LOSS_SCALE = 2.0**-24
+_MOST_NAMED = 3
+
+SCHEDULE_FREE_MESSAGE = (
+    "a schedule-free optimizer keeps its own copy of the weights, which the bound on updates does "
+    "not reach. Wherever the bound acts, the weights for evaluation go wrong: use spike_guard()"
+)
+
+Cause: TypeAlias = Literal["nonfinite", "spike", "loss scale"]
+_CURES: dict[Cause, str] = {
+    "nonfinite": "the gradients held NaN or inf. Look for bad data, a weight that is no longer "
+    "finite, or float16 overflow; monitor(rule) records in which tensors",
+    "spike": "the rule skipped them as spikes. Its limit is under the run's ordinary norm: raise "
+    "it, or use a rule that clips",
+    "loss scale": "the loss scaler found NaN or inf and dropped them, however far it lowered its "
+    "scale. So it is no overflow of the gradients: look for bad data, or a loss that is not finite",
+}
+
+
+class Stalls(WarnsOnce):
+    """The signs of one run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stretches: deque[tuple[int, Mapping[Cause, int]]] = deque()
+        self._steps = 0
+        self._lost: Counter[Cause] = Counter()
+        self._first_norms: list[float] = []
+        self._usual_variances: dict[str, float] = {}
+
+    def count_steps(self, steps: int, lost: Mapping[Cause, int]) -> None:
+        """Take note of one more stretch of steps, and of how many of them each cause has cost."""
+        self._stretches.append((steps, lost))
+        self._steps += steps
+        if lost:
+            self._lost.update(lost)
+        while self._steps - self._stretches[0][0] >= WINDOW:
+            old_steps, old_lost = self._stretches.popleft()
+            self._steps -= old_steps
+            if old_lost:
+                self._lost.subtract(old_lost)
+        if lost and self._lost.total() > max(self._steps, WINDOW) / 2:
+            ((cause, _),) = self._lost.most_common(1)
+            self._warn_of_lost_steps(cause)
+
+    def check_loss_scale(self, scale: float) -> None:
+        """For a scaler whose dropped steps cannot be counted. Each of them halves its scale."""
+        if scale < _DEAD_LOSS_SCALE:
+            self._warn_of_lost_steps("loss scale")
+
+    def count_from_metrics(self, before: Mapping[str, int], now: Mapping[str, int]) -> None:
+        """The same from two readings of the counts, where compiled code hides single steps."""
+        steps, bad, skipped = (
+            now[key] - before.get(key, 0) for key in ("steps", "nonfinite_steps", "skipped_steps")
+        )
+        if steps > 0:
+            self.count_steps(steps, {"nonfinite": bad, "spike": max(skipped - bad, 0)})
+
+    def check_bound(self, tensors: Layout, shares: Sequence[float]) -> None:
+        """`shares` say for each tensor on how many of the last steps it was far over its bound."""
+        if held := [tensors.describe(i) for i, share in enumerate(shares) if share > _HELD_SHARE]:
+            self.warn_once(
+                "held",
+                f"the bound holds back {_listed(held)} on nearly every step, to a small part of "
+                "the optimizer's update. If the loss is unstable without the bound, lower the "
+                "learning rate. If the tensor has far to go, as a bias toward unscaled targets "
+                "has, the bound keeps it from learning: exclude it, or raise the ratio",
+            )
+
+    def check_moments(self, names: Sequence[str], norms: Sequence[float]) -> None:
+        """`norms` are those of the optimizer's state, and `names` say which each is."""
+        if bad := [name for name, n in zip(names, norms, strict=True) if not math.isfinite(n)]:
+            self.warn_once(
+                "moments",
+                f"the optimizer's state holds NaN or inf, in {_listed(bad)}, so those weights no "
+                "longer learn: load an earlier checkpoint, or start with a new optimizer",
+            )
+
+    def observe_first_step(self, clipped_norm: float) -> None:
+        """For each of the `FIRST_STEPS`, if the optimizer divides by a mean of squares."""
+        self._first_norms.append(clipped_norm if math.isfinite(clipped_norm) else 0.0)
+        if len(self._first_norms) == FIRST_STEPS:
+            norms = np.array(self._first_norms)
+            if 0 < _SPIKE_SIZE * (usual := np.percentile(norms, 90)) < norms.max():
+                self.warn_once(
+                    "first steps",
+                    f"step {norms.argmax() + 1} was a spike, {norms.max() / usual:.0f} times the "
+                    "norm of the others, and was not cut. It has filled the optimizer's moments, "
+                    "which shrinks its updates for thousands of steps: start again with a rule "
+                    "that has a max_norm or warmup_clip, or with another first batch",
+                )
+
+    def check_running_variances(self, names: Sequence[str], norms: Sequence[float]) -> None:
+        """`norms` are those of batch norm's variances, which only evaluation depends on."""
+        ruined = []
+        for name, norm in zip(names, norms, strict=True):
+            usual = self._usual_variances.get(name, norm)
+            if not math.isfinite(norm) or norm > _VARIANCE_JUMP * max(usual, 1.0):
+                ruined.append(repr(name))
+            else:
+                self._usual_variances[name] = max(usual, norm)
+        if ruined:
+            self.warn_once(
+                "variances",
+                f"a bad batch has left NaN, inf or huge values in {_listed(ruined)}, which "
+                "skipping or clipping its step does not undo. Training looks well, but evaluation "
+                "is wrong: reset those layers' running statistics, or load an earlier checkpoint",
+            )
+
+    def _warn_of_lost_steps(self, cause: Cause) -> None:
+        self.warn_once(
+            "lost",
+            "the run has nearly stopped learning: over half of its steps are lost, because "
+            + _CURES[cause],
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

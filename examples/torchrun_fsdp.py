@@ -35,4 +35,7 @@ for x, y in batches((images / 16).astype("float32"), labels, steps=100):
 
 print(f"rank {rank}: {clip.metrics()}\n", end="", flush=True)
 dcp.save({"model": model.state_dict(), "clip": clip}, checkpoint_id=sys.argv[1])
+# PyTorch's caches keep the mesh, and so gloo's threads, alive past the last line. One that is still
+# freeing the last collective's tensors when Python exits aborts the process. This lets it finish.
+dist.barrier()
 dist.destroy_process_group()

@@ -34,7 +34,6 @@ def test_jax_on_four_devices(tmp_path, subtests):
     run_cases([HERE / "jax_devices.py"], [{"XLA_FLAGS": flags}], tmp_path, subtests)
 
 
-@pytest.mark.sweep
 def test_the_torchrun_example(tmp_path):
     script = HERE.parents[1] / "examples/torchrun_fsdp.py"
     codes, printed = run_python([script, tmp_path / "checkpoint"], torch_ranks(2), tmp_path)

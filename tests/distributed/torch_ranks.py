@@ -1,8 +1,10 @@
 """Runs on four ranks. Each case compares one layout with NumPy on the whole model."""
 
 import datetime
+import gc
 import itertools
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -209,6 +211,21 @@ def test_fsdp2():
     assert len(collectives(fsdp2_on(4)(network()), "spike_guard()")) == 1
     rescaling = "chain(spike_guard(), partition({'0': adagc()}, normalize()), clip_norm(0.1))"
     assert len(collectives(fsdp2_on(4)(network()), rescaling)) == 1
+
+
+def test_a_clipper_keeps_neither_its_model_nor_a_process_group_alive():
+    group = dist.new_group()
+    clip, model = clipcore_torch.monitor(clipcore.step_guard()), nn.Sequential(nn.BatchNorm1d(4))
+    optimizer = torch.optim.SGD(model.parameters())
+    with_experts = clipcore_torch.Clipper(clip.rule, sharded={"0.weight": group})
+    model(torch.randn(3, 4)).sum().backward()
+    with clip.attach(optimizer, model), with_experts.attach(optimizer, model):
+        optimizer.step()
+    dist.destroy_process_group(group)
+    alive = [weakref.ref(model), weakref.ref(group)]
+    del group, model, optimizer, with_experts
+    gc.collect()
+    assert ([each() for each in alive], clip.metrics()["steps"]) == ([None, None], 1)
 
 
 def test_hsdp():

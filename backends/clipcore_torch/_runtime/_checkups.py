@@ -1,6 +1,7 @@
 """Looking now and then at what no gradient shows, for the core's signs of a stalled run."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,8 +27,9 @@ class Checkups:
         self._stalls = stalls
         self._reports = reports
         self._steps = 0
-        self._modules: Sequence[nn.Module] = ()
-        self._batch_norms: dict[str, nn.Module] = {}
+        # Weakly, since a clipper may outlive its model.
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._batch_norms = weakref.WeakValueDictionary[str, nn.Module]()
 
     def after_clipping(
         self,
@@ -62,14 +64,14 @@ class Checkups:
             self._reports.add_values(tensors, report, sizes)
 
     def _variances(self, modules: Sequence[nn.Module]) -> dict[str, Tensor]:
-        if [*map(id, modules)] != [*map(id, self._modules)]:
-            self._modules = modules
-            self._batch_norms = {
-                f"{name}.running_var".removeprefix("."): layer
+        if list(modules) != [known() for known in self._modules]:
+            self._modules = [weakref.ref(module) for module in modules]
+            self._batch_norms = weakref.WeakValueDictionary(
+                (f"{name}.running_var".removeprefix("."), layer)
                 for module in modules
                 for name, layer in module.named_modules()
                 if isinstance(getattr(layer, "running_var", None), Tensor)
-            }
+            )
         found = {name: _readable(layer.running_var) for name, layer in self._batch_norms.items()}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 

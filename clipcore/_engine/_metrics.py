@@ -41,6 +41,12 @@ class MetricNames(NamedTuple):
         position = self.readings.index(name)
         return state.readings[position : position + 1]
 
+    def readings_with(self, xp: Namespace, state: State, name: str, value: Array) -> Array:
+        """All of the state's readings, with `value` in place of one."""
+        position = self.readings.index(name)
+        later = [state.readings[position + 1 :]] if position + 1 < len(self.readings) else []
+        return xp.concat([state.readings[:position], value, *later])
+
 
 def encoded(arrays: Arrays, readings: Array) -> Array:
     return arrays.with_codes(readings, nan=_NAN, inf=_INF)

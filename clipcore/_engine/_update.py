@@ -127,11 +127,9 @@ class Update:
         bad = (ratio == math.inf) & (names.reading_of(state, "norm") >= 0)
         flags = {"nonfinite_steps": bad, "bounded_steps": bounded}
         no = ops.arrays.flags_like(bad, False)
-        readings = {name: names.reading_of(state, name) for name in names.readings}
-        readings["update_ratio"] = encoded(ops.arrays, ratio)
         state = state._replace(
             counts=counted(xp, state.counts, xp.concat([flags.get(n, no) for n in names.counts])),
-            readings=xp.concat(list(readings.values())),
+            readings=names.readings_with(xp, state, "update_ratio", encoded(ops.arrays, ratio)),
         )
         return UpdateOutcome(state, ratio, bounded, bad)
 

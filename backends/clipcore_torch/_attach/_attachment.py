@@ -118,7 +118,8 @@ class Attachment:
             skip = self.runtime.decide(seen, loss, self.on_event, kernel_can_skip=by_kernel)
         self.runtime.check_up(tensors, found.modules, optimizers)
         self._skip = is_skipped or skip
-        self._round = found, tensors.without_gradients()
+        if self.runtime.bound_rule.needs.update:
+            self._round = found, tensors.without_gradients()
         for each in others:
             # After a skip none of their gradients is clipped, so one that steps begins a round.
             params = [] if is_skipped else params_of(each).params

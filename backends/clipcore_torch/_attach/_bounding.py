@@ -10,7 +10,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from clipcore._adapter import Shape
 from clipcore_torch._compute._cpu import copy_of
 from clipcore_torch._compute._ops import without_numpy_warnings
 from clipcore_torch._params._tensors import StepTensors
@@ -30,8 +29,15 @@ class UpdateBound:
     def __init__(self, runtime: Runtime, tensors: StepTensors) -> None:
         self._runtime = runtime
         self._tensors = tensors
-        each = zip(tensors.weights, tensors.owners, tensors.layout.shapes, strict=True)
-        trained = [weight if _may_move(owner, shape) else None for weight, owner, shape in each]
+        # Frozen, lazy and offloaded weights do not move, and the last two have no values to read.
+        trained = [
+            w
+            if p.grad is not None or (p.requires_grad and shape is not None and not p.is_meta)
+            else None
+            for w, p, shape in zip(
+                tensors.weights, tensors.owners, tensors.layout.shapes, strict=True
+            )
+        ]
         self._update = runtime.start_update(tensors, trained)
         self._weights = self._update.among(trained)
         for position, weight in enumerate(self._weights):
@@ -43,6 +49,9 @@ class UpdateBound:
         self._batches = self._batched()
         self._copies: list[list[Tensor | None]] = []
         """For each batch that waits for `apply`, a list with a place for every weight."""
+
+    def has_several_batches(self) -> bool:
+        return len(self._batches) > 1
 
     def batch_numbers(self) -> dict[int, int]:
         """By the id of each parameter that is bounded, the number of its batch."""
@@ -70,10 +79,10 @@ class UpdateBound:
 
     def apply(self) -> None:
         """Move the copied weights back toward their copies, where they have gone too far."""
-        with torch.no_grad(), without_numpy_warnings(self._tensors.ops):
-            while self._copies:
+        while self._copies:
+            with torch.no_grad(), without_numpy_warnings(self._tensors.ops):
                 self._update.bound(self._weights, self._copies[0])
-                del self._copies[0]
+            del self._copies[0]
 
     def finish(self) -> None:
         self._runtime.finish_update(self._tensors, self._update)
@@ -96,10 +105,3 @@ class UpdateBound:
             batches[-1] += own
             filled += size
         return batches
-
-
-def _may_move(param: Tensor, shape: Shape) -> bool:
-    """Frozen, lazy and offloaded weights do not, and the last two have no values to read."""
-    if param.grad is not None:
-        return True
-    return param.requires_grad and shape is not None and not param.is_meta

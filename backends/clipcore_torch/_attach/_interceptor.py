@@ -15,6 +15,7 @@ from clipcore_torch._attach import _internals
 from clipcore_torch._attach._attachment import Attachment, Target
 from clipcore_torch._attach._loss_scale import ScalerProbe, forget_loss_scale
 from clipcore_torch._attach._optimizer_step import OptimizerStep, WrappedOptimizer
+from clipcore_torch._attach._optimizers import is_stock
 from clipcore_torch._attach._patching import replace_attribute, undo_all
 from clipcore_torch._attach._step import compiled_only_inside, never_compiled
 from clipcore_torch._params._misuse import refuse_step_on_a_partition
@@ -26,7 +27,9 @@ class OptimizerTarget(Target):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         instance_step = vars(optimizer).get("step")
-        self._known = WrappedOptimizer(optimizer, optimizer.step, instance_step, [])
+        self._known = WrappedOptimizer(
+            optimizer, optimizer.step, instance_step, is_stock(optimizer), []
+        )
         self._running: OptimizerStep | None = None
         self._has_stepped = False
 

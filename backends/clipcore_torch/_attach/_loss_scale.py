@@ -13,6 +13,8 @@ from clipcore_torch._attach._optimizers import params_of
 from clipcore_torch._compute._ops import ops_for
 from clipcore_torch._params._sharding import is_dtensor
 
+NO_CHANGE = contextlib.nullcontext()
+
 
 @torch.no_grad()
 def scale_gradients(params: Iterable[Tensor], factor: Tensor) -> None:
@@ -26,21 +28,25 @@ def scale_gradients(params: Iterable[Tensor], factor: Tensor) -> None:
         ops_for(device).kernels.scale(grads, factor.to(device).reshape(1))
 
 
-@contextlib.contextmanager
-def unscaled(waiting: Sequence[Optimizer], *, zeroes_bad_steps: bool) -> Iterator[None]:
+def unscaled(
+    waiting: Sequence[Optimizer], *, zeroes_bad_steps: bool
+) -> contextlib.AbstractContextManager[None]:
     """Divide, for a while, the gradients of optimizers that a GradScaler has not yet come to."""
-    scaler: Any = _internals.stepping_scaler() if waiting else None
-    is_scaling = scaler is not None and scaler.is_enabled()
-    scaled = [o for o in waiting if is_scaling and not _internals.unscaled_already(scaler, o)]
+    scaler = _internals.stepping_scaler() if waiting else None
+    if scaler is None or not scaler.is_enabled():
+        return NO_CHANGE
+    scaled = [o for o in waiting if not _internals.unscaled_already(scaler, o)]
     if scaled and zeroes_bad_steps:
         raise ValueError(
             "nonfinite='zero' would hide the other optimizers' overflows from the GradScaler: "
             "call scaler.unscale_ on each optimizer before the first step"
         )
-    params = params_of(*scaled).params if scaled else []
-    if not params:
-        yield
-        return
+    params = params_of(*scaled).params
+    return _divided(params, scaler) if params else NO_CHANGE
+
+
+@contextlib.contextmanager
+def _divided(params: Sequence[Tensor], scaler: Any) -> Iterator[None]:
     scale = scaler.scale(torch.ones((), device=params[0].device))
     scale_gradients(params, scale.reciprocal())
     try:

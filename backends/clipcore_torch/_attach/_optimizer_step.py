@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle
 from clipcore._adapter import warn
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._attachment import Attachment
-from clipcore_torch._attach._loss_scale import scale_gradients, unscaled
-from clipcore_torch._attach._optimizers import is_stock, params_of
+from clipcore_torch._attach._loss_scale import NO_CHANGE, scale_gradients, unscaled
+from clipcore_torch._attach._optimizers import params_of
 from clipcore_torch._attach._patching import replace_attribute
 from clipcore_torch._attach._step import Step, compiled_only_inside, never_compiled
 from clipcore_torch._params._parameters import NamedParameters
@@ -30,6 +30,7 @@ class WrappedOptimizer:
     """`optimizer.step` as it was before."""
     instance_step: object
     """The same if it was set on the instance, as a scheduler's is, and otherwise None."""
+    is_stock: bool
     our_hooks: list[RemovableHandle]
     clears_gradients: bool = False
     """Whether the last real step left the gradients None."""
@@ -84,7 +85,7 @@ class OptimizerStep(Step):
         super().decide(attachments)
         if self.is_skipped:
             self._hide_gradients()
-            if not is_stock(self._optimizer):
+            if not self._wrapped.is_stock:
                 warn(
                     f"{type(self._optimizer).__name__}.step was called through a reference from "
                     "before attach, so the step runs without gradients instead of not at all: "
@@ -96,7 +97,7 @@ class OptimizerStep(Step):
             self.copy_weights(self._found.params)
 
     def bound_update(self) -> None:
-        if self.bounds and not is_stock(self._optimizer):
+        if self.bounds and not self._wrapped.is_stock:
             for attachment in self.attachments:
                 attachment.follow_replaced_weights()
         super().bound_update()
@@ -121,8 +122,7 @@ class OptimizerStep(Step):
         _internals.tell_scheduler_of_step(self._optimizer)
         return self._loss
 
-    @contextlib.contextmanager
-    def _unscaled_gradients(self) -> Iterator[None]:
+    def _unscaled_gradients(self) -> contextlib.AbstractContextManager[None]:
         # A GradScaler leaves the unscaling to a fused optimizer, which must not do it again.
         if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
             # Not a division, whose divisor a device would round to the gradients' dtype.
@@ -130,11 +130,11 @@ class OptimizerStep(Step):
             self.patches.append(replace_attribute(self._optimizer, "grad_scale", None))
         # Other optimizers take the scaler itself, and expect the gradients as they came.
         scaler = self.kwargs.get("grad_scaler")
-        if scaler is not None and scaler.is_enabled():
-            _internals.show_scaler_the_overflows(scaler, self._optimizer)
+        if scaler is None or not scaler.is_enabled():
+            return NO_CHANGE
+        _internals.show_scaler_the_overflows(scaler, self._optimizer)
         zeroes = any(each.runtime.policy.on_bad_step == "zero" for each in self.attachments)
-        with unscaled([] if scaler is None else [self._optimizer], zeroes_bad_steps=zeroes):
-            yield
+        return unscaled([self._optimizer], zeroes_bad_steps=zeroes)
 
     def _clip(self, attachment: Attachment) -> bool:
         optimizer = self._optimizer
@@ -168,7 +168,9 @@ class OptimizerStep(Step):
         """
         optimizer = self._optimizer
         wrapped = self._wrapped
-        if len(self.bounds) > 1 or self._is_compiled or not (self.can_stop and is_stock(optimizer)):
+        if len(self.bounds) > 1 or self._is_compiled or not (self.can_stop and wrapped.is_stock):
+            return False
+        if not self.bounds[0].has_several_batches():
             return False
         number_of = self.bounds[0].batch_numbers()
         numbers = sorted({number_of[id(p)] for p in self._found.params if id(p) in number_of})
@@ -202,7 +204,7 @@ class OptimizerStep(Step):
 
     def _show_gradients(self, grads: list[Tensor | None]) -> None:
         # If the loop counts on `step` or a hook to clear them, bad gradients would otherwise stay.
-        may_clear = not is_stock(self._optimizer) or _internals.has_other_post_hook(
+        may_clear = not self._wrapped.is_stock or _internals.has_other_post_hook(
             self._optimizer, self._wrapped.our_hooks
         )
         for param, grad in zip(self._found.params, grads, strict=True):

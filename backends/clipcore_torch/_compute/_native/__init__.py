@@ -107,7 +107,10 @@ class _Compiled(Native):
         self._kinds = {torch.float32: 0, torch.bfloat16: 1}
         if ctypes.c_int.in_dll(library, "clipcore_has_float16").value:
             self._kinds[torch.float16] = 2
-        self._process = os.getpid()
+        # A forked child has none of its parent's threads, and would wait for them for ever.
+        self._is_forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
         self._team = _internals.openmp_team_runner()
         threads = "PyTorch's threads" if self._team else "its own threads"
         self.description = f"native ({variant}, on {threads})"
@@ -118,8 +121,7 @@ class _Compiled(Native):
         values = array.array("d", doubles)
         matrices = fields.buffer_info()[0]
         count = len(fields) // _FIELDS
-        # A forked child has none of its parent's threads, and would wait for them for ever.
-        threads = torch.get_num_threads() if os.getpid() == self._process else 1
+        threads = 1 if self._is_forked else torch.get_num_threads()
         if self._function(pass_, matrices, count, values.buffer_info()[0], threads, self._team):
             raise MemoryError("clipcore's kernel could not allocate its list of tasks")
         return np.frombuffer(values)

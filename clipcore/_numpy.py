@@ -31,6 +31,8 @@ _WAY_TO_SKIP = "NumPy has none. Call decide(norm), which says whether to skip, o
 
 
 class Decision(NamedTuple):
+    """What an engine is to do with one step's gradients."""
+
     scale: float
     """What to multiply the gradients by: exactly 1 if they are to stay as they are."""
     skip: bool

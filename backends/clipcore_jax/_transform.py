@@ -39,7 +39,9 @@ AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
 _WAY_TO_SKIP = "use clipcore_jax.wrap(optimizer, rule) instead of optax.chain"
 
 
-class _Call(NamedTuple):
+class _StepTensors(NamedTuple):
+    """One call's leaves, with the bound rule and the state in the core's form."""
+
     ops: Ops
     rule: BoundRule
     state: State
@@ -98,13 +100,13 @@ class Clipping:
         params: optax.Params | None,
         value: Any = None,
     ) -> tuple[optax.Updates, ClipState, Outcome]:
-        call = self._call(grads, state, params)
-        loss = self._loss(call, value) if call.rule.needs.loss else None
+        step = self._tensors_of(grads, state, params)
+        loss = self._loss(step, value) if step.rule.needs.loss else None
         outcome = clip_step(
-            call.ops, call.rule, policy, call.state, call.tensors, call.weights, loss
+            step.ops, step.rule, policy, step.state, step.tensors, step.weights, loss
         )
         clipped = _with_leaves(grads, outcome.gradients.written())
-        return clipped, repacked(call.rule, outcome.state, state), outcome
+        return clipped, repacked(step.rule, outcome.state, state), outcome
 
     def bounds_updates(self) -> bool:
         return bool(bind(self.rule, UNKNOWN).needs.update)
@@ -120,22 +122,22 @@ class Clipping:
         """The second half of a step. `updates_again` is as in `Stepped`."""
         if not self.bounds_updates():
             return updates, state
-        call = self._call(updates, state, params)
-        assert call.weights is not None
-        pairs = zip(call.weights, call.tensors, strict=True)
+        step = self._tensors_of(updates, state, params)
+        assert step.weights is not None
+        pairs = zip(step.weights, step.tensors, strict=True)
         weights = [w if u is not None and is_float(w) else None for w, u in pairs]
-        update = Update(call.ops, call.rule, call.state, weights)
+        update = Update(step.ops, step.rule, step.state, weights)
 
         def own(leaves: Sequence[Any]) -> list[jax.Array | None]:
             pairs = zip(weights, leaves, strict=False)
             return [None if weight is None else as_gradient(leaf) for weight, leaf in pairs]
 
-        changes = own(call.tensors)
+        changes = own(step.tensors)
         measured = None
         if updates_again is not None:
             changes, measured = own(jax.tree.leaves(updates_again, is_none) or [None]), changes
         bounded = _with_leaves(updates, update.scale(changes, measured, is_skipped))
-        return bounded, repacked(call.rule, update.finish().state, state)
+        return bounded, repacked(step.rule, update.finish().state, state)
 
     def _policy_without_optimizer(self) -> Policy:
         bound = bind(self.rule, UNKNOWN)
@@ -143,7 +145,9 @@ class Clipping:
         needs = bound.needs._replace(update="") if bound.is_only_for_updates else bound.needs
         return policy_of(self.rule, needs, _WAY_TO_SKIP)
 
-    def _call(self, tree: optax.Updates, state: ClipState, params: optax.Params | None) -> _Call:
+    def _tensors_of(
+        self, tree: optax.Updates, state: ClipState, params: optax.Params | None
+    ) -> _StepTensors:
         structure: Any
         leaves, structure = jax.tree.flatten(tree, is_leaf=is_none)
         # An empty tree, which multi_transform can hand over, is one missing gradient.
@@ -157,14 +161,16 @@ class Clipping:
         weights = None
         if params is not None and bound.needs.weights:
             weights = structure.flatten_up_to(params) or [None]
-        return _Call(ops_for(before.readings.dtype, sharding), bound, before, tensors, weights)
+        return _StepTensors(
+            ops_for(before.readings.dtype, sharding), bound, before, tensors, weights
+        )
 
-    def _loss(self, call: _Call, value: Any) -> Array:
+    def _loss(self, step: _StepTensors, value: Any) -> Array:
         if value is None:
-            raise ValueError(f"{call.rule.needs.loss} needs the loss: pass value=loss to update")
+            raise ValueError(f"{step.rule.needs.loss} needs the loss: pass value=loss to update")
         if jnp.size(value) != 1:
             raise ValueError(f"value must be one number, got shape {jnp.shape(value)}")
-        loss = jax.lax.stop_gradient(jnp.asarray(value, call.ops.arrays.dtype)).reshape(1)
+        loss = jax.lax.stop_gradient(jnp.asarray(value, step.ops.arrays.dtype)).reshape(1)
         mean: Array = loss if self.axis_name is None else jax.lax.pmean(loss, tuple(self._axes()))
         return mean
 

@@ -24,6 +24,8 @@ class WrappedState(NamedTuple):
 
 @dataclass(frozen=True)
 class _Wrapping:
+    """Its bound methods are the functions of `wrap`. Users' pickles name it."""
+
     clipping: Clipping
     optimizer: optax.GradientTransformation
 

@@ -37,6 +37,8 @@ class Job(NamedTuple):
 
 
 class Clipped(NamedTuple):
+    """What one clipper made of a step."""
+
     grads: Callable[[], list[Tensor]]
     """A function, so that JAX can trace the scaling in the update's branch, where it fuses."""
     may_step: Array | bool

@@ -24,6 +24,8 @@ _FROM_KERAS = (
 
 
 class Monitor(NamedTuple):
+    """One monitor, as a file holds it."""
+
     place: str
     """The keys that lead to it in its file."""
     recording: Recording
@@ -32,6 +34,8 @@ class Monitor(NamedTuple):
 
 
 class Saved(NamedTuple):
+    """The monitors of one file."""
+
     source: str
     files: list[Path]
     """All that could have been read, and that no output may replace."""

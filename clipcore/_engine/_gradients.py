@@ -12,6 +12,8 @@ Mask: TypeAlias = tuple[bool, ...] | None
 
 
 class _Reading(NamedTuple):
+    """The norms of one order that have been taken so far, of the tensors in `valid`."""
+
     p: float
     norms: Array
     """Of the tensors as they are stored, without the factors that are still to be applied."""

@@ -21,6 +21,8 @@ _FATES = {
 
 
 class Policy(NamedTuple):
+    """What a rule's `nonfinite` comes to in one adapter."""
+
     on_bad_step: Nonfinite
     """Never "auto"."""
     may_skip: bool

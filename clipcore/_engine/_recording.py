@@ -32,6 +32,8 @@ class Events(NamedTuple):
 
 
 class Recording(NamedTuple):
+    """The last steps' norms, and the events that were kept."""
+
     last_step: int
     norms: _Floats
     """Of the steps up to `last_step`, as are the `limits`."""

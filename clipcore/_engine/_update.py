@@ -25,6 +25,8 @@ class UpdateOutcome(NamedTuple):
 
 
 class _Allowed(NamedTuple):
+    """Each tensor's largest change under a rule, and under each of its parts."""
+
     ceilings: Array
     own: Allowance | None
     parts: Mapping[str, "_Allowed"]

@@ -20,6 +20,8 @@ class Column(NamedTuple):
 
 
 class _Role(NamedTuple):
+    """What a field's name says that it holds: a norm to keep, a step or an epoch."""
+
     key: str
     kept: bool
     step_rank: int | None
@@ -28,6 +30,8 @@ class _Role(NamedTuple):
 
 @dataclass
 class _Candidate:
+    """A column that might hold the norms."""
+
     name: str
     first: Entry
     count: int = 0

@@ -12,6 +12,8 @@ from clipcore._logs._series import Entry, Series
 
 
 class Order(NamedTuple):
+    """Which entries make up the run, in the order of its steps."""
+
     kept: NDArray[np.intp]
     """Indices of entries."""
     has_steps: bool = False

@@ -22,6 +22,8 @@ from clipcore._logs._text import Text
 
 
 class Log(NamedTuple):
+    """A run's norms, and how they were read."""
+
     source: str
     files: list[Path]
     form: str

@@ -21,6 +21,8 @@ class LogError(ValueError):
 
 
 class Records(NamedTuple):
+    """A log as rows of named fields."""
+
     form: str
     rows: Iterable[Record]
     """It can be gone through once."""

@@ -20,6 +20,8 @@ _DOUBTFUL_COMMA = 4
 
 
 class Entry(NamedTuple):
+    """One norm with its step, as the log spells them."""
+
     position: int
     value: object
     step: object
@@ -29,6 +31,8 @@ class Entry(NamedTuple):
 
 
 class Series(NamedTuple):
+    """All entries, as an array for each field."""
+
     positions: NDArray[np.uint32]
     norms: NDArray[np.float64]
     steps: NDArray[np.float64]
@@ -49,6 +53,8 @@ class Series(NamedTuple):
 
 
 class SeriesBuilder:
+    """Turns entries into numbers in batches. What a comma means is settled only at the end."""
+
     def __init__(self) -> None:
         self.recent: list[Entry] = []
         """The entries that are yet to be packed."""

@@ -19,6 +19,8 @@ _FOLDERS_OF_A_RUN = (("train", "validation"), ("train_inner", "train", "valid", 
 
 
 class Source(NamedTuple):
+    """An open file, or the copy of a pipe, that can be read at any offset."""
+
     stream: IO[bytes]
     size: int
     """What a running job adds after this is not read, so that every pass sees the same."""
@@ -33,6 +35,8 @@ class Source(NamedTuple):
 
 
 class _Reader(io.RawIOBase):
+    """Lets several passes over one source run at the same time."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._offset = 0

@@ -7,6 +7,8 @@ from clipcore._types import Array
 
 
 class Ops:
+    """An adapter's three interfaces, through which alone a rule reaches tensors."""
+
     def __init__(self, arrays: Arrays, kernels: Kernels, ranks: Ranks) -> None:
         self.arrays = arrays
         self.kernels = kernels

@@ -43,6 +43,8 @@ class LossWindow(Memory):
 
 
 class BoundLossSpikes(BoundRule):
+    """Skips a step whose loss is far above those of the last steps, or not finite."""
+
     def __init__(
         self, name: str, layout: Layout, exclude: tuple[str, ...], settings: SpikeWindow
     ) -> None:

@@ -87,6 +87,8 @@ class Monitor(Rule):
 
 
 class _BoundTensorRecords(BoundRule):
+    """The part of a monitor that has a row for each tensor. It only holds state."""
+
     def fit(self, state: State, like: State | None = None, *, is_loaded: bool = True) -> State:
         # The rule inside may not care which tensors it gets, and then neither may the monitor.
         try:

@@ -25,6 +25,8 @@ TENSORS = "tensors"
 
 
 class _Level(UpperLogZStat):
+    """The criterion whose mean is a monitor's usual norm."""
+
     def _lows_of_a_fall(self, xp: Namespace, state: History) -> Array | int:
         # A level that a burst of spikes has set up is given up as quickly.
         most = super()._lows_of_a_fall(xp, state)

@@ -24,6 +24,8 @@ compiled_only_inside = cast(
 
 
 class StepOutcome(NamedTuple):
+    """How a step ended. There is no third way, apart from an exception."""
+
     is_skipped: bool
     result: object
     """What the caller of `step` gets."""

@@ -92,6 +92,8 @@ class Native:
 
 
 class _Compiled(Native):
+    """The kernel, loaded through `ctypes`."""
+
     def __init__(self, path: Path, variant: str) -> None:
         library = ctypes.CDLL(str(path))
         pointer = ctypes.c_void_p

@@ -152,6 +152,8 @@ class _Bfloat16(OptimizerStorage):
 
 
 class _Stages1And2(OptimizerStorage):
+    """Each rank has one stretch of each group's flat gradients and masters."""
+
     has_whole_gradients = False
 
     def master(self, slot: Slot) -> Tensor:
@@ -172,6 +174,8 @@ class _Stages1And2(OptimizerStorage):
 
 
 class _Stage3(OptimizerStorage):
+    """Each rank has one stretch of each parameter."""
+
     has_whole_gradients = False
 
     def master(self, slot: Slot) -> Tensor:

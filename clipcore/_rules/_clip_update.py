@@ -131,7 +131,8 @@ class _BoundClipUpdate(BoundRule):
         self._is_vector = tuple(sum(n > 1 for n in shape or ()) <= 1 for shape in layout.shapes)
 
     def check_weights(self, weights: Sequence[Tensor]) -> None:
-        if self._ratio >= _ROUNDED_AWAY["bfloat16"] or self._has_warned:
+        is_known = isinstance(self._ratio, float)  # A schedule's is traced.
+        if not is_known or self._ratio >= _ROUNDED_AWAY["bfloat16"] or self._has_warned:
             return
         for position in self.positions:
             dtype = str(getattr(weights[position], "dtype", ""))

@@ -14,6 +14,7 @@ import one_by_one
 from drivers import Sparse, f32, only
 from formulas import adagc
 from one_by_one import NEEDS_ELEMENTS, RESCALING, SKIPPING, nestings
+from sweeps import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
@@ -46,7 +47,7 @@ def test_random_nestings_that_skip(make, spec, skipper, seed):
 
 
 @only([drivers.TorchAttached])
-@settings(max_examples=100)
+@settings(max_examples=sampled(100, 40))
 @given(spec=nestings(RESCALING + NEEDS_ELEMENTS + SKIPPING * 2), seed=st.integers(0, 100))
 def test_many_random_nestings_where_nothing_is_compiled(make, spec, seed):
     one_by_one.check(make, spec, seed)

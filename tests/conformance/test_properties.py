@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import clipcore
 import drivers
+from sweeps import sampled
 
 RULES = [
     clipcore.clip_norm(0.5, norm_type=1, scope="shared"),
@@ -43,7 +44,7 @@ def fresh(make, rule):
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
-@settings(max_examples=40)
+@settings(max_examples=sampled(40, 16))
 @given(steps=streams(st.floats(width=32, allow_nan=False, allow_infinity=False)))
 def test_a_norm_rule_shrinks_a_gradient_to_the_norm_it_reports_and_never_turns_it(
     make_each, rule, steps
@@ -69,7 +70,7 @@ def test_a_norm_rule_shrinks_a_gradient_to_the_norm_it_reports_and_never_turns_i
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
-@settings(max_examples=40)
+@settings(max_examples=sampled(40, 16))
 @given(steps=streams(st.floats(width=32)))
 def test_state_stays_finite_and_loadable(make_each, rule, steps):
     clip = fresh(make_each, rule)
@@ -93,7 +94,7 @@ def check_percentile(clip, criterion, norms):
 NORMS_WITH_TIES = st.lists(st.sampled_from([1, 2, 3]) | st.floats(0.125, 64, width=32), max_size=25)
 
 
-@settings(max_examples=200)
+@settings(max_examples=sampled(200, 80))
 @given(
     criterion=st.builds(
         clipcore.Percentile,
@@ -118,14 +119,14 @@ def test_percentile_equals_numpys_for_any_settings(criterion, norms):
     ],
     ids=str,
 )
-@settings(max_examples=20)
+@settings(max_examples=sampled(20, 8))
 @given(norms=NORMS_WITH_TIES)
 def test_percentile_equals_numpys_in_every_adapter(make_each, criterion, norms):
     check_percentile(fresh(make_each, clipcore.clip_norm(criterion)), criterion, norms)
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
-@settings(max_examples=40)
+@settings(max_examples=sampled(40, 16))
 @given(
     source=st.sampled_from(drivers.installed()),
     seed=st.integers(0, 1000),

@@ -56,6 +56,7 @@ def test_it_equals_the_formulas(make, settings):
 
 
 @every_adapter
+@pytest.mark.filterwarnings("ignore:the bound holds back")
 def test_a_bound_that_keeps_acting_tightens_to_half_and_recovers(make):
     run, last = make(clipcore.clip_update(), {"w": f32(1)}), f32(1)
 

@@ -15,18 +15,19 @@ from clipcore import StateError, chain, clip_norm, no_op, partition, replay, ski
 from clipcore._rules._text import parse_rule
 from drivers import NumPy, f32
 from one_by_one import NEEDS_ELEMENTS, RESCALING, SKIPPING, nestings
+from sweeps import sampled
 
 ONE_NORM_TYPE = [text for text in RESCALING + SKIPPING if "norm_type" not in text]
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
 
-@settings(max_examples=150)
+@settings(max_examples=sampled(150, 60))
 @given(spec=nestings(RESCALING + NEEDS_ELEMENTS), seed=st.integers(0, 100))
 def test_any_nesting_equals_its_parts_run_one_after_another(spec, seed):
     one_by_one.check(NumPy, spec, seed, rtol=1e-9, dtype=float)
 
 
-@settings(max_examples=150)
+@settings(max_examples=sampled(150, 60))
 @given(spec=nestings(ONE_NORM_TYPE), seed=st.integers(0, 100))
 def test_any_nesting_replays_as_its_parts_do(spec, seed):
     rng = np.random.default_rng(seed)
@@ -44,7 +45,7 @@ def test_any_nesting_replays_as_its_parts_do(spec, seed):
 GLOBAL = [text for text in RESCALING + SKIPPING if one_by_one.needs_only_the_global_norm(text)]
 
 
-@settings(max_examples=100)
+@settings(max_examples=sampled(100, 40))
 @given(spec=nestings(GLOBAL, partitions=False), seed=st.integers(0, 100))
 def test_a_whole_log_at_once_equals_its_steps_in_turn(spec, seed):
     rng, rule = np.random.default_rng(seed), one_by_one.build(spec)
@@ -55,7 +56,7 @@ def test_a_whole_log_at_once_equals_its_steps_in_turn(spec, seed):
     assert whole.state_dict() == in_turn.state_dict()
 
 
-@settings(max_examples=100)
+@settings(max_examples=sampled(100, 40))
 @given(spec=nestings(RESCALING + NEEDS_ELEMENTS + SKIPPING))
 def test_any_nestings_repr_builds_it_again(spec):
     rule = one_by_one.build(spec)

@@ -1,5 +1,6 @@
 """PyTorch's code for accelerators against its code for the CPU. test_simulated.py runs this."""
 
+import itertools
 import math
 from unittest import mock
 
@@ -15,6 +16,7 @@ from clipcore_torch._attach import _optimizers
 from clipcore_torch._compute import _kernels, _ops
 from common import RULES, build
 from device.simulated import DEVICE, OnDevice, Simulation, hardware
+from sweeps import sampled
 
 SHAPES = {"0.weight": (5, 3), "0.bias": (5,), "1.weight": (2, 5), "2.bias": (2,), "scalar": ()}
 MONITORED = "monitor(spike_guard(exclude='scalar'), keep=2)"
@@ -43,9 +45,14 @@ def lone(grad, dtype=torch.float32):
     return with_grad(torch.zeros(1, dtype=dtype), torch.tensor([grad], dtype=dtype))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+TEXTS = [*RULES, "spike_guard(near_zero_steps=True, scope='tensor')", MONITORED]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
 @pytest.mark.parametrize(
-    "text", [*RULES, "spike_guard(near_zero_steps=True, scope='tensor')", MONITORED]
+    ("text", "dtype"),
+    sampled([*itertools.product(TEXTS, DTYPES)], [*zip(TEXTS, itertools.cycle(DTYPES))]),
+    ids=str,
 )
 def test_it_gives_the_numbers_of_the_cpu_and_never_waits(text, dtype):
     torch.manual_seed(0)
@@ -169,7 +176,7 @@ def test_setting_the_rule_keeps_the_norms_that_are_yet_to_be_read():
         clip._runtime.take_peak()
 
 
-def test_looking_for_a_stalled_run_adds_no_wait(hardware):
+def test_looking_for_a_stalled_run_adds_no_wait():
     param, layer = lone(0.5), torch.nn.BatchNorm1d(1)
     layer.running_var = OnDevice(torch.tensor([math.nan]))
     optimizer = torch.optim.AdamW([param])

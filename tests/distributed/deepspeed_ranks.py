@@ -15,7 +15,6 @@ from pathlib import Path
 os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
 
 import deepspeed
-import deepspeed.comm.torch
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,6 +31,9 @@ from launch import shared_folder
 from sweeps import sampled
 from torch_training import RULE, batches, by_hand, loss_of, make_model
 from trainer_runs import hugging_face_trainer, lightning_run
+
+# It would be compiled for minutes. The attribute `deepspeed.comm.torch` is PyTorch itself.
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")  # The data has a NaN.
 DATA = batches(8, nan_at=[5])
@@ -66,7 +68,6 @@ RULES = [
 
 @pytest.fixture(scope="module", autouse=True)
 def process_group():
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would be compiled.
     # DeepSpeed offers float16 only on some CPUs, but PyTorch computes it on all.
     accelerator = type(deepspeed.get_accelerator())
     accelerator.is_fp16_supported = lambda _: True

@@ -80,13 +80,13 @@ def under_jit(on, rules=RULES):
 
 
 def test_sharded_arrays_under_jit():
-    under_jit(mesh(), sampled(RULES, RULES[1::5]))
+    under_jit(mesh(), sampled(RULES, [RULES[3], RULES[6]]))
 
 
 def test_explicitly_sharded_arrays_under_jit():
     set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
     with set_mesh(mesh(AxisType.Explicit)):
-        under_jit(mesh(AxisType.Explicit), sampled(RULES, [RULES[7]]))
+        under_jit(mesh(AxisType.Explicit), sampled(RULES, [RULES[10]]))
 
 
 def shard_mapped(tx, specs=SPECS):
@@ -96,7 +96,7 @@ def shard_mapped(tx, specs=SPECS):
 
 
 def test_shard_map_with_sharded_and_replicated_gradients():
-    for text in sampled(WITHOUT_UNITS, WITHOUT_UNITS[::4]):
+    for text in sampled(WITHOUT_UNITS, WITHOUT_UNITS[2::5]):
         tx = clipcore_jax.transform(build(text), axis_name=("x", "y"))
         state = check(text, tx, shard_mapped(tx))
         clipcore.Clipper(build(text)).load_state_dict(clipcore_jax.state_dict(tx, state))
@@ -122,7 +122,7 @@ def test_pmap_over_shards():
     def cut(tree):
         return {name: a.reshape(2, len(a) // 2, *a.shape[1:]) for name, a in tree.items()}
 
-    for text in sampled(WITHOUT_UNITS, WITHOUT_UNITS[2::6]):
+    for text in sampled(WITHOUT_UNITS, WITHOUT_UNITS[1:2]):
         tx = clipcore_jax.transform(build(text), axis_name="i")
         check(
             text,

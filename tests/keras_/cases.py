@@ -404,6 +404,7 @@ def test_metrics_reach_the_loggers(tmp_path):
         assert written.count(b"epoch_clip/norm") == 2
 
 
+@pytest.mark.filterwarnings("ignore:the run has nearly stopped learning")
 def test_the_callback_reports_a_run_that_makes_no_progress():
     model = compiled(ClippedOptimizer(sgd(), [clipcore.autoclip()]))
     with (

@@ -181,8 +181,9 @@ def test_looking_for_a_stalled_run_adds_no_wait():
     layer.running_var = OnDevice(torch.tensor([math.nan]))
     optimizer = torch.optim.AdamW([param])
     clipcore_torch.step_guard(nonfinite="zero").attach(optimizer, layer)
+    optimizer.step()  # The first puts the state on the device.
     waits = hardware.waits
-    for _ in range(99):
+    for _ in range(98):
         optimizer.step()
     assert hardware.waits == waits
     with pytest.warns(UserWarning, match="running_var"):

@@ -72,8 +72,8 @@ class Checkups:
                 for name, layer in module.named_modules()
                 if isinstance(getattr(layer, "running_var", None), Tensor)
             )
-        found = {name: _readable(layer.running_var) for name, layer in self._batch_norms.items()}
-        return {name: tensor for name, tensor in found.items() if tensor is not None}
+        found = {name: _own_part(layer.running_var) for name, layer in self._batch_norms.items()}
+        return {name: part for name, part in found.items() if not (part is None or part.is_meta)}
 
 
 def _moments(tensors: StepTensors, optimizers: Sequence[Any]) -> dict[str, Tensor]:
@@ -82,16 +82,18 @@ def _moments(tensors: StepTensors, optimizers: Sequence[Any]) -> dict[str, Tenso
         for optimizer in optimizers:
             own = getattr(optimizer, "state", {}).get(param)
             for key, value in own.items() if isinstance(own, dict) else ():
-                if (local := _readable(value)) is not None and value.shape == param.shape:
+                if _is_plain_float(local := _own_part(value)) and value.shape == param.shape:
                     found[f"{key} of {tensors.layout.describe(position)}"] = local
     return found
 
 
-def _readable(value: Any) -> Tensor | None:
-    """This rank's part of a float tensor. Quantised and offloaded ones are left alone."""
-    local = value.to_local() if is_dtensor(value) else value
-    is_plain = type(local) is Tensor and local.is_floating_point() and local.element_size() > 1
-    return local if is_plain and not local.is_meta else None
+def _own_part(value: Any) -> Any:
+    return value.to_local() if is_dtensor(value) else value
+
+
+def _is_plain_float(value: Any) -> bool:
+    """An optimizer's state may also be quantised, or no tensor at all."""
+    return type(value) is Tensor and value.is_floating_point() and value.element_size() > 1
 
 
 def _has_second_moments(optimizer: Any) -> bool:

@@ -10,6 +10,7 @@ from clipcore._criteria._moving import EMA, ZStat, max_clipping, mean_clipping, 
 from clipcore._criteria._windowed import Percentile
 from clipcore._errors import StateError
 from clipcore._numpy import Clipper
+from clipcore._recovery._recovery import Recovery
 from clipcore._replay import replay
 from clipcore._rules._adagc import adagc
 from clipcore._rules._agc import agc
@@ -32,6 +33,7 @@ __all__ = [
     "Criterion",
     "Namespace",
     "Percentile",
+    "Recovery",
     "Rule",
     "StateError",
     "ZStat",

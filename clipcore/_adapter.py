@@ -36,6 +36,11 @@ from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS
 from clipcore._ops._ranks import Ranks, Reduction, ShardedRanks, Sharding, Split
 from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
+from clipcore._recovery._damage import Extent, is_buffer_ruined
+from clipcore._recovery._guard_state import SavedGuard, rule_for_guard
+from clipcore._recovery._policy import Reading, RecoveryPolicy
+from clipcore._recovery._record import Record, describe_rollback
+from clipcore._recovery._recovery import checked_recovery
 from clipcore._replay import check_norms_suffice
 from clipcore._rules._monitor import monitor
 from clipcore._rules._norm import spike_guard
@@ -57,6 +62,9 @@ __all__ = [  # noqa: RUF022
     "BAD_UPDATE_MESSAGE", "check_norms_suffice",
     # Noticing that a run has stopped learning
     "Notices", "Stalls", "FIRST_STEPS", "SCHEDULE_FREE_MESSAGE",
+    # Guarding a run
+    "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Reading", "Record", "Extent",
+    "describe_rollback", "SavedGuard", "is_buffer_ruined",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

@@ -162,9 +162,12 @@ class StatefulClipper(abc.ABC):
         return choose_policy(rule.nonfinite, needs, self._way_to_skip)
 
     def _change_rule(self, rule: Rule) -> None:
+        self._adopt(rule, self.state_dict())
+
+    def _adopt(self, rule: Rule, saved: Mapping[str, Any]) -> None:
         bound = rule._bind(self._layout._replace(identities=self._identities.current))
         policy = self._choose_policy(rule, bound.needs)
-        state = bound.load(self.state_dict())
+        state = bound.load(saved)
         if self._state_before_first_step is None:
             self._store(bound.fit(state))
         else:

@@ -70,6 +70,11 @@ class _DenseOrRows(Storage):
         by_row = isinstance(tensor, Rows) and factors.shape[0] > 1
         return tf.gather(factors, tensor.indices) if by_row else factors
 
+    def dot(self, first: Array, second: Array) -> tf.Tensor:
+        a = self.widened(first)
+        b = tf.cast(second, a.dtype)
+        return tf.reduce_sum(tf.math.real(tf.math.conj(a) * b))
+
     def scalar(self, norm: Array) -> Array:
         return norm if norm.shape == () and norm.dtype == self.dtype else super().scalar(norm)
 

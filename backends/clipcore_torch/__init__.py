@@ -12,6 +12,7 @@ from clipcore_torch._drop_ins import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from clipcore_torch._guard import Guard
 
 clip_norm = native(clipcore.clip_norm, Clipper)
 autoclip = native(clipcore.autoclip, Clipper)
@@ -34,6 +35,7 @@ monitor = native(clipcore.monitor, Clipper)
 
 __all__ = [
     "Clipper",
+    "Guard",
     "adagc",
     "agc",
     "autoclip",

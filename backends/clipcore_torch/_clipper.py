@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from clipcore import Rule
-from clipcore_torch._attach import Handle, attach_copies, attach_to_optimizers
-from clipcore_torch._integrations._deepspeed._engine import attach_to_engine
+from clipcore_torch._attach import Handle, attach_copies
+from clipcore_torch._integrations._attaching import attach
 from clipcore_torch._integrations._join import share_histories_after_joins
-from clipcore_torch._params._misuse import find_engine
 from clipcore_torch._params._parameters import Parameters, collect_parameters
-from clipcore_torch._runtime._base import BaseClipper
+from clipcore_torch._runtime._base import BaseClipper, runtime_of
 from clipcore_torch._runtime._runtime import OnEvent, Runtime
 
 
@@ -82,9 +81,7 @@ class Clipper(BaseClipper):
                 f"model must be a torch.nn.Module or None, got {type(model).__name__}: the "
                 "parameters come from the optimizer, and the model only gives them their names"
             )
-        if (engine := find_engine(optimizer, model)) is not None:
-            return Handle(attach_to_engine(self, engine, on_event))
-        return Handle(attach_to_optimizers(self, optimizer, model, on_event))
+        return Handle(attach(self, optimizer, model, on_event, saved_by=self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._runtime.has_groups():
@@ -103,3 +100,11 @@ class Clipper(BaseClipper):
         memo[id(self)] = copied
         attach_copies(memo)
         return copied
+
+
+def with_settings_of(clipper: BaseClipper, rule: Rule) -> Clipper:
+    """A new clipper, without a history."""
+    old = runtime_of(clipper)
+    new = Clipper(rule, old.process_group, sharded=dict(old.sharded), fused=bool(old.fused))
+    new.max_skipped_steps = old.max_skipped_steps
+    return new

@@ -29,21 +29,24 @@ else:
 import torch
 from torch.optim import Optimizer
 
-from clipcore import Rule, StateError
+from clipcore import Recovery, Rule, StateError
 from clipcore._adapter import rule_for_callback
-from clipcore_torch._clipper import Clipper
+from clipcore_torch._clipper import Clipper, with_settings_of
+from clipcore_torch._guard import clipper_for_guard
 from clipcore_torch._integrations import _internals
 from clipcore_torch._integrations._callback import (
     AttachingCallback,
     LoggedClipper,
     warn_of_own_clipping,
 )
+from clipcore_torch._integrations._guard_callback import GuardingCallback
 from clipcore_torch._params._internals import is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._recovery._guardian import Guardian
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
 from clipcore_torch._runtime._runtime import OnEvent
 
-__all__ = ["ClipCallback"]
+__all__ = ["ClipCallback", "GuardCallback"]
 
 
 class ClipCallback(AttachingCallback, Callback):
@@ -135,7 +138,7 @@ class ClipCallback(AttachingCallback, Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
     ) -> None:
-        if not runtime_of(self._clipper).bound_rule.needs.loss:
+        if not runtime_of(self._clipper).wants_loss:
             return
         # Lightning has divided it among the micro-batches, and a GradScaler has multiplied it.
         loss = loss.detach() * trainer.accumulate_grad_batches
@@ -170,7 +173,7 @@ class ClipCallback(AttachingCallback, Callback):
             own = logged.runtime.metric_tensors(torch.float32)
             if own and is_logged:
                 own.update({name: torch.tensor(float(v)) for name, v in logged.peak().items()})
-            values.update(logged.labelled(own))
+            values.update(logged.labelled(own and self._for_the_log(own)))
         if is_logged:
             self._log_events(is_first_rank=trainer.is_global_zero)
         if new := _internals.log_again_in_lightning(trainer, values):
@@ -233,12 +236,51 @@ class ClipCallback(AttachingCallback, Callback):
         return lambda event: on_event({**event, "optimizer": position})
 
 
+class GuardCallback(GuardingCallback, ClipCallback):
+    """A `clipcore_torch.Guard` on the Trainer's optimizer, with its state in the checkpoints.
+
+    It logs six metrics, which begin with `guard/`. With several optimizers it clips and bounds each
+    one's steps, but never goes back. The arguments are those of `Guard`.
+    """
+
+    def __init__(
+        self,
+        rule: Rule | Clipper | str | None = None,
+        *,
+        recover: Recovery | bool = True,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        ClipCallback.__init__(self, clipper_for_guard(rule), on_event=on_event)
+        self._guardian = Guardian(self._clipper, recover, on_event, has_own_rule=rule is not None)
+
+    @property
+    def state_key(self) -> str:
+        # Without the rule, since the checkpoint says which it was.
+        return "clipcore.Guard"
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        super().on_train_batch_start(trainer, pl_module)
+        self._before_forward()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._show_own_weights()  # In the middle of an accumulation, no step has done that.
+        super().on_train_batch_end(trainer, pl_module)
+
+    def _follow_optimizers(
+        self, trainer: Trainer, pl_module: LightningModule
+    ) -> list[LoggedClipper]:
+        replaced = super()._follow_optimizers(trainer, pl_module)
+        if replaced:
+            self._start_guarding()
+        return replaced
+
+    def _for_the_log(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+        chosen = super()._for_the_log(metrics)
+        return {name: torch.as_tensor(value, dtype=torch.float32) for name, value in chosen.items()}
+
+
 def _without_history(clipper: BaseClipper) -> Clipper:
-    """A new clipper with the same settings."""
-    old = runtime_of(clipper)
-    new = Clipper(old.rule, old.process_group, sharded=dict(old.sharded), fused=bool(old.fused))
-    new.max_skipped_steps = old.max_skipped_steps
-    return new
+    return with_settings_of(clipper, clipper.rule)
 
 
 def _checked_positions(given: int | Sequence[int]) -> tuple[int, ...]:

@@ -12,32 +12,36 @@ require("clipcore_torch.transformers", "transformers", "transformers")
 from transformers import Trainer
 from transformers.trainer_callback import TrainerCallback
 
-from clipcore import Rule
+from clipcore import Recovery, Rule
 from clipcore._adapter import rule_for_callback
-from clipcore_torch._attach._patching import wrap_method
+from clipcore_torch._attach._patching import Undo, replace_attribute, undo_all, wrap_method
 from clipcore_torch._clipper import Clipper
 from clipcore_torch._drop_ins import clip_grad_norm_
+from clipcore_torch._guard import clipper_for_guard
 from clipcore_torch._integrations._callback import AttachingCallback, warn_of_own_clipping
+from clipcore_torch._integrations._deepspeed._engine import Saveable
+from clipcore_torch._integrations._deepspeed._internals import turn_off_own_clipping
+from clipcore_torch._integrations._guard_callback import GuardingCallback
 from clipcore_torch._params._internals import calling_object, is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
-from clipcore_torch._runtime._base import BaseClipper
+from clipcore_torch._recovery._guardian import Guardian
 from clipcore_torch._runtime._runtime import OnEvent
 
-__all__ = ["ClipCallback"]
+__all__ = ["ClipCallback", "GuardCallback"]
 
 
 class _StateWhenSaved:
-    """Turns into the clipper's current state when the Trainer copies its own, to save it.
+    """Turns into the callback's current state when the Trainer copies its own, to save it.
 
     `ExportableState` would not do: the Trainer restores such a callback by building a new one
     from JSON arguments, which cannot hold a user's criterion or clipper.
     """
 
-    def __init__(self, clipper: BaseClipper) -> None:
-        self._clipper = clipper
+    def __init__(self, callback: Saveable) -> None:
+        self._callback = callback
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._clipper.state_dict(),)
+        return dict, (self._callback.state_dict(),)
 
 
 class ClipCallback(AttachingCallback, TrainerCallback):
@@ -92,8 +96,8 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         # The Trainer gives a callback neither itself, nor its engine, nor the other callbacks.
         trainer = calling_object(Trainer)
         engine = find_engine(getattr(trainer, "model_wrapped", None))
-        if engine is None:
-            warn_of_own_clipping("max_grad_norm", args.max_grad_norm, "0")
+        self._detach()
+        self._meet_trainers_clipping(args, engine)
         callbacks = []
         # Loggers come before users' callbacks, and would miss the metrics.
         if trainer is not None:
@@ -102,7 +106,6 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             handler.callbacks = callbacks
         else:
             warn("ClipCallback could not move ahead of the loggers, which may miss its metrics")
-        self._detach()
         self._find_label(callbacks)
         (logged,) = self._logged
         logged.attach(
@@ -114,10 +117,11 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         if isinstance(saved := state.stateful_callbacks.get(self._key), dict):
             self.load_state_dict(saved)
         logged.begin_logs(self._label)
+        self._begin_run(trainer)
         # An engine is shown each loss itself.
-        if logged.runtime.bound_rule.needs.loss and engine is None:
+        if logged.runtime.wants_loss and engine is None:
             self._observe_losses_of(trainer)
-        state.stateful_callbacks[self._key] = _StateWhenSaved(self._clipper)
+        state.stateful_callbacks[self._key] = _StateWhenSaved(self)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._logged[0].runtime.losses.forget()  # A GradScaler may have dropped their step.
@@ -125,7 +129,7 @@ class ClipCallback(AttachingCallback, TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
             (logged,) = self._logged
-            metrics = logged.labelled({**self.metrics(), **logged.peak()})
+            metrics = logged.labelled(self._for_the_log({**self.metrics(), **logged.peak()}))
             kwargs["logs"].update(metrics)
             # That list goes into trainer_state.json, and JSON has no inf or NaN.
             state.log_history[-1].update({k: v for k, v in metrics.items() if math.isfinite(v)})
@@ -135,6 +139,13 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         state.stateful_callbacks[self._key] = self.state_dict()
         self._log_events(is_first_rank=state.is_world_process_zero, is_last=True)
         self._detach()
+
+    def _meet_trainers_clipping(self, args: Any, engine: Any) -> None:
+        if engine is None:  # Attaching to one warns of its own setting.
+            warn_of_own_clipping("max_grad_norm", args.max_grad_norm, "0")
+
+    def _begin_run(self, trainer: Any) -> None:
+        """The clipper is attached, and has any checkpoint's state."""
 
     def _observe_losses_of(self, trainer: Any) -> None:
         """The Trainer shows no callback the loss of each micro-batch."""
@@ -159,6 +170,53 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         if last_model() is not model:
             self.load_state_dict(first_state)
             self._last_run = weakref.ref(model), first_state
+
+
+class GuardCallback(GuardingCallback, ClipCallback):
+    """A `clipcore_torch.Guard` on the Trainer's optimizer, with its state in the checkpoints.
+
+    It turns `max_grad_norm` off while the Trainer trains, and logs six metrics, which begin with
+    `guard/`. The arguments are those of `Guard`.
+    """
+
+    def __init__(
+        self,
+        rule: Rule | Clipper | str | None = None,
+        *,
+        recover: Recovery | bool = True,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        ClipCallback.__init__(self, clipper_for_guard(rule), on_event=on_event)
+        self._guardian = Guardian(self._clipper, recover, on_event, has_own_rule=rule is not None)
+        self._patches: list[Undo] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_patches": []}
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._show_own_weights()  # Another callback may save a checkpoint here.
+
+    def _meet_trainers_clipping(self, args: Any, engine: Any) -> None:
+        self._patches.append(replace_attribute(args, "max_grad_norm", 0.0))
+        if engine is not None:
+            self._patches.append(turn_off_own_clipping(engine))
+
+    def _begin_run(self, trainer: Any) -> None:
+        self._start_guarding()
+        if trainer is not None:
+            self._patches.append(wrap_method(trainer, "training_step", self._training_step))
+
+    def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._before_forward()
+            return step(*args, **kwargs)
+        except BaseException:
+            self._show_own_weights()  # The Trainer tells no callback of an exception.
+            raise
+
+    def _detach(self) -> None:
+        super()._detach()
+        undo_all(self._patches)
 
 
 def _measure_without_writing(trainer: Any) -> Callable[[], None] | None:

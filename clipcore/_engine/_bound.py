@@ -110,7 +110,8 @@ class BoundRule:
         parts: The rules inside, which have state and metrics of their own.
     """
 
-    saved_format = _saved.NEWEST_FORMAT
+    saved_format = 2
+    """The first format that could hold this rule's state, so that older releases load it too."""
     is_monitor = False
     """A monitor is the outermost rule, and is shown what its part `WRAPPED` did in each step."""
 

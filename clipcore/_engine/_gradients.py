@@ -73,6 +73,13 @@ class Gradients:
     def total(self, chosen: Mask, p: float) -> Array:
         return self.ops.total(self.norms(chosen, p), p)
 
+    def products_with_weights(self, chosen: Mask, wanted: Array) -> Array:
+        """Each gradient's dot product with its weights. Those not `wanted` may be left at 0."""
+        assert self.weights is not None
+        ranks = self.ops.ranks
+        own = self.ops.kernels.dot_products(_only(chosen, self._tensors), self.weights, wanted)
+        return self._after_scaling(ranks.agree(ranks.reduce_shards(own, "sum")))
+
     def scale(self, chosen: Mask, factors: Array) -> None:
         """Multiply the chosen tensors by one factor, or by one each. Nothing is written yet."""
         self._units = None

@@ -15,7 +15,7 @@ from clipcore._numerics import NUMPY
 from clipcore._ops._numpy import NUMPY_ARRAYS
 from clipcore._types import Array
 
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 
 
 def json_number(value: float) -> float | str:
@@ -34,8 +34,8 @@ def without_monitor(saved: object) -> object:
     return saved["parts"]["rule"]
 
 
-def checked_header(saved: object, header: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`saved`, if it is state of the kind that `header` describes."""
+def checked_version(saved: object) -> Mapping[str, Any]:
+    """`saved`, if it is state in a format that this release knows."""
     if not isinstance(saved, Mapping) or "format" not in saved:
         found = f"keys {list(saved)[:8]}" if isinstance(saved, Mapping) else type(saved).__name__
         raise StateError(f"not clipcore state: expected a dict with a 'format', got {found}")
@@ -47,6 +47,15 @@ def checked_header(saved: object, header: Mapping[str, Any]) -> Mapping[str, Any
             f"the state has format {version}, newer than this clipcore's {NEWEST_FORMAT}: "
             "upgrade clipcore"
         )
+    return saved
+
+
+def checked_header(given: object, header: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`given`, if it is state of the kind that `header` describes."""
+    saved = checked_version(given)
+    version = saved["format"]
+    if "guard" in saved:
+        raise StateError("the state is that of a guard, whose clipper's is under 'clipper'")
     if version != header["format"]:
         theirs, ours = (each.get("rule", each.get("criterion")) for each in (saved, header))
         hint = "; each part's own state is under 'parts'" if saved.get("parts") else ""

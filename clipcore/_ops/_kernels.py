@@ -77,6 +77,20 @@ class Kernels:
         """The 2-norms, and `unit_norms` of the tensors with elements, if one read gives both."""
         return None
 
+    def dot_products(
+        self, grads: Sequence[Tensor], weights: Sequence[Tensor], wanted: Array
+    ) -> Array:
+        """Of each gradient and its dense weights. Those not `wanted` may be left at 0."""
+        storage = self.storage
+        may_be_any = self.arrays.may_be_any
+        stored = [
+            storage.stored(grad) if grad is not None and may_be_any(entry(wanted, i)) else None
+            for i, grad in enumerate(grads)
+        ]
+        return self._each(
+            stored, lambda i, values: storage.dot(values, storage.at_stored(grads[i], weights[i]))
+        )
+
     def vector(self, scalars: Sequence[Array]) -> Array:
         """A vector for the statistics, from numbers that were computed on the elements."""
         return self.storage.xp.stack(scalars)

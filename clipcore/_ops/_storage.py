@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from clipcore._numerics import narrowed, root, vector_norm
 from clipcore._types import Array, Axes, DType, Namespace, Tensor
@@ -41,6 +41,12 @@ class Storage:
         """The values in float32 or better."""
         is_narrow = self.xp.finfo(values.dtype).bits < 32
         return self.xp.astype(values, self.xp.float32) if is_narrow else values
+
+    def dot(self, first: Array, second: Array) -> Array:
+        """The sum of the elements' products, in which a complex number counts as two real ones."""
+        a: Any = self.widened(first)
+        b: Any = self.widened(second)
+        return self.xp.sum((a.conj() * b).real)
 
     def pieces(self, values: Array) -> Sequence[Array]:
         """Views that cover `values`, where working on them in turn saves memory."""

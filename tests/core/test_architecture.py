@@ -22,7 +22,7 @@ LAYERS = [
     {"_ops"},
     {"_engine"},
     {"_rules"},
-    {"_stateful", "_replay", "_logs"},
+    {"_stateful", "_replay", "_logs", "_recovery"},
     {"_adapter"},
     {"_numpy", "_cli"},
     {"", "__main__"},
@@ -32,8 +32,10 @@ TORCH_LAYERS = [
     {"_params"},
     {"_runtime"},
     {"_attach"},
+    {"_recovery"},
     {"_integrations"},
     {"_clipper", "_drop_ins"},
+    {"_guard"},
     {"", "lightning", "transformers"},
 ]
 KERAS_MAY_IMPORT = {"clipcore_torch._compute._ops", "clipcore_tensorflow._step"}

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,7 +13,8 @@ from clipcore_torch._attach import _internals
 from clipcore_torch._attach._bounding import UpdateBound
 from clipcore_torch._attach._loss_scale import unscaled
 from clipcore_torch._attach._optimizers import kernel_can_skip, params_of
-from clipcore_torch._attach._patching import Undo, undo_all
+from clipcore_torch._attach._patching import Undo, undo_all, wrap_method
+from clipcore_torch._attach._supervisor import Supervisor
 from clipcore_torch._params._parameters import NamedParameters, named_by
 from clipcore_torch._params._tensors import StepTensors, distributed_tensors
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
@@ -64,6 +65,7 @@ class Attachment:
         self.targets = targets
         self.model = model
         self.on_event = on_event
+        self.supervisor: Supervisor | None = None
         self.came_with_a_copy = False
         self._names: tuple[nn.Module, NamedParameters, NamedParameters] | None = None
         """The last step's model, and its parameters without and with their names."""
@@ -72,6 +74,8 @@ class Attachment:
         self._skip: bool | Tensor = False
         self._round: tuple[NamedParameters, StepTensors] | None = None
         self._bound: UpdateBound | None = None
+        self._scaler_patches: list[Undo] = []
+        self._has_stepped_for_scaler = False
         self._has_bounded = False
         self._has_warned = False
         for target in targets:
@@ -89,6 +93,7 @@ class Attachment:
             target.attachments.remove(self)
             if not target.attachments:
                 target.close()
+        undo_all(self._scaler_patches)
         if self._waiting:  # Otherwise any round is that of a running step, which ends it.
             self._end_round()
 
@@ -114,10 +119,11 @@ class Attachment:
         by_kernel = all(map(kernel_can_skip, optimizers))
         with unscaled(others, zeroes_bad_steps=self.runtime.policy.on_bad_step == "zero"):
             tensors = self.runtime.find_tensors(found)
-            seen = tensors.without_gradients() if is_skipped else tensors
+            is_left_out = self.begin_round(tensors, loss) or is_skipped
+            seen = tensors.without_gradients() if is_left_out else tensors
             skip = self.runtime.decide(seen, loss, self.on_event, kernel_can_skip=by_kernel)
         self.runtime.check_up(tensors, found.modules, optimizers)
-        self._skip = is_skipped or skip
+        self._skip = is_left_out or skip
         if self.runtime.bound_rule.needs.update:
             self._round = found, tensors.without_gradients()
         for each in others:
@@ -125,6 +131,21 @@ class Attachment:
             params = [] if is_skipped else params_of(each).params
             self._waiting[id(each)] = _ClippedGradients.of(params)
         return self._skip
+
+    def begin_round(self, tensors: StepTensors, loss: object) -> bool:
+        """Returns whether a supervisor leaves the step out."""
+        self._has_stepped_for_scaler = True
+        self._skip = True  # Until it is decided, which may raise.
+        return self.supervisor is not None and self.supervisor.begin(tensors, loss)
+
+    def note_skip(self, skip: bool) -> None:
+        self._skip = skip
+
+    def watch_scaler(self, scaler: object) -> None:
+        """It may drop this step without calling the optimizer, and then only its `update` tells."""
+        if self.supervisor is not None and not self._scaler_patches:
+            self._has_stepped_for_scaler = False
+            self._scaler_patches.append(wrap_method(scaler, "update", self._update_scaler))
 
     def bound(self) -> UpdateBound | None:
         """This round's, if the rule bounds updates. It starts at the first call."""
@@ -158,6 +179,19 @@ class Attachment:
         self._waiting = {}
         if bound is not None:
             bound.finish()
+        if self.supervisor is not None:
+            self.supervisor.end(self._skip, was_clipped=True)
+
+    def _update_scaler(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        undo_all(self._scaler_patches)
+        update(*args, **kwargs)
+        self._end_round()
+        if self.supervisor is not None and not self._has_stepped_for_scaler:
+            self.supervisor.begin(None, None)
+            try:
+                self.supervisor.end(True, was_clipped=False)
+            finally:  # As after a step, it finishes what an interrupt has cut short.
+                self.supervisor.end(True, was_clipped=False)
 
     def _with_names(self, found: NamedParameters) -> NamedParameters:
         if self.model is None:

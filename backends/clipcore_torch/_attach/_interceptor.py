@@ -43,7 +43,7 @@ class OptimizerTarget(Target):
         vars(step).update(getattr(instance_step, "__dict__", {}), __wrapped__=type(optimizer).step)
         self.step = types.MethodType(step, optimizer)
         self.patches.append(replace_attribute(optimizer, "step", self.step))
-        self._scaler_probe = ScalerProbe(self._count_dropped_step)
+        self._scaler_probe = ScalerProbe(self._count_dropped_step, self._show_scaler)
         if not _internals.takes_found_inf(optimizer):
             probe = replace_attribute(optimizer, _internals.TAKES_FOUND_INF, self._scaler_probe)
             self.patches.append(probe)
@@ -71,6 +71,10 @@ class OptimizerTarget(Target):
         step.attachments.append(attachment)
         if step.is_decided or not step.has_closure:
             step.decide([attachment])
+
+    def _show_scaler(self, scaler: object) -> None:
+        for attachment in self.attachments:
+            attachment.watch_scaler(scaler)
 
     def _count_dropped_step(self) -> None:
         for attachment in self.attachments:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._optimizers import params_of
 from clipcore_torch._compute._ops import ops_for
-from clipcore_torch._params._sharding import is_dtensor
+from clipcore_torch._params._sharding import own_part
 
 NO_CHANGE = contextlib.nullcontext()
 
@@ -20,10 +20,8 @@ NO_CHANGE = contextlib.nullcontext()
 def scale_gradients(params: Iterable[Tensor], factor: Tensor) -> None:
     by_device: dict[torch.device, list[Tensor]] = {}
     for param in params:
-        grad: Any = param.grad
-        if grad is not None:
-            local = grad.to_local() if is_dtensor(grad) else grad
-            by_device.setdefault(grad.device, []).append(local)
+        if (grad := param.grad) is not None:
+            by_device.setdefault(grad.device, []).append(own_part(grad))
     for device, grads in by_device.items():
         ops_for(device).kernels.scale(grads, factor.to(device).reshape(1))
 
@@ -62,14 +60,16 @@ class ScalerProbe:
     This stands in for the answer, which is no.
     """
 
-    def __init__(self, on_dropped_step: Callable[[], None]) -> None:
+    def __init__(self, on_dropped_step: Callable[[], None], on_step: Callable[[Any], None]) -> None:
         self.is_waiting = False
         """Whether a scaler has asked, and the optimizer has not stepped since."""
         self._on_dropped_step = on_dropped_step
+        self._on_step = on_step
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __bool__(self) -> bool:
-        if _internals.stepping_scaler() is not None:  # Lightning asks too.
+        if (scaler := _internals.stepping_scaler()) is not None:  # Lightning asks too.
+            self._on_step(scaler)
             if self.is_waiting:
                 self._on_dropped_step()
             self.is_waiting = True

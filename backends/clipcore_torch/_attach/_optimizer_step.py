@@ -136,6 +136,9 @@ class OptimizerStep(Step):
         zeroes = any(each.runtime.policy.on_bad_step == "zero" for each in self.attachments)
         return unscaled([self._optimizer], zeroes_bad_steps=zeroes)
 
+    def _optimizers(self) -> Sequence[Optimizer]:
+        return [self._optimizer]
+
     def _clip(self, attachment: Attachment) -> bool:
         optimizer = self._optimizer
         skip = attachment.decide(optimizer, self._found, self._loss, is_skipped=self.is_skipped)

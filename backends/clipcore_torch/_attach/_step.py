@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._attach._bounding import UpdateBound
@@ -65,6 +66,10 @@ class Step(abc.ABC):
         """Inside it, the gradients have no loss scale."""
 
     @abc.abstractmethod
+    def _optimizers(self) -> Sequence[Optimizer]:
+        """The ordinary ones that this step runs."""
+
+    @abc.abstractmethod
     def _clip(self, attachment: Attachment) -> bool:
         """Let one clipper work on the gradients. Returns whether it skips the step."""
 
@@ -90,6 +95,8 @@ class Step(abc.ABC):
             for attachment in attachments:
                 self.is_skipped |= self._clip(attachment)
         if not self.is_skipped:
+            for supervisor in filter(None, [attachment.supervisor for attachment in attachments]):
+                supervisor.around_update(self._optimizers(), self.patches)
             self.bounds += filter(None, [attachment.bound() for attachment in attachments])
         elif self.can_stop:
             raise _Skipped

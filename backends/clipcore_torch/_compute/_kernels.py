@@ -134,6 +134,14 @@ class TorchStorage(Storage):
         wide: Tensor = values.to(torch.promote_types(values.dtype, torch.float32))
         return wide
 
+    def dot(self, first: Any, second: Any) -> Tensor:
+        pieces = [self.pieces_along(t, range(first.ndim), first) for t in (first, second)]
+        sums = [
+            torch.vdot(self.widened(a).reshape(-1), self.widened(b).reshape(-1)).real
+            for a, b in zip(*pieces, strict=True)
+        ]
+        return functools.reduce(torch.add, sums)
+
     def pieces(self, values: Any) -> list[Tensor]:
         return self.pieces_along(values, range(values.ndim), values)
 

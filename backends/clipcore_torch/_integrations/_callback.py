@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from clipcore._adapter import EventLog, warn
-from clipcore_torch._attach import attach_to_optimizers, target_for
+from clipcore_torch._attach import target_for
 from clipcore_torch._attach._attachment import Attachment
-from clipcore_torch._integrations._deepspeed._engine import EngineAttachment, attach_to_engine
-from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._integrations._attaching import attach
+from clipcore_torch._integrations._deepspeed._engine import EngineAttachment
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
 from clipcore_torch._runtime._runtime import OnEvent
 
@@ -21,27 +21,24 @@ class LoggedClipper:
         self.clipper = clipper
         self.runtime = runtime_of(clipper)
         self.attached_to: object = None
-        self._attachment: Attachment | None = None
+        self.attachment: Attachment | None = None
         self._label = "clip"
         self._event_log: EventLog | None = None
 
     def attach(self, optimizer: Any, model: nn.Module, on_event: OnEvent | None) -> None:
         self.detach()
-        if (engine := find_engine(optimizer, model)) is not None:
-            self._attachment = attach_to_engine(self.clipper, engine, on_event, restores=False)
-        else:
-            self._attachment = attach_to_optimizers(self.clipper, optimizer, model, on_event)
+        self.attachment = attach(self.clipper, optimizer, model, on_event, saved_by=None)
         self.attached_to = optimizer
 
     def join_running_step(self) -> None:
         """For an optimizer that was attached to when its step may have begun."""
-        if self._attachment is not None and not isinstance(self._attachment, EngineAttachment):
-            target_for(*self._attachment.optimizers).join_running_step(self._attachment)
+        if self.attachment is not None and not isinstance(self.attachment, EngineAttachment):
+            target_for(*self.attachment.optimizers).join_running_step(self.attachment)
 
     def detach(self) -> None:
-        if self._attachment is not None:
-            self._attachment.remove()
-            self._attachment = self.attached_to = None
+        if self.attachment is not None:
+            self.attachment.remove()
+            self.attachment = self.attached_to = None
 
     def begin_logs(self, label: str) -> None:
         """Once a checkpoint is loaded, since what that holds has been logged before."""
@@ -68,6 +65,7 @@ class AttachingCallback:
     """The base of both callbacks. Users' pickles hold its attributes, and its subclasses'."""
 
     _on_event: OnEvent | None = None
+    _first_label = "clip"
 
     def __init__(self, clipper: BaseClipper, on_event: OnEvent | None) -> None:
         runtime_of(clipper).check_on_event(on_event)
@@ -75,7 +73,7 @@ class AttachingCallback:
         self._on_event = on_event
         self._logged = [LoggedClipper(clipper)]
         """One for each optimizer. The first always has `_clipper`."""
-        self._label = "clip"
+        self._label = self._first_label
 
     def metrics(self) -> dict[str, Any]:
         """As `Clipper.metrics`."""
@@ -112,9 +110,16 @@ class AttachingCallback:
         self._logged = [LoggedClipper(clipper) for clipper in clippers]
 
     def _find_label(self, callbacks: Sequence[object]) -> None:
-        ours = [callback for callback in callbacks if isinstance(callback, AttachingCallback)]
+        label = self._first_label
+        ours = [
+            c for c in callbacks if isinstance(c, AttachingCallback) and c._first_label == label
+        ]
         number = ours.index(self) + 1 if self in ours else 1
-        self._label = "clip" if number == 1 else f"clip_{number}"
+        self._label = label if number == 1 else f"{label}_{number}"
+
+    def _for_the_log(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+        """From all of one clipper's metrics, to those that the trainer's loggers get."""
+        return metrics
 
     def _detach(self) -> None:
         for each in self._logged:

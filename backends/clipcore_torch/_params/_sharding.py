@@ -62,6 +62,11 @@ def is_dtensor(tensor: Tensor | None) -> bool:
     return isinstance(tensor, _dtensor_types())
 
 
+def own_part(tensor: Any) -> Tensor:
+    local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local
+
+
 def any_sharded(params: Sequence[Tensor]) -> bool:
     if not (dist.is_available() and dist.is_initialized()):
         return False

@@ -44,7 +44,7 @@ class BaseClipper:
         A rule that needs the loss sees the mean over the step's calls and over all ranks. Without
         any, it sees what the closure of `step` returns. Other rules ignore it.
         """
-        if self._runtime.bound_rule.needs.loss:
+        if self._runtime.wants_loss:
             self._runtime.losses.observe(loss)
 
     def metrics(self) -> dict[str, Any]:

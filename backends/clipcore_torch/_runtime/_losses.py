@@ -1,5 +1,7 @@
 """The loss that a rule sees: the mean over one step's micro-batches and over all ranks."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -36,6 +38,11 @@ class Losses:
 
     def forget(self) -> None:
         self._observed = []
+
+    def total_and_count(self) -> tuple[Tensor | float, int]:
+        """Of this rank's micro-batches. They stay for a rule to take."""
+        observed = self._observed
+        return (functools.reduce(torch.add, observed) if observed else 0.0), len(observed)
 
     def take_mean(self, tensors: StepTensors, from_closure: object) -> Array:
         self.observe_if_none(from_closure)

@@ -73,6 +73,8 @@ class Runtime(StatefulClipper):
         self.sharded = checked_groups(sharded)
         self.fused = FusedStep() if fused else None
         self.losses = Losses()
+        self.is_supervised = False
+        """Whether a guard reads the losses too, and mends what a look at the buffers would find."""
         self.first_param_id = 0
         """Of the last step, or 0 before the first. It shows to which model the clipper belongs."""
         self._device = torch.device("cpu")
@@ -95,6 +97,14 @@ class Runtime(StatefulClipper):
     def policy(self) -> Policy:
         """For a clipper that is attached, and so can skip a step."""
         return self._policy
+
+    @property
+    def wants_loss(self) -> bool:
+        return self.is_supervised or bool(self._needs.loss)
+
+    def load_with_rule(self, rule: Rule, saved: Mapping[str, Any]) -> None:
+        with self._lock:
+            self._adopt(rule, saved)
 
     def reset(self) -> None:
         super().reset()
@@ -121,6 +131,13 @@ class Runtime(StatefulClipper):
             return {}
         xp = TorchArrays(self._device).xp
         return metrics(xp, self._bound.metric_names, self._state, lambda a: a.to(dtype, copy=True))
+
+    def flags_of_nonfinite(self) -> tuple[Tensor, Tensor | float]:
+        """Of the last step's gradients, and of its update. They stay on the device."""
+        names = self._bound.metric_names
+        is_bad = torch.as_tensor(self._state.readings) < 0  # NaN and inf have negative codes.
+        flags = dict(zip(names.readings, is_bad.unbind(), strict=True))
+        return flags["norm"], flags.get("update_ratio", 0.0)
 
     def take_peak(self) -> tuple[float, int] | None:
         """The largest norm since the last call, and its step. It waits for the device."""
@@ -179,6 +196,7 @@ class Runtime(StatefulClipper):
     ) -> None:
         """Look for signs that the run has stopped learning. Call it once a step, after clipping."""
         state = self._state_for(tensors)
+        modules = () if self.is_supervised else modules
         self._checkups.after_clipping(tensors, self._bound, state, modules, optimizers)
 
     def count_step_dropped_by_scaler(self) -> None:
@@ -292,8 +310,8 @@ class Runtime(StatefulClipper):
     def _to_numpy(self, array: Tensor) -> Array:
         return array.cpu().numpy()
 
-    def _change_rule(self, rule: Rule) -> None:
-        super()._change_rule(rule)
+    def _adopt(self, rule: Rule, saved: Mapping[str, Any]) -> None:
+        super()._adopt(rule, saved)
         self._names_on_all_stages = None
 
     def _continue_from(self, state: State) -> None:

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 
@@ -23,14 +23,19 @@ _KEY = "clipcore"
 """In a checkpoint's client state, a list of the attached clippers' states, in their order."""
 
 
+class Saveable(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+
+
 class EngineAttachment(Attachment):
     """One clipper on an engine."""
 
     partitions: Partitions | None
     on_optimizer: Attachment | None
     """At stage 0 in float32 there are no partitions, and the engine steps an ordinary optimizer."""
-    restores: bool
-    """Whether loading the engine's checkpoint loads the clipper."""
+    saved_by: Saveable | None
+    """What loading the engine's checkpoint loads: the clipper, its guard, or nothing."""
     came_after_a_load: bool
 
     def remove(self) -> None:
@@ -44,9 +49,8 @@ class EngineAttachment(Attachment):
 
 
 def attach_to_engine(
-    clipper: BaseClipper, engine: Any, on_event: OnEvent | None, *, restores: bool = True
+    clipper: BaseClipper, engine: Any, on_event: OnEvent | None, saved_by: Saveable | None
 ) -> Attachment:
-    """A trainer's callback restores the history itself, and passes `restores=False`."""
     if (feature := _internals.unsupported_feature(engine)) is not None:
         raise ValueError(f"clipcore cannot attach to this DeepSpeed engine, which has {feature}")
     target = cast(_EngineTarget | None, TARGETS.get(id(engine)))
@@ -71,8 +75,10 @@ def attach_to_engine(
     attachment = EngineAttachment(clipper, targets, engine.module, on_event)
     attachment.partitions = partitions
     attachment.on_optimizer = on_optimizer
-    attachment.restores = restores
-    attachment.came_after_a_load = restores and _internals.has_loaded_a_checkpoint(engine)
+    attachment.saved_by = saved_by
+    attachment.came_after_a_load = saved_by is not None and _internals.has_loaded_a_checkpoint(
+        engine
+    )
     return attachment
 
 
@@ -96,7 +102,7 @@ class _EngineTarget(Target):
 
     def _backward(self, backward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         share = backward(*args, **kwargs)  # The shares of one step add up to its loss.
-        if any(each.runtime.bound_rule.needs.loss for each in self.attachments):
+        if any(each.runtime.wants_loss for each in self.attachments):
             own = share.detach().float().reshape(())
             self._loss = own.clone() if self._loss is None else self._loss + own
         return share
@@ -106,7 +112,7 @@ class _EngineTarget(Target):
         # If the loop counts the micro-batches itself, every call is a step.
         if engine.is_gradient_accumulation_boundary() or not engine.managed_gradient_accumulation():
             for each in self.attachments:
-                if each.runtime.bound_rule.needs.loss:
+                if each.runtime.wants_loss:
                     each.runtime.losses.observe_if_none(self._loss)
                 _warn_of_a_missed_history(each)
             self._loss = None
@@ -122,7 +128,7 @@ class _EngineTarget(Target):
 
     def _save(self, save: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         given = inspect.signature(save).bind(*args, **kwargs).arguments
-        states = [each.clipper.state_dict() for each in self.attachments]
+        states = [(each.saved_by or each.clipper).state_dict() for each in self.attachments]
         return save(**{**given, "client_state": {**given.get("client_state", {}), _KEY: states}})
 
     def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
@@ -130,7 +136,7 @@ class _EngineTarget(Target):
         path, client_state = load(*args, **kwargs)
         goes_on = given.get("load_optimizer_states", True) and not given.get("load_module_only")
         states = (client_state or {}).get(_KEY)
-        if goes_on and states and any(each.restores for each in self.attachments):
+        if goes_on and states and any(each.saved_by for each in self.attachments):
             if len(states) != len(self.attachments):
                 raise StateError(
                     f"the checkpoint has the states of {len(states)} clipper(s), but "
@@ -138,8 +144,8 @@ class _EngineTarget(Target):
                     "afresh"
                 )
             for each, state in zip(self.attachments, states, strict=True):
-                if each.restores:
-                    each.clipper.load_state_dict(state)
+                if each.saved_by is not None:
+                    each.saved_by.load_state_dict(state)
         return path, client_state
 
 

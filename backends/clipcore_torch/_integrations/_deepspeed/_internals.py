@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from clipcore_torch._attach._patching import replace_attribute, undo_all
+
 
 class Slot(NamedTuple):
     """Where this rank's part of a parameter lies among the weights that the optimizer steps."""
@@ -52,6 +54,27 @@ def unsupported_feature(engine: Any) -> str | None:
     if getattr(outer, "torch_autocast_gradscaler", None):
         return "torch_autocast in float16 under ZeRO, which unscales one partition at a time"
     return None
+
+
+def partition_of(param: Tensor) -> Tensor:
+    """Where the model's own weights rest between steps. At stage 3 that is this rank's part."""
+    return getattr(param, "ds_tensor", param)
+
+
+def why_weights_cannot_be_written(engine: Any) -> str | None:
+    outer = engine.optimizer
+    if getattr(outer, "params_in_nvme_and_cpu", False):
+        return "DeepSpeed keeps the weights on NVMe, where they cannot go back"
+    if getattr(outer, "zero_hpz_partition_size", 1) > 1:
+        return "ZeRO++ keeps a second partition of the weights, which cannot go back"
+    return None
+
+
+def turn_off_own_clipping(engine: Any) -> Callable[[], None]:
+    """Returns the way back."""
+    holders = [(engine._config, "gradient_clipping"), (engine.optimizer, "clip_grad")]
+    undos = [replace_attribute(each, name, 0.0) for each, name in holders if name in vars(each)]
+    return functools.partial(undo_all, undos)
 
 
 class OptimizerStorage:

@@ -50,12 +50,18 @@ class EngineStep(Step):
             yield
         del self._tensors  # The engine frees the gradients as it steps.
 
+    def _optimizers(self) -> Sequence[Any]:
+        return self._partitions.storage.optimizers()
+
     def _clip(self, attachment: Attachment) -> bool:
-        tensors = self._tensors.without_gradients() if self.is_skipped else self._tensors
+        is_left_out = attachment.begin_round(self._tensors, None) or self.is_skipped
+        tensors = self._tensors.without_gradients() if is_left_out else self._tensors
         attachment.runtime.prepare(tensors.layout, tensors.device)
         skip = attachment.runtime.decide(tensors, None, attachment.on_event, kernel_can_skip=False)
         attachment.runtime.check_up(tensors, [] if attachment.model is None else [attachment.model])
-        return bool(skip)
+        is_skipped = is_left_out or bool(skip)
+        attachment.note_skip(is_skipped)
+        return is_skipped
 
     def _wrap_inner_steps(self, around: Callable[..., object]) -> None:
         """`around` takes an inner optimizer, its `step`, and the arguments of that."""

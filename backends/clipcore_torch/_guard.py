@@ -1,0 +1,111 @@
+"""The guard for PyTorch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from clipcore import Recovery, Rule
+from clipcore._adapter import rule_for_guard
+from clipcore_torch._clipper import Clipper, with_settings_of
+from clipcore_torch._integrations._attaching import attach, trained_through
+from clipcore_torch._recovery._guardian import Guardian
+from clipcore_torch._runtime._base import runtime_of
+from clipcore_torch._runtime._runtime import OnEvent
+
+
+class Guard:
+    """Cuts spikes, bounds updates, and takes a failing run back to a state in which it was well.
+
+    It works inside every `optimizer.step()` until `remove()`. In a distributed run, every rank
+    needs one.
+
+    Args:
+        optimizer: An optimizer, a list of them, or a DeepSpeed engine.
+        model: It gives the parameters their names, and holds the buffers.
+        rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
+            `step_guard(adaptive=True)`, and may improve between releases. A `Clipper` lends its
+            rule, its history and its settings.
+        recover: A `clipcore.Recovery`, or whether to use the default one.
+        on_event: It is called with each event, on every rank. The host then waits for the device
+            at every step.
+
+    >>> import torch, clipcore_torch
+    >>> model = torch.nn.Linear(1, 1)
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> guard = clipcore_torch.Guard(optimizer, model)
+    >>> loss = model(torch.ones(1)).square().sum()
+    >>> guard.observe_loss(loss), loss.backward(), optimizer.step()
+    (None, None, None)
+    >>> guard.metrics()["steps"], guard.metrics()["rollbacks"]
+    (1, 0)
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | nn.Module,
+        model: nn.Module,
+        rule: Rule | Clipper | str | None = None,
+        *,
+        recover: Recovery | bool = True,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        self._clipper = clipper = clipper_for_guard(rule)
+        runtime_of(clipper).check_on_event(on_event)
+        self._guardian = Guardian(clipper, recover, on_event, has_own_rule=rule is not None)
+        self._attachment = attach(clipper, optimizer, model, on_event, saved_by=self)
+        try:
+            self._guardian.start(*trained_through(self._attachment), watches_model=True)
+        except BaseException:
+            self._attachment.remove()
+            raise
+
+    def observe_loss(self, loss: Tensor | float) -> None:
+        """Call it once for each micro-batch, with the unscaled loss. It waits for no device.
+
+        It is not needed if the model's output has a `loss`, if `step` gets a closure that returns
+        one, or with DeepSpeed.
+        """
+        self._clipper.observe_loss(loss)
+
+    def metrics(self) -> dict[str, Any]:
+        """Those of `Clipper.metrics`, the count of `rollbacks`, and the `rate_factor`."""
+        return self._guardian.metrics(self._clipper.metrics())
+
+    def events(self) -> list[dict[str, Any]]:
+        """Spikes, bad steps and rollbacks, oldest first."""
+        return self._guardian.events(self._clipper.events())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rule, its history and the record of rollbacks, as plain JSON data. No snapshots."""
+        return self._guardian.state_dict(self._clipper.state_dict())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from saved state, or raise `StateError` and change nothing.
+
+        A guard that was given no rule takes the saved one. It drops its snapshots, and trusts the
+        weights that its next step finds.
+        """
+        self._guardian.load_state_dict(state_dict, self._clipper.load_state_dict)
+
+    def remove(self) -> None:
+        """Stop guarding, and free the snapshots. The metrics and events stay."""
+        self._guardian.stop()
+        self._attachment.remove()
+
+    def __repr__(self) -> str:
+        return f"Guard({self._clipper.rule!r}, recover={self._guardian.settings or False!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a guard cannot be pickled or copied: save its state_dict() instead")
+
+
+def clipper_for_guard(given: Rule | Clipper | str | None) -> Clipper:
+    if not isinstance(given, Clipper):
+        return Clipper(rule_for_guard(given))
+    clipper = with_settings_of(given, rule_for_guard(given.rule))
+    clipper.load_state_dict(given.state_dict())
+    return clipper

@@ -1,0 +1,94 @@
+"""What can go wrong, and one training run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+def _set_a_weight(value):
+    def harm(model, optimizers):
+        matrices = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
+        matrices[-1].data[0].view(-1)[:8] = value
+
+    return harm
+
+
+def _set_a_moment(model, optimizers):
+    for state in optimizers[0].state.values():
+        state.get("exp_avg", state.get("momentum_buffer")).view(-1)[0] = math.nan
+
+
+@dataclass(frozen=True)
+class Trouble:
+    rate: float = 1
+    """Multiplies the rate throughout."""
+    later_rate: float = 1
+    """The same from the step `at` on."""
+    garbage: float = 0
+    """For this share of the run."""
+    input_factor: float | None = None
+    """Multiplies one batch."""
+    harm: Callable | None = None
+    at: float = 0.5
+
+
+TROUBLES = {
+    "healthy": Trouble(),
+    "rate x30": Trouble(rate=30),
+    "rate x100": Trouble(rate=100),
+    "rate jumps x100": Trouble(later_rate=100),
+    "garbage": Trouble(garbage=0.1),
+    "late garbage": Trouble(garbage=0.1, at=0.8),
+    "NaN batch": Trouble(input_factor=math.nan, at=0.9),
+    "huge batch": Trouble(input_factor=1e6, at=0.9),
+    "NaN weight": Trouble(harm=_set_a_weight(math.nan)),
+    "huge weight": Trouble(harm=_set_a_weight(1e6)),
+    "NaN moment": Trouble(harm=_set_a_moment, at=0.25),
+}
+
+
+@torch.no_grad()
+def _held_out_error(task, model):
+    x, y = (task.later_data or task.data)().held_out
+    model.eval()
+    error = (task.error or task.loss)(model(x), y).item()
+    model.train()
+    return error if math.isfinite(error) else math.inf
+
+
+def train(task, trouble, protect, seed):
+    """`protect(optimizers, model)` returns a guard or a clipper that it has attached."""
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
+    model = task.model()
+    before = _held_out_error(task, model)
+    optimizers = task.optimizers(model, task.rate * trouble.rate, 1)
+    protection = protect(optimizers, model)
+    start = round(trouble.at * task.steps)
+
+    def rate(step):
+        return task.schedule((step + 1) / task.steps) * (trouble.later_rate if step >= start else 1)
+
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, rate) for each in optimizers]
+    try:
+        for step in range(task.steps):
+            source = task.later_data if task.later_data and step >= start else task.data
+            x, y = source().batch(generator, start <= step < start + trouble.garbage * task.steps)
+            if step == start and trouble.input_factor is not None:
+                x = x * trouble.input_factor
+            if step == start and trouble.harm:
+                trouble.harm(model, optimizers)
+            model.zero_grad()
+            loss = task.loss(model(x), y)
+            protection.observe_loss(loss)
+            loss.backward()
+            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                optimizer.step()
+                schedule.step()
+    except FloatingPointError:
+        return {"before": before, "error": math.inf, "rollbacks": 0}
+    rollbacks = protection.metrics().get("rollbacks", 0)
+    return {"before": before, "error": _held_out_error(task, model), "rollbacks": rollbacks}

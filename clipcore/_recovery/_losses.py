@@ -38,6 +38,7 @@ class LossHistory:
         """Of the whole run, also if it was resumed."""
         self._losses: deque[float] = deque(maxlen=_REMEMBERED)
         self._count = 0
+        self._progress = 0.0
         self._best = Band(math.inf, 0.0)
         self._octave: float = -math.inf
         """Of the learning rate. Rates within a factor of 2 count as one."""
@@ -91,6 +92,6 @@ class LossHistory:
             self._octave_of_best = self._octave
         best = min(level, self._best.level)
         noise = _NOISE * float(np.percentile(np.abs(np.diff(self._losses)), 90))
-        progress = self.first - best
-        margin = max(noise, _SHARE_OF_PROGRESS * progress, _SHARE_OF_LEVEL * abs(best))
+        self._progress = max(self._progress, self.first - best)
+        margin = max(noise, _SHARE_OF_PROGRESS * self._progress, _SHARE_OF_LEVEL * abs(best))
         self._best = Band(best, margin)

@@ -23,6 +23,8 @@ _BAD_STEPS = 3
 _OVERFLOWS = 20
 """Bad gradients of a finite loss may only be those of a loss scale that is finding its level."""
 _RATE_JUMP = 3
+_ABRUPT = 1.5
+"""Data that hardens bit by bit is noticed at one margin, and garbage comes all at once."""
 
 
 class Reading(NamedTuple):
@@ -232,7 +234,8 @@ class RecoveryPolicy:
             self._bad_in_a_row = 0
         elif trial.symptom == "loss" and trial.is_still_high() and trial.present_level() < math.inf:
             self._losses.start_again(trial.band._replace(level=trial.present_level()))
-            self._shift = self._shift or _Shift(trial.old, trial.band, step, step)
+            if self._shift is None and trial.band.is_exceeded_by(trial.present_level(), _ABRUPT):
+                self._shift = _Shift(trial.old, trial.band, step, step)
         elif trial.symptom == "loss":
             self._losses.start_again()
         return "go on"

@@ -1,8 +1,6 @@
 """A step is never cut in two, and leaves nothing behind."""
 
 import gc
-import inspect
-import itertools
 import multiprocessing
 import sys
 import threading
@@ -14,6 +12,7 @@ from torch import nn
 
 import clipcore
 import clipcore_torch
+from interrupts import interrupted_at
 from sweeps import sampled
 
 
@@ -61,25 +60,6 @@ def test_no_rule_keeps_a_gradient_or_a_copy_of_a_weight(rule, optimizers):
     for optimizer in stepping:
         optimizer.zero_grad()
     assert [grad() for grad in grads] == [None, None]
-
-
-def interrupted_at(place, function):
-    """Python delivers a signal on entering a function. Returns how many entries there were."""
-    entries = itertools.count()
-
-    def on_entry(frame, *_):
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR and next(entries) == place:
-            raise KeyboardInterrupt
-
-    outer = sys.gettrace()
-    sys.settrace(on_entry)
-    try:
-        function()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.settrace(outer)
-    return next(entries)
 
 
 @pytest.mark.usefixtures("_without_the_collector")

@@ -1,0 +1,87 @@
+"""A small regression through batch norm, and ways to damage it."""
+
+import math
+
+import torch
+from torch import nn
+
+import clipcore_torch
+from clipcore_torch._params._sharding import own_part
+
+
+def make_model(batch_norm=True):
+    torch.manual_seed(0)
+    middle = nn.BatchNorm1d(8) if batch_norm else nn.Identity()
+    return nn.Sequential(nn.Linear(4, 8), middle, nn.Tanh(), nn.Linear(8, 1))
+
+
+def rows(step, count=32):
+    """The last column is the target."""
+    x = torch.randn(count, 4, generator=torch.Generator().manual_seed(step))
+    return torch.cat([x, x[:, :1] - 0.5 * x[:, 1:2]], 1)
+
+
+def loss_of(model, batch):
+    return (model(batch[:, :-1]) - batch[:, -1:]).float().square().mean()
+
+
+def adamw(model, rate=0.01, **options):
+    return torch.optim.AdamW(model.parameters(), rate, **options)
+
+
+def set_a_weight(model, value):
+    weight = [param for param in model.parameters() if param.ndim == 2][-1]
+    own_part(weight.detach()).data.view(-1)[:1] = value
+
+
+def weights_of(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def rollbacks_of(guard):
+    return [event for event in guard.events() if event["action"] == "rolled_back"]
+
+
+class Run:
+    """`options` go to `Guard`."""
+
+    def __init__(self, make_optimizers=adamw, model=None, is_guarded=True, **options):
+        self.model = make_model() if model is None else model
+        made = make_optimizers(self.model)
+        self.optimizers = made if isinstance(made, list) else [made]
+        self.guard = clipcore_torch.Guard(made, self.model, **options) if is_guarded else None
+        self.steps = 0
+        self.loss = math.nan
+
+    def backward(self, batch):
+        loss = loss_of(self.model, batch)
+        if self.guard:
+            self.guard.observe_loss(loss)
+        loss.backward()
+        self.loss = loss.item()
+
+    def update(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def train(self, steps, change=lambda batch: batch):
+        for _ in range(steps):
+            self.steps += 1
+            self.model.zero_grad()
+            self.backward(change(rows(self.steps)))
+            self.update()
+        return self
+
+    def train_until_rollback(self):
+        before = self.guard.metrics()["rollbacks"]
+        for _ in range(40):
+            if self.train(1).guard.metrics()["rollbacks"] > before:
+                return rollbacks_of(self.guard)[-1]
+        raise AssertionError("no rollback came")
+
+    def state(self):
+        """All that a snapshot is to hold."""
+        states = [each.state_dict()["state"] for each in self.optimizers]
+        return weights_of(self.model), torch.utils._pytree.tree_map_only(
+            torch.Tensor, torch.clone, states
+        )

@@ -21,6 +21,9 @@ FIRST_STEPS = 50
 _SPIKE_SIZE = 300
 _HELD_SHARE = 0.95
 _VARIANCE_JUMP = 1000
+_VARIANCE_FALL = 100
+_FEWEST_FALLS = 3
+_FALLS_AGREE_WITHIN = 0.05
 _DEAD_LOSS_SCALE = 2.0**-24
 _MOST_NAMED = 3
 
@@ -40,6 +43,39 @@ _CURES: dict[Cause, str] = {
 }
 
 
+class _Variance:
+    """One batch norm's running variance, from look to look."""
+
+    def __init__(self, first: float) -> None:
+        self._highest = first
+        self._last = first
+        self._fell_from = first
+        self._falls = 0
+        self._first_fall = 0.0
+
+    def is_ruined_at(self, size: float) -> bool:
+        if not math.isfinite(size) or size > _VARIANCE_JUMP * max(self._highest, 1.0):
+            return True
+        self._highest = max(self._highest, size)
+        return self._is_fading_at(size)
+
+    def _is_fading_at(self, size: float) -> bool:
+        """A huge first batch shows no jump, and unscaled inputs are rightly as large.
+
+        But a running mean that dwarfs all later batches loses the same share at every look.
+        One that follows the weights as they learn does not.
+        """
+        fall = math.log(self._last / size) if 0 < size < self._last else 0.0
+        if not (fall and math.isclose(fall, self._first_fall, rel_tol=_FALLS_AGREE_WITHIN)):
+            self._fell_from = self._last
+            self._first_fall = fall
+            self._falls = 0
+        self._falls += 1
+        self._last = size
+        is_far = self._fell_from > max(_VARIANCE_FALL * size, _VARIANCE_JUMP)
+        return is_far and self._falls >= _FEWEST_FALLS
+
+
 class Stalls(WarnsOnce):
     """The signs of one run."""
 
@@ -49,7 +85,7 @@ class Stalls(WarnsOnce):
         self._steps = 0
         self._lost: Counter[Cause] = Counter()
         self._first_norms: list[float] = []
-        self._usual_variances: dict[str, float] = {}
+        self._variances: dict[str, _Variance] = {}
 
     def count_steps(self, steps: int, lost: Mapping[Cause, int]) -> None:
         """Take note of one more stretch of steps, and of how many of them each cause has cost."""
@@ -117,11 +153,10 @@ class Stalls(WarnsOnce):
         """`norms` are those of batch norm's variances, which only evaluation depends on."""
         ruined = []
         for name, norm in zip(names, norms, strict=True):
-            usual = self._usual_variances.get(name, norm)
-            if not math.isfinite(norm) or norm > _VARIANCE_JUMP * max(usual, 1.0):
+            if name not in self._variances:
+                self._variances[name] = _Variance(norm)
+            if self._variances[name].is_ruined_at(norm):
                 ruined.append(repr(name))
-            else:
-                self._usual_variances[name] = max(usual, norm)
         if ruined:
             self.warn_once(
                 "variances",

@@ -98,6 +98,26 @@ def test_batch_norms_statistics_that_a_batch_has_ruined_are_named(size):
     assert "'norm.running_var'" in message
 
 
+@pytest.mark.parametrize(("size", "bad_steps"), [(1e3, 1), (1e6, 1), (1e6, 15)])
+def test_statistics_that_the_first_batches_have_ruined_are_named(size, bad_steps):
+    model, optimizer = regression(with_batch_norm())
+    clipcore_torch.spike_guard().attach(optimizer, model)
+    said = told(train, model, optimizer, 75, inputs=lambda step: size if step <= bad_steps else 1)
+    assert ["'norm.running_var'" in message for message in said] == [True]
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e4])
+def test_a_variance_that_rightly_falls_is_not_ruined(size):
+    """From its initial 1 to that of tiny inputs, or with weights that decay."""
+    model, optimizer = regression(with_batch_norm(), lambda p: torch.optim.AdamW(p, 1e-3, eps=1))
+    optimizer.param_groups[0]["weight_decay"] = 20
+    clipcore_torch.spike_guard().attach(optimizer, model)
+    sizes = []
+    optimizer.register_step_post_hook(lambda *_: sizes.append(model.norm.running_var.max()))
+    assert told(train, model, optimizer, 200, inputs=lambda _: size) == []
+    assert sizes[-1] < max(sizes) / 100
+
+
 def test_a_healthy_run_hears_nothing():
     """With large inputs, a warm-up from 0, idle layers, and a scaler's first overflows."""
     model, optimizer = regression(with_batch_norm())

@@ -118,6 +118,21 @@ def test_a_variance_that_rightly_falls_is_not_ruined(size):
     assert sizes[-1] < max(sizes) / 100
 
 
+@pytest.mark.parametrize("ruined", [0, 1, None])
+def test_layers_of_one_name_in_two_modules_are_told_apart(ruined):
+    models, clip = [with_batch_norm(), with_batch_norm()], clipcore_torch.spike_guard()
+
+    def run():
+        for step in range(12):
+            for position, model in enumerate(models):
+                size = 1e6 if (step, position) == (5, ruined) else 1
+                nn.Sequential(*model.values())(size * torch.randn(32, 4)).square().mean().backward()
+            clip(models)
+
+    named = [f"in '{ruined}.norm.running_var', which" in message for message in told(run)]
+    assert named == [True] * (ruined is not None)
+
+
 def test_a_healthy_run_hears_nothing():
     """With large inputs, a warm-up from 0, idle layers, and a scaler's first overflows."""
     model, optimizer = regression(with_batch_norm())

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,12 +68,17 @@ class Checkups:
             self._modules = [weakref.ref(module) for module in modules]
             self._batch_norms = weakref.WeakValueDictionary(
                 (f"{name}.running_var".removeprefix("."), layer)
-                for module in modules
-                for name, layer in module.named_modules()
+                for name, layer in _named_layers(modules)
                 if isinstance(getattr(layer, "running_var", None), Tensor)
             )
         found = {name: _own_part(layer.running_var) for name, layer in self._batch_norms.items()}
         return {name: part for name, part in found.items() if not (part is None or part.is_meta)}
+
+
+def _named_layers(modules: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Several modules may use the same names, so theirs begin with the module's position."""
+    for position, module in enumerate(modules):
+        yield from module.named_modules(prefix=str(position) if len(modules) > 1 else "")
 
 
 def _moments(tensors: StepTensors, optimizers: Sequence[Any]) -> dict[str, Tensor]:

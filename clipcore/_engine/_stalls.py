@@ -7,17 +7,23 @@ is named once, with its cure. Adapters only bring the numbers to the host.
 import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from clipcore._engine._layout import Layout
-from clipcore._engine._notices import WarnsOnce
+from clipcore._engine._notices import STEPS_PER_CHECK, WarnsOnce
 
 WINDOW = 200
 """Of this many steps, over half must be lost."""
-FIRST_STEPS = 50
+_FIRST_STEPS = 50
 """Among these, a rule may not yet have known a spike for one."""
+_STEPS_PER_LOOK_AT_VARIANCES = 10
+"""They are small, and a huge value in them fades within a few hundred steps."""
+_STEPS_PER_LOOK_AT_MOMENTS = 500
+"""They are as large as the model, and an inf in them stays."""
+_FIRST_LOOK_AT_MOMENTS = 10
+"""Soon, for a checkpoint that came with bad ones, but after an optimizer has made its own."""
 _SPIKE_SIZE = 300
 _HELD_SHARE = 0.95
 _VARIANCE_JUMP = 1000
@@ -41,6 +47,25 @@ _CURES: dict[Cause, str] = {
     "loss scale": "the loss scaler found NaN or inf and dropped them, however far it lowered its "
     "scale. So it is no overflow of the gradients: look for bad data, or a loss that is not finite",
 }
+
+
+class Looks(NamedTuple):
+    """What is due at a step, for an adapter that runs on the host at every one."""
+
+    first_step: bool
+    variances: bool
+    moments: bool
+    bound: bool
+
+
+def looks_at(step: int) -> Looks:
+    """Steps count from 1."""
+    return Looks(
+        first_step=step <= _FIRST_STEPS,
+        variances=step % _STEPS_PER_LOOK_AT_VARIANCES == 1,
+        moments=step % _STEPS_PER_LOOK_AT_MOMENTS == _FIRST_LOOK_AT_MOMENTS,
+        bound=step % STEPS_PER_CHECK == 0,
+    )
 
 
 class _Variance:
@@ -136,9 +161,9 @@ class Stalls(WarnsOnce):
             )
 
     def observe_first_step(self, clipped_norm: float) -> None:
-        """For each of the `FIRST_STEPS`, if the optimizer divides by a mean of squares."""
+        """For each of the first steps, if the optimizer divides by a mean of squares."""
         self._first_norms.append(clipped_norm if math.isfinite(clipped_norm) else 0.0)
-        if len(self._first_norms) == FIRST_STEPS:
+        if len(self._first_norms) == _FIRST_STEPS:
             norms = np.array(self._first_norms)
             if 0 < _SPIKE_SIZE * (usual := np.percentile(norms, 90)) < norms.max():
                 self.warn_once(

@@ -8,16 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import FIRST_STEPS, STEPS_PER_CHECK, BoundRule, Stalls, State
+from clipcore._adapter import BoundRule, Stalls, State, looks_at
 from clipcore_torch._compute._ops import without_numpy_warnings
 from clipcore_torch._params._sharding import is_dtensor
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._reports import Reports
-
-_STEPS_PER_LOOK_AT_BUFFERS = 10
-"""They are small, and a huge value in them fades within a few hundred steps."""
-_STEPS_PER_LOOK_AT_MOMENTS = 500
-"""They are as large as the model, and an inf in them stays."""
 
 
 class Checkups:
@@ -41,14 +36,15 @@ class Checkups:
     ) -> None:
         """Call it once a step, outside compiled code."""
         self._steps += 1
-        if self._steps <= FIRST_STEPS and any(map(_has_second_moments, optimizers)):
+        due = looks_at(self._steps)
+        if due.first_step and any(map(_has_second_moments, optimizers)):
             norm = rule.metric_names.reading_of(state, "clipped_norm")
             self._reports.add_values(tensors, self._stalls.observe_first_step, norm + 0)
-        if self._steps % _STEPS_PER_LOOK_AT_BUFFERS == 1:
+        if due.variances:
             self._look(tensors, self._stalls.check_running_variances, self._variances(modules))
-        if self._steps % _STEPS_PER_LOOK_AT_MOMENTS == _STEPS_PER_LOOK_AT_BUFFERS:
+        if due.moments:
             self._look(tensors, self._stalls.check_moments, _moments(tensors, optimizers))
-        if self._steps % STEPS_PER_CHECK == 0:
+        if due.bound:
             for layout, shares in rule.shares_far_over(state):
                 check = functools.partial(self._stalls.check_bound, layout)
                 self._reports.add_values(tensors, _with_a_list(check), shares + 0)

@@ -5,6 +5,8 @@ import warnings
 from typing import TYPE_CHECKING
 
 _PACKAGES = ("clipcore", "clipcore_torch", "clipcore_jax", "clipcore_tensorflow", "clipcore_keras")
+_CALLERS = ("torch", "deepspeed", "keras", "contextlib")
+"""Their frames lie between the user's line and a step that is attached or wrapped."""
 
 
 class StateError(ValueError):
@@ -24,7 +26,8 @@ def warn(message: str) -> None:
     # Before Python 3.12's skip_file_prefixes, only a walk up the stack can find that line.
     frame = inspect.currentframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
+    passed_over = _PACKAGES + _CALLERS
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in passed_over:
         frame = frame.f_back
         level = level + 1
     warnings.warn(message, ClipWarning, stacklevel=level)

@@ -146,6 +146,15 @@ def test_a_healthy_run_hears_nothing():
     assert scaler.get_scale() < 2.0**127
 
 
+def test_a_warning_from_an_attached_step_points_at_the_users_line():
+    model, optimizer = regression()
+    clipcore_torch.spike_guard().attach(optimizer, model)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # It wraps the step once more.
+    with pytest.warns(UserWarning, match="a gradient holds") as caught:
+        train(model, optimizer, 1, factor=lambda _: math.nan)
+    assert [each.filename for each in caught] == [__file__]
+
+
 def test_a_drop_in_that_never_gets_a_gradient_says_so(monkeypatch):
     monkeypatch.setattr("clipcore_torch._drop_ins._NOTICES", clipcore._adapter.Notices())
     model = nn.Linear(1, 1)

@@ -241,6 +241,21 @@ def test_a_monitor_blames_the_same_tensors():
     assert {4, 6} <= {step for step, _ in blamed(clip)}
 
 
+def test_moments_that_are_not_finite_are_named():
+    layouts = {**LAYOUTS, **NARROW_LAYOUTS}
+    for name in sampled(layouts, ("2", "3", "1 wide sums")):
+        healthy, ruined = (engine_for(layouts[name], None, in_groups) for _ in range(2))
+        for engine in (healthy, ruined):
+            clipcore_torch.spike_guard().attach(engine)
+            train(engine, DATA[:5])
+        train(healthy, DATA[:5])
+        for moments in ruined.basic_optimizer.state.values():
+            moments["exp_avg_sq"].fill_(torch.inf)
+        with pytest.warns(UserWarning, match="state holds NaN or inf, in exp_avg_sq of") as caught:
+            train(ruined, DATA[:5])
+        assert [each.filename for each in caught if "exp_avg_sq" in str(each.message)] == [__file__]
+
+
 class Awkward(nn.Module):
     """With tied, frozen and unused weights, and one too small to divide."""
 

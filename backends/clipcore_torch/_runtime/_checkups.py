@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -78,13 +79,19 @@ def _named_layers(modules: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module
 
 
 def _moments(tensors: StepTensors, optimizers: Sequence[Any]) -> dict[str, Tensor]:
+    """DeepSpeed's optimizers step master copies, which may each hold many of the tensors."""
+    listings = Counter(map(id, tensors.owners))
+    positions = {id(owner): i for i, owner in enumerate(tensors.owners) if listings[id(owner)] == 1}
+    states = [pair for each in optimizers for pair in getattr(each, "state", {}).items()]
     found = {}
-    for position, param in enumerate(tensors.owners):
-        for optimizer in optimizers:
-            own = getattr(optimizer, "state", {}).get(param)
-            for key, value in own.items() if isinstance(own, dict) else ():
-                if _is_plain_float(local := _own_part(value)) and value.shape == param.shape:
-                    found[f"{key} of {tensors.layout.describe(position)}"] = local
+    for number, (param, own) in enumerate(states):
+        if not (isinstance(param, Tensor) and isinstance(own, dict)):
+            continue
+        position = positions.get(id(param))
+        name = f"master weights {number}" if position is None else tensors.layout.describe(position)
+        for key, value in own.items():
+            if _is_plain_float(local := _own_part(value)) and value.shape == param.shape:
+                found[f"{key} of {name}"] = local
     return found
 
 

@@ -58,7 +58,8 @@ class EngineStep(Step):
         tensors = self._tensors.without_gradients() if is_left_out else self._tensors
         attachment.runtime.prepare(tensors.layout, tensors.device)
         skip = attachment.runtime.decide(tensors, None, attachment.on_event, kernel_can_skip=False)
-        attachment.runtime.check_up(tensors, [] if attachment.model is None else [attachment.model])
+        modules = [] if attachment.model is None else [attachment.model]
+        attachment.check_up(tensors, modules, self._optimizers())
         is_skipped = is_left_out or bool(skip)
         attachment.note_skip(is_skipped)
         return is_skipped

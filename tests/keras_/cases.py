@@ -653,3 +653,16 @@ def test_the_callback_names_statistics_and_moments_that_are_not_finite():
     inner.variables[-1].assign([np.inf])
     with pytest.warns(UserWarning, match="the optimizer's state holds NaN or inf, in .*bias"):
         model.fit(x, x, **options)
+
+
+def test_the_callback_names_a_loss_scaler_that_drops_every_step_but_not_its_first_overflows():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    wrapped = ClippedOptimizer(optimizers.SGD(), [clip := clipcore_keras.spike_guard()])
+    model.compile(optimizers.LossScaleOptimizer(wrapped, 2.0**127), "mse")
+    x = np.linspace(1, 2, 80)[:, None]
+    options = {"batch_size": 1, "verbose": 0, "callbacks": [ClipMetrics()]}
+    model.fit(x, 100 * x, **options)
+    assert 0 < clip.metrics()["steps"] < len(x)
+    with pytest.warns(UserWarning, match="steps are lost, because the loss scaler") as caught:
+        model.fit(x * np.nan, x, epochs=3, **options)
+    assert [each.filename for each in caught if "are lost" in str(each.message)] == [__file__]

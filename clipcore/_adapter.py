@@ -23,7 +23,7 @@ from clipcore._engine._policy import (
     Reporter,
     choose_policy,
 )
-from clipcore._engine._stalls import SCHEDULE_FREE_MESSAGE, Stalls, looks_at
+from clipcore._engine._stalls import SCHEDULE_FREE_MESSAGE, Run, Runs, Stalls, looks_at
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._engine._update import Update, UpdateOutcome
@@ -61,7 +61,7 @@ __all__ = [  # noqa: RUF022
     "Outcome", "Gradients", "Reporter", "STEPS_PER_CHECK", "Update", "UpdateOutcome",
     "BAD_UPDATE_MESSAGE", "check_norms_suffice",
     # Noticing that a run has stopped learning
-    "Notices", "Stalls", "looks_at", "SCHEDULE_FREE_MESSAGE",
+    "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
     # Guarding a run
     "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Reading", "Record", "Extent",
     "describe_rollback", "SavedGuard", "is_buffer_ruined",

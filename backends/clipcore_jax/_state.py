@@ -1,6 +1,7 @@
 """The optax state, and reading and writing it from outside."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
@@ -15,7 +16,8 @@ from clipcore._adapter import (
     BoundRule,
     Layout,
     MetricNames,
-    Stalls,
+    Run,
+    Runs,
     State,
     bind,
     cast_state,
@@ -23,6 +25,7 @@ from clipcore._adapter import (
 )
 from clipcore._adapter import metrics as read_metrics
 from clipcore_jax._gradients import layout_of
+from clipcore_jax._moments import nonfinite_moments
 
 _PAST_RANK = -1
 _MISSING = -2
@@ -38,6 +41,8 @@ _OWN_METRICS: dict[tuple[int, int], tuple[tuple[str, ...], tuple[str, ...]]] = {
     (5, 4): (("bounded_steps",), ("limit", "update_ratio")),
 }
 """By how many counts and readings a state has, those that its rule has declared."""
+_RUNS: defaultdict[Hashable, Runs] = defaultdict(Runs)
+"""By the form of their state, which itself has no room for a window or for what was said."""
 
 
 class ClipcoreState(NamedTuple):
@@ -99,7 +104,19 @@ def repacked(bound: BoundRule, state: State, old: ClipState | None) -> ClipState
 
 
 def initial(bound: BoundRule) -> ClipState:
-    return repacked(bound, cast_state(bound.init(), jnp.result_type(float)).map(jnp.array), None)
+    packed = repacked(bound, cast_state(bound.init(), jnp.result_type(float)).map(jnp.array), None)
+    _runs_like(packed).expect_new_run()
+    return packed
+
+
+def _runs_like(packed: ClipState) -> Runs:
+    return _RUNS[jax.tree.structure(packed), _split(packed)[0].clip_counts.shape]
+
+
+def _run_of(packed: ClipState, names: MetricNames) -> Run:
+    """It warns if the run is losing its steps."""
+    counts = _split(packed)[0].clip_counts.tolist()
+    return _runs_like(packed).read(dict(zip(names.counts, counts, strict=True)))
 
 
 def unpacked(rule: Rule, bound: BoundRule, state: ClipState) -> State:
@@ -187,15 +204,18 @@ def _opened(source: object, packed: ClipState, params: optax.Params) -> tuple[Bo
     return bound, _with_tensors(bound, unpacked(rule, bound, packed), packed)
 
 
-def _on_host(source: object, opt_state: optax.OptState, params: Any) -> tuple[BoundRule, State]:
+def _on_host(
+    source: object, opt_state: optax.OptState, params: Any, *, is_checkpoint: bool
+) -> tuple[BoundRule, State]:
     """A pure step can warn of nothing, so each reading from outside looks for a stalled run."""
-    bound, native = _opened(source, _find(opt_state), params)
+    packed = _find(opt_state)
+    bound, native = _opened(source, packed, params)
     state = cast_state(native)
-    stalls = Stalls()
-    xp: Any = np
-    stalls.count_from_metrics({}, read_metrics(xp, bound.metric_names, state))
+    run = _run_of(packed, bound.metric_names)
     for tensors, shares in bound.shares_far_over(state):
-        stalls.check_bound(tensors, np.asarray(shares).tolist())
+        run.check_bound(tensors, np.asarray(shares).tolist())
+    if run.take_look_at_moments() or is_checkpoint:
+        run.report_moments(nonfinite_moments(opt_state))
     return bound, state
 
 
@@ -210,9 +230,8 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
     xp: Any = jnp
     packed = _find(opt_state)
     names = _metric_names(packed)
-    counts = _split(packed)[0].clip_counts
-    if _can_be_read_at_once(counts):
-        Stalls().count_from_metrics({}, dict(zip(names.counts, counts.tolist(), strict=True)))
+    if _can_be_read_at_once(_split(packed)[0].clip_counts):
+        _run_of(packed, names)
     return read_metrics(xp, names, without_history(packed))
 
 
@@ -244,7 +263,7 @@ def state_dict(
         opt_state: An optax state with one clipper somewhere in it.
         params: Gives per-tensor histories their names. Without, they match by position.
     """
-    bound, state = _on_host(rule, opt_state, params)
+    bound, state = _on_host(rule, opt_state, params, is_checkpoint=True)
     return bound.dump(state)
 
 
@@ -254,7 +273,7 @@ def events(
     params: optax.Params | None = None,
 ) -> list[dict[str, Any]]:
     """What the rule's `monitor` has kept, oldest first. Without `params`, tensors are numbered."""
-    bound, state = _on_host(rule, opt_state, params)
+    bound, state = _on_host(rule, opt_state, params, is_checkpoint=False)
     return bound.recording(state).events()
 
 

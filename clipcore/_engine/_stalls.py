@@ -1,10 +1,17 @@
 """Signs that a run has stopped learning, while its loss curve may look calm.
 
 Each is judged over a window of steps, since one good step among many bad ones proves nothing, and
-is named once, with its cure. Adapters only bring the numbers to the host.
+is named once, with its cure. Adapters only bring the numbers to the host, and not all have each:
+
+- Lost steps, and the bound: every adapter. Compiled steps show them when their counts are read.
+- Steps that a loss scaler drops: PyTorch's `attach` counts them, and `ClipMetrics` sees the scale.
+- Moments: `attach`, `ClipMetrics`, and optax's `state_dict` and `events`.
+- Batch norm: PyTorch if it has the model, but for a direct call in compiled code; `ClipMetrics`.
+- A spike among the first steps: `attach` alone, which has both the optimizer and each step's norm.
 """
 
 import math
+import threading
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -32,6 +39,8 @@ _FEWEST_FALLS = 3
 _FALLS_AGREE_WITHIN = 0.05
 _DEAD_LOSS_SCALE = 2.0**-24
 _MOST_NAMED = 3
+_MOST_RUNS = 64
+_FEW_LOST_STEPS = 10
 
 SCHEDULE_FREE_MESSAGE = (
     "a schedule-free optimizer keeps its own copy of the weights, which the bound on updates does "
@@ -123,9 +132,8 @@ class Stalls(WarnsOnce):
             self._steps -= old_steps
             if old_lost:
                 self._lost.subtract(old_lost)
-        if lost and self._lost.total() > max(self._steps, WINDOW) / 2:
-            ((cause, _),) = self._lost.most_common(1)
-            self._warn_of_lost_steps(cause)
+        if lost:
+            self._check_share(self._steps, self._lost)
 
     def check_loss_scale(self, scale: float) -> None:
         """For a scaler whose dropped steps cannot be counted. Each of them halves its scale."""
@@ -134,11 +142,9 @@ class Stalls(WarnsOnce):
 
     def count_from_metrics(self, before: Mapping[str, int], now: Mapping[str, int]) -> None:
         """The same from two readings of the counts, where compiled code hides single steps."""
-        steps, bad, skipped = (
-            now[key] - before.get(key, 0) for key in ("steps", "nonfinite_steps", "skipped_steps")
-        )
+        steps, lost = _stretch_between(before, now)
         if steps > 0:
-            self.count_steps(steps, {"nonfinite": bad, "spike": max(skipped - bad, 0)})
+            self.count_steps(steps, lost)
 
     def check_bound(self, tensors: Layout, shares: Sequence[float]) -> None:
         """`shares` say for each tensor on how many of the last steps it was far over its bound."""
@@ -153,7 +159,12 @@ class Stalls(WarnsOnce):
 
     def check_moments(self, names: Sequence[str], norms: Sequence[float]) -> None:
         """`norms` are those of the optimizer's state, and `names` say which each is."""
-        if bad := [name for name, n in zip(names, norms, strict=True) if not math.isfinite(n)]:
+        pairs = zip(names, norms, strict=True)
+        self.report_moments([name for name, norm in pairs if not math.isfinite(norm)])
+
+    def report_moments(self, bad: Sequence[str]) -> None:
+        """`bad` names those that are not finite, if there are any."""
+        if bad:
             self.warn_once(
                 "moments",
                 f"the optimizer's state holds NaN or inf, in {_listed(bad)}, so those weights no "
@@ -190,12 +201,116 @@ class Stalls(WarnsOnce):
                 "is wrong: reset those layers' running statistics, or load an earlier checkpoint",
             )
 
+    def _check_share(self, steps: int, lost: Counter[Cause]) -> None:
+        if lost.total() > max(steps, WINDOW) / 2:
+            ((cause, _),) = lost.most_common(1)
+            self._warn_of_lost_steps(cause)
+
     def _warn_of_lost_steps(self, cause: Cause) -> None:
         self.warn_once(
             "lost",
             "the run has nearly stopped learning: over half of its steps are lost, because "
             + _CURES[cause],
         )
+
+
+class Run(Stalls):
+    """The signs of a run that is known only by readings of its counts."""
+
+    def __init__(self, counts: Mapping[str, int], *, is_new: bool) -> None:
+        super().__init__()
+        self.counts = counts
+        self.is_new = is_new
+        """Whether it is known to have begun afresh, and so is not another run's past."""
+        self.is_losing = False
+        self.told_later: set[str] = set()
+        """The warnings that runs have had of which this may be an older state."""
+        self._last_look_at_moments: int | None = None
+
+    @property
+    def told(self) -> set[str]:
+        return self._given
+
+    def advance_to(self, counts: Mapping[str, int]) -> None:
+        steps, lost = _stretch_between(self.counts, counts)
+        self.counts = counts
+        if steps:
+            is_mostly_lost = lost.total() > steps / 2
+            is_sudden = is_mostly_lost and not self.is_losing and lost.total() > _FEW_LOST_STEPS
+            self.is_losing = is_mostly_lost and (self.is_losing or is_sudden)
+            # One leap in the counts may be another run's first reading. A second one is not.
+            if not is_sudden:
+                self.count_steps(steps, lost)
+        self._check_share(*_stretch_between({}, counts))
+
+    def take_look_at_moments(self) -> bool:
+        """Whether one is due. If so, the next is counted from here."""
+        last = self._last_look_at_moments
+        if last is not None and self.counts["steps"] < last + _STEPS_PER_LOOK_AT_MOMENTS:
+            return False
+        self._last_look_at_moments = self.counts["steps"]
+        return True
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self.told_later:
+            super().warn_once(kind, message)
+
+
+class Runs:
+    """Gives a window to states that are plain values, and so do not say which run they are of.
+
+    A reading continues the nearest earlier one whose counts could have grown into its own.
+    """
+
+    def __init__(self) -> None:
+        self._runs: deque[Run] = deque(maxlen=_MOST_RUNS)
+        self._expects_new_run = False
+        self._lock = threading.Lock()
+
+    def expect_new_run(self) -> None:
+        """A state was made afresh. Its run must be told, even if it fails just as another did."""
+        self._expects_new_run = True
+
+    def read(self, counts: Mapping[str, int]) -> Run:
+        """Take note of a reading, and return the run that it seems to be of."""
+        with self._lock:
+            run = self._continued_by(counts)
+            if run is None:
+                run = Run(counts, is_new=self._expects_new_run)
+                self._expects_new_run = False
+            else:
+                self._runs.remove(run)
+            if not run.is_new:
+                later = (each for each in self._runs if _may_grow_into(counts, each.counts))
+                run.told_later = {kind for each in later for kind in each.told}
+            self._runs.append(run)
+        run.advance_to(counts)
+        return run
+
+    def _continued_by(self, counts: Mapping[str, int]) -> Run | None:
+        earlier = [run for run in self._runs if _may_grow_into(run.counts, counts)]
+        nearest = max(earlier, key=lambda run: tuple(run.counts.values()), default=None)
+        if nearest is None or not nearest.told:
+            return nearest
+        if self._expects_new_run:
+            return None
+        catching_up = (run for run in earlier if run.is_new and run.is_losing and not run.told)
+        return next(catching_up, nearest)
+
+
+def _may_grow_into(before: Mapping[str, int], now: Mapping[str, int]) -> bool:
+    steps = now["steps"] - before["steps"]
+    return steps >= 0 and all(0 <= now[name] - count <= steps for name, count in before.items())
+
+
+def _stretch_between(
+    before: Mapping[str, int], now: Mapping[str, int]
+) -> tuple[int, Counter[Cause]]:
+    """How many steps lie between two readings, and how many of them each cause has cost."""
+    steps, bad, skipped = (
+        now[key] - before.get(key, 0) for key in ("steps", "nonfinite_steps", "skipped_steps")
+    )
+    return steps, Counter[Cause]({"nonfinite": bad, "spike": max(skipped - bad, 0)})
 
 
 def _listed(names: Sequence[str]) -> str:

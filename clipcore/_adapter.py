@@ -36,7 +36,7 @@ from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS
 from clipcore._ops._ranks import Ranks, Reduction, ShardedRanks, Sharding, Split
 from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
-from clipcore._recovery._damage import Extent, is_buffer_ruined
+from clipcore._recovery._damage import Extent, have_weights_leapt, is_buffer_ruined
 from clipcore._recovery._guard_state import SavedGuard, rule_for_guard
 from clipcore._recovery._policy import Reading, RecoveryPolicy
 from clipcore._recovery._record import Record, describe_rollback
@@ -64,7 +64,7 @@ __all__ = [  # noqa: RUF022
     "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
     # Guarding a run
     "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Reading", "Record", "Extent",
-    "describe_rollback", "SavedGuard", "is_buffer_ruined",
+    "describe_rollback", "SavedGuard", "is_buffer_ruined", "have_weights_leapt",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

@@ -1,5 +1,6 @@
 """A small regression through batch norm, and ways to damage it."""
 
+import functools
 import math
 
 import torch
@@ -36,6 +37,12 @@ def set_a_weight(model, value):
 
 def weights_of(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+@functools.cache
+def _undisturbed():
+    run = Run(is_guarded=False)
+    return run.held_out_loss(), run.train(130).held_out_loss()
 
 
 def rollbacks_of(guard):
@@ -78,6 +85,17 @@ class Run:
             if self.train(1).guard.metrics()["rollbacks"] > before:
                 return rollbacks_of(self.guard)[-1]
         raise AssertionError("no rollback came")
+
+    def held_out_loss(self):
+        with torch.no_grad():
+            loss = loss_of(self.model.eval(), rows(0, 500)).item()
+        self.model.train()
+        return loss
+
+    def has_learned(self):
+        """As much as a run without trouble or a guard, up to a twentieth of that."""
+        before, after = _undisturbed()
+        return self.held_out_loss() - after < (before - after) / 20
 
     def state(self):
         """All that a snapshot is to hold."""

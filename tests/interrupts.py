@@ -6,11 +6,16 @@ import sys
 
 
 def interrupted_at(place, function):
-    """Python delivers a signal on entering a function. Returns how many entries there were."""
+    """Python delivers a signal on entering a function. Returns how many entries there were.
+
+    It ignores an exception in the callback of a weak reference, so those do not count.
+    """
     entries = itertools.count()
 
     def on_entry(frame, *_):
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR and next(entries) == place:
+        code = frame.f_code
+        is_ignored = code.co_flags & inspect.CO_GENERATOR or code.co_qualname.endswith(">.remove")
+        if not is_ignored and next(entries) == place:
             raise KeyboardInterrupt
 
     outer = sys.gettrace()

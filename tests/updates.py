@@ -10,8 +10,9 @@ from drivers import Keras, from_torch, to_torch
 class ByHand:
     """Call it with the weights before and after a step. It returns those that should result."""
 
-    def __init__(self, ratio="auto", exclude=()):
-        self.ratio, self.exclude = ratio, exclude
+    def __init__(self, ratio="auto", exclude=(), adaptive=False):
+        self.ratio, self.exclude, self.adaptive = ratio, exclude, adaptive
+        self.slack, self.cut_steps = {}, {}
         self.was_zero, self.far_over = set(), {}
         self.bounded_steps = 0
 
@@ -30,12 +31,24 @@ class ByHand:
             found = moved / max(size, 0.1 if is_free else 0.01)
             far = self.far_over.get(name, 0)
             allowed = 0.02 * 0.5**far if self.ratio == "auto" else self.ratio
-            self.far_over[name] = 0.98 * far + 0.02 * (found > 0.06)
+            slack = self._slack(name, weight, -change) if self.adaptive else 1
+            allowed *= slack
+            self.far_over[name] = 0.98 * far + 0.02 * (found > 0.06 * slack)
             self.update_ratio = max(self.update_ratio, found)
             if found > allowed:
                 held[name], is_bounded = weight + change * allowed / found, True
+                self.cut_steps[name] = held[name] - weight
         self.bounded_steps += is_bounded
         return held
+
+    def _slack(self, name, weight, gradient):
+        """For plain SGD, whose change shows the gradient."""
+        factor = 0.98
+        if (step := self.cut_steps.pop(name, None)) is not None:
+            agrees = np.vdot(step, weight) * np.vdot(gradient, weight) < 0
+            factor = 1.2 if agrees else 1.2**-4
+        self.slack[name] = max(self.slack.get(name, 1) * factor, 1)
+        return self.slack[name]
 
 
 def bound_by_hand(optimizer, model, ratio="auto"):

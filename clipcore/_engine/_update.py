@@ -43,9 +43,9 @@ class Update:
         self._ops = ops
         self._rule = rule
         self._state = state
-        self._weight_norms = self._whole(ops.kernels.rough_norms(self.among(weights)))
+        self.weight_norms = self._whole(ops.kernels.rough_norms(self.among(weights)))
         self._allowed = self._allow(rule, state, weights)
-        self._changes = ops.xp.zeros_like(self._weight_norms)
+        self._changes = ops.xp.zeros_like(self.weight_norms)
 
     def among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`tensors`, with None for those whose changes are not bounded."""
@@ -100,7 +100,7 @@ class Update:
             ceilings = [part.ceilings for part in parts.values()]
             return _Allowed(functools.reduce(self._ops.xp.minimum, ceilings), None, parts)
         rule.check_weights(weights)
-        own = rule.allow(self._ops, self._weight_norms, state)
+        own = rule.allow(self._ops, self.weight_norms, state)
         return _Allowed(self._in_reach(rule, own.ceilings, math.inf), own, {})
 
     def _counted(

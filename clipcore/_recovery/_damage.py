@@ -8,8 +8,18 @@ from clipcore._types import Array
 
 _HUGE_RISE = 1e12
 """That of a second moment whose gradients have grown a millionfold."""
+_WEIGHT_JUMP = 30
 _BUFFER_JUMP = 100
 _JUMPS_UNTIL_BELIEVED = 10
+
+
+def have_weights_leapt(before: Array, now: Array) -> Array:
+    """From their norms at two steps in a row, which are 0 if not taken. No bounded update does it.
+
+    A huge weight may show in the loss of only a few batches.
+    """
+    has_leapt: Array = (before > 0) & (now > _WEIGHT_JUMP * (before + 1))
+    return has_leapt
 
 
 def is_buffer_ruined(before: Array, now: Array, times_in_a_row: Array | None) -> Array:

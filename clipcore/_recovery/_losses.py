@@ -14,10 +14,14 @@ _REMEMBERED = 100
 _NOISE = 1.3
 """Times the 90th percentile of the changes from step to step, it is 3 standard deviations. Unlike
 those, it ignores a trend and a few outliers, and still covers a long tail."""
+_NOISE_GROWTH = 1.5
 _SHARE_OF_PROGRESS = 0.1
 """A loss near 0 has next to no noise, and any wobble would look like a rise."""
 _SHARE_OF_LEVEL = 0.02
 _SHARE_OF_FIRST_LOSS = 0.5
+_CREEP = 0.03
+"""Of the progress. The mean of many losses shows a far smaller rise than the median of a few."""
+_STANDARD_ERRORS = 5
 
 
 class Band(NamedTuple):
@@ -39,15 +43,20 @@ class LossHistory:
         self._losses: deque[float] = deque(maxlen=_REMEMBERED)
         self._count = 0
         self._progress = 0.0
+        self._best_mean = math.inf
+        self.has_crept = False
+        """Whether the mean of the remembered losses is clearly above its best."""
+        self._most_noise = math.inf
+        """A run that is failing grows noisy, which must not pass for its usual noise."""
         self._best = Band(math.inf, 0.0)
-        self._octave: float = -math.inf
-        """Of the learning rate. Rates within a factor of 2 count as one."""
+        self._octaves: deque[float] = deque([-math.inf], maxlen=_STRETCH)
+        """Of the learning rates, since those within a factor of 2 count as one."""
         self._octave_of_best: float = math.inf
         self._level_by_octave: dict[float, float] = {}
 
     def observe(self, loss: float, rate: float) -> None:
         self.first = loss if self.first is None else self.first
-        self._octave = math.floor(math.log2(rate)) if 0 < rate < math.inf else -math.inf
+        self._octaves.append(math.floor(math.log2(rate)) if 0 < rate < math.inf else -math.inf)
         self._losses.append(loss)
         self._count += 1
         if self._count == RECENT and self._best.level == math.inf:
@@ -57,12 +66,13 @@ class LossHistory:
             self._best = Band(start, max(noise, _SHARE_OF_FIRST_LOSS * abs(start)))
         elif self._count % _STRETCH == 0 and not self.has_risen():
             self._learn_from_stretch()
+            self._look_for_creep()
 
     def band(self) -> Band:
         """A rate that is back up, as in a cyclic schedule, may bring back the loss that it had."""
         best = self._best
-        if self._octave > self._octave_of_best:
-            known = [octave for octave in self._level_by_octave if octave >= self._octave - 1]
+        if (highest := max(self._octaves)) > self._octave_of_best:
+            known = [octave for octave in self._level_by_octave if octave >= highest - 1]
             levels = [self._level_by_octave[octave] for octave in sorted(known)[:2]]
             return Band(max([best.level, *levels]), best.margin)
         return best
@@ -80,18 +90,38 @@ class LossHistory:
         """The losses so far no longer count. A `band` is the usual one from now on."""
         self._losses.clear()
         self._count = 0
+        self.has_crept = False
         if band is not None:
             self._best = band
             self._level_by_octave = {}
 
+    def accept_harder_data(self, band: Band) -> None:
+        self._best_mean = math.inf
+        self.start_again(band)
+
+    def note_false_alarm(self) -> None:
+        self._most_noise = _NOISE_GROWTH * max(self._most_noise, self._best.margin)
+        self.start_again()
+
+    def _look_for_creep(self) -> None:
+        if len(self._losses) == _REMEMBERED:
+            losses = np.minimum(self._losses, np.percentile(self._losses, 95))  # No bad batch.
+            error = float(losses.std()) / math.sqrt(_REMEMBERED)
+            margin = max(_STANDARD_ERRORS * error, _CREEP * self._progress)
+            self.has_crept = bool(losses.mean() > self._best_mean + margin)
+            self._best_mean = min(self._best_mean, float(losses.mean()))
+
     def _learn_from_stretch(self) -> None:
         assert self.first is not None
         level = self.level(_STRETCH)
-        self._level_by_octave[self._octave] = level
-        if level < self._best.level:
-            self._octave_of_best = self._octave
-        best = min(level, self._best.level)
+        octave = statistics.median_low(self._octaves)
+        self._level_by_octave[octave] = level
         noise = _NOISE * float(np.percentile(np.abs(np.diff(self._losses)), 90))
+        if level < self._best.level:
+            self._octave_of_best = octave
+            self._most_noise = _NOISE_GROWTH * noise
+        best = min(level, self._best.level)
+        noise = min(noise, self._most_noise)
         self._progress = max(self._progress, self.first - best)
         margin = max(noise, _SHARE_OF_PROGRESS * self._progress, _SHARE_OF_LEVEL * abs(best))
         self._best = Band(best, margin)

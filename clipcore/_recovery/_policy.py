@@ -23,6 +23,7 @@ _BAD_STEPS = 3
 _OVERFLOWS = 20
 """Bad gradients of a finite loss may only be those of a loss scale that is finding its level."""
 _RATE_JUMP = 3
+_MOSTLY = 0.5
 _ABRUPT = 1.5
 """Data that hardens bit by bit is noticed at one margin, and garbage comes all at once."""
 
@@ -34,11 +35,13 @@ class Reading(NamedTuple):
     """None if the run has none."""
     has_bad_gradients: bool = False
     has_bad_state: bool = False
-    """The optimizer made NaN or inf of finite gradients, or the last snapshot was damaged."""
+    """A weight has leapt, finite gradients gave a NaN update, or the last snapshot was damaged."""
     copy_failed: bool = False
     """A snapshot could not be taken, or the trusted weights could not be tried."""
     rate: float = 0.0
     """The learning rate without the policy's factor, or 0 if it is not known."""
+    share_far_over: float = 0.0
+    """Of the tensors' last updates, how many were far over their bound. 0 without a bound."""
 
 
 class _Shift(NamedTuple):
@@ -72,6 +75,8 @@ class RecoveryPolicy:
         """The last two. The earlier one led to the step whose reading comes next."""
         self._stale_readings = 0
         self._rate = 0.0
+        self._is_held_back = False
+        """Whether only the bound keeps the updates in check, as at a rate that is far too high."""
         self._bad_in_a_row = 0
         self._patience = 1
         """It doubles whenever bad steps prove to be the data's fault, as each trial costs steps."""
@@ -122,6 +127,7 @@ class RecoveryPolicy:
             self._stale_readings -= 1
             return self._turn()
         self._rate = late.rate
+        self._is_held_back = late.share_far_over > _MOSTLY
         is_bad = late.has_bad_gradients or not math.isfinite(late.loss or 0.0)
         if late.has_bad_state:
             return self._go_back(step, "state", self._trusted)
@@ -138,7 +144,11 @@ class RecoveryPolicy:
             return self._suspect(Trial("nonfinite", self._trusted, band, math.inf))
         if self._losses.has_risen():
             return self._suspect(Trial("loss", self._trusted, band, self._losses.level()))
-        if is_bad or (late.loss is not None and band.is_exceeded_by(late.loss)):
+        if self._losses.has_crept and self._is_held_back and self.settings.rate_cut < 1:
+            return self._go_back(step, "rate", self._trusted)  # Too slight for a trial to show.
+        if is_bad:
+            return "go on"
+        if late.loss is not None and band.is_exceeded_by(late.loss):
             # These are the readings of the very weights that the candidate holds, or held before.
             if self._candidate is not None and step <= self._candidate.step + 2:
                 self._candidate = None
@@ -181,7 +191,9 @@ class RecoveryPolicy:
         self._has_trusted_one = True
         gain = self._level_before_trouble - candidate.level
         is_progress = gain > self._losses.band().margin / 2
-        self.record.count_calm_snapshot(self.settings, is_progress=is_progress)
+        self.record.count_calm_snapshot(
+            self.settings, is_progress=is_progress, may_climb=not self._is_held_back
+        )
         if not self._has_seen_bad_step:
             self._patience = 1
         self._has_seen_bad_step = False
@@ -233,18 +245,20 @@ class RecoveryPolicy:
             self._patience *= 2
             self._bad_in_a_row = 0
         elif trial.symptom == "loss" and trial.is_still_high() and trial.present_level() < math.inf:
-            self._losses.start_again(trial.band._replace(level=trial.present_level()))
+            self._losses.accept_harder_data(trial.band._replace(level=trial.present_level()))
             if self._shift is None and trial.band.is_exceeded_by(trial.present_level(), _ABRUPT):
                 self._shift = _Shift(trial.old, trial.band, step, step)
         elif trial.symptom == "loss":
-            self._losses.start_again()
+            self._losses.note_false_alarm()
         return "go on"
 
     def _go_back(self, step: int, cause: str, old: Moment) -> Answer:
+        if self.is_off:
+            return "go on"
         is_last = self.record.rollbacks_without_progress >= self.settings.max_rollbacks
-        has_rate_jumped = self._rate > _RATE_JUMP * old.rate > 0
+        is_too_fast = self._is_held_back or self._rate > _RATE_JUMP * old.rate > 0
         record = self.record.after_rollback(
-            self.settings, step, old.step, cause, has_rate_jumped=has_rate_jumped
+            self.settings, step, old.step, cause, is_too_fast=is_too_fast
         )
         trial = self._trial
         band = self._losses.band() if trial is None else trial.band

@@ -14,6 +14,8 @@ from clipcore._recovery._recovery import Recovery
 CAUSES = {
     "loss": "the loss had risen, and the earlier weights did better on the same data",
     "nonfinite": "every step held NaN or inf, and with the earlier weights none did",
+    "rate": "the loss was creeping up while the bound held back most updates, so the learning "
+    "rate is too high",
     "state": "the weights or the optimizer's state held NaN, inf or huge values",
 }
 
@@ -37,10 +39,10 @@ class Record:
     events: list[dict[str, Any]] = field(default_factory=list)
 
     def after_rollback(
-        self, settings: Recovery, step: int, to_step: int, cause: str, *, has_rate_jumped: bool
+        self, settings: Recovery, step: int, to_step: int, cause: str, *, is_too_fast: bool
     ) -> "Record":
-        """One accident is no reason to slow a run, unless its rate is known to have jumped."""
-        is_cut = self.recent_rollbacks > 0 or has_rate_jumped
+        """One accident is no reason to slow a run, unless its rate is known to be too high."""
+        is_cut = self.recent_rollbacks > 0 or is_too_fast
         factor = self.rate_factor * (settings.rate_cut if is_cut else 1.0)
         event = {"step": step, "action": "rolled_back", "to_step": to_step, "cause": cause}
         return Record(
@@ -53,11 +55,13 @@ class Record:
             [*self.events, {**event, "rate_factor": factor}][-_MOST_EVENTS:],
         )
 
-    def count_calm_snapshot(self, settings: Recovery, *, is_progress: bool) -> None:
+    def count_calm_snapshot(
+        self, settings: Recovery, *, is_progress: bool, may_climb: bool
+    ) -> None:
         self.calm_snapshots += 1
         if is_progress or self.calm_snapshots >= _CALM_AS_PROGRESS:
             self.rollbacks_without_progress = 0
-        if self.calm_snapshots >= _CALM_BEFORE_CLIMBING:
+        if may_climb and self.calm_snapshots >= _CALM_BEFORE_CLIMBING:
             # A run may resume with settings that never cut.
             cut = settings.rate_cut if settings.rate_cut < 1 else self.rate_factor
             climbs = _CLIMBS_FOR_A_CUT * max(self.recent_rollbacks - 1, 1)

@@ -27,7 +27,7 @@ _ROUNDED_AWAY = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 """Half the widest gap between neighbouring numbers, as a share of them."""
 
 _GROWTH = 1.2
-_SHRINKAGE = _GROWTH**-2
+_SHRINKAGE = _GROWTH**-4
 """Faster than the growth, so that on noise alone a ratio sinks to its least."""
 _FADING = 0.98
 """Slack that goes unused must not be there when trouble comes."""

@@ -56,6 +56,54 @@ def test_it_equals_the_formulas(make, settings):
 
 
 @every_adapter
+def test_the_adaptive_bound_equals_the_formulas_and_resumes(make):
+    weights, by_hand = random(0, SIZES), ByHand(exclude=("row",), adaptive=True)
+    rule = clipcore.clip_update(adaptive=True, exclude="row")
+    run, goal, most_slack = make(rule, weights), random(99, 30), 1
+    for step in range(60):
+        noise = random(step, 5 if step > 35 else 0.1)
+        grads = {n: (weights[n] - goal[n]) * 0.1 + noise[n] for n in SHAPES}
+        expected, weights = by_hand(weights, stepped(weights, grads)), run.step(grads)
+        assert_same(weights, expected)
+        most_slack = max(most_slack, by_hand.slack["zero"])
+        if step == 20:
+            saved, run = json.dumps(run.state_dict()), make(rule, weights)
+            run.load_state_dict(json.loads(saved))
+    assert most_slack > max(10, by_hand.slack["zero"])  # It has both grown and shrunk.
+
+
+@every_adapter
+def test_the_adaptive_bound_lets_a_weight_go_far_and_holds_one_that_overshoots(make):
+    weights = {"far": f32(0.0), "hot": f32(1.0)}
+    run = make(clipcore.clip_update(adaptive=True), weights)
+    for _ in range(70):
+        grads = {"far": 0.2 * (weights["far"] - 300), "hot": 50 * (weights["hot"] - 1.1)}
+        weights = run.step(grads)
+    assert (weights["far"][0], weights["hot"][0]) == pytest.approx((300, 1.1), rel=0.03)
+
+
+@pytest.mark.parametrize("is_adaptive", [False, True])
+def test_either_bound_takes_the_others_state(is_adaptive):
+    first, second = (
+        updates.Torch(clipcore.step_guard(adaptive=flag), random(0, SIZES))
+        for flag in (not is_adaptive, is_adaptive)
+    )
+    for step in range(3):
+        first.step(random(step))
+    second.load_state_dict(first.state_dict())
+    old, new = (run.state_dict()["parts"]["1"] for run in (first, second))
+    assert (new["format"], "slack" in new["history"]) == (2 + is_adaptive, is_adaptive)
+    assert new["history"]["far_over"] == old["history"]["far_over"] != [0] * 5
+
+
+def test_after_an_optax_optimizer_the_adaptive_bound_has_no_gradients_and_is_refused():
+    import clipcore_jax
+
+    with pytest.raises(ValueError, match=r"adaptive=True.*wrap"):
+        clipcore_jax.clip_update(adaptive=True).init(f32(1))
+
+
+@every_adapter
 @pytest.mark.filterwarnings("ignore:the bound holds back")
 def test_a_bound_that_keeps_acting_tightens_to_half_and_recovers(make):
     run, last = make(clipcore.clip_update(), {"w": f32(1)}), f32(1)

@@ -140,6 +140,15 @@ def test_a_rate_that_has_jumped_is_cut_at_once():
     assert [event["rate_factor"] for event in world.events] == [0.1]
 
 
+@pytest.mark.parametrize("share_far_over", [0.1, 0.9])
+def test_a_loss_that_creeps_up_under_a_busy_bound_cuts_the_rate(share_far_over):
+    world = World(noise=0.2).run(200)
+    for _ in range(40):
+        world.harm(min(world.damage + 0.01, 0.3), 10, share_far_over=share_far_over)
+    first = [(event["cause"], event["rate_factor"]) for event in world.events[:1]]
+    assert first == [("rate", 0.3)] * (share_far_over > 0.5)
+
+
 def test_it_gives_up_and_says_what_it_tried():
     world = World(Recovery(max_rollbacks=3)).run(100)
     with pytest.raises(FloatingPointError, match=r"each of 3 rollbacks.*0\.027.*back at step 80"):

@@ -108,6 +108,33 @@ def test_bounding_an_update_gives_the_numbers_of_the_cpu_and_adds_no_wait(dtype,
         assert_close([p.contents for p in there], here, rtol=rounding, atol=rounding)
 
 
+def test_a_guard_waits_only_for_snapshots_and_goes_back_as_on_the_cpu(is_like_cuda):
+    def guarded(place):
+        model = nn.Module()
+        model.weight = nn.Parameter(place(torch.ones(3)))
+        model.register_buffer("seen", place(torch.zeros(2)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5, fused=True)
+        guard = clipcore_torch.Guard(optimizer, model)
+        waiting = []
+        for step in range(1, 61):
+            if step == 45:
+                model.weight.data.mul_(math.nan)
+            waits = hardware.waits
+            model.seen += 1
+            model.weight.grad = 2 * model.weight.detach()
+            guard.observe_loss(model.weight.detach().square().sum())
+            optimizer.step()
+            waiting += [step] * (hardware.waits > waits)
+        return waiting, guard.events()[-1], [t.cpu() for t in model.state_dict().values()]
+
+    waiting, event, state = guarded(OnDevice)
+    _, on_cpu, state_on_cpu = guarded(torch.clone)
+    assert (event, event["to_step"]) == (on_cpu, 20)
+    assert_close(state, state_on_cpu)
+    if is_like_cuda:  # Elsewhere the host reads each step's flag, to skip it.
+        assert [step for step in waiting if 2 < step < 45] == [20, 40]
+
+
 def test_a_run_that_a_fused_kernel_skips_for_good_is_stopped():
     param = lone(math.nan)
     optimizer = torch.optim.AdamW([param], fused=True)

@@ -4,6 +4,7 @@ Importing this registers it with PyTorch for good, so its tests have a process o
 """
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from torch.utils import _pytree as pytree
@@ -24,6 +25,23 @@ class Hardware:
 
 
 hardware = Hardware()
+
+
+class Stream:
+    """Waiting for an event counts unless a later one has been queued, and with it more work."""
+
+    events = 0
+
+    def record_event(self):
+        Stream.events = number = Stream.events + 1
+
+        def synchronize():
+            hardware.waits += number == Stream.events
+
+        return SimpleNamespace(synchronize=synchronize)
+
+
+torch.simulated.current_stream = lambda _: Stream()
 
 
 class OnDevice(torch.Tensor):
@@ -66,7 +84,7 @@ def execute(operation, args, kwargs):
         return operation(*args, **kwargs)
     is_read = operation is torch.ops.aten._local_scalar_dense.default or not ends_there
     if is_read or (operation in COPIES and on_host):
-        hardware.waits += 1
+        hardware.waits += not kwargs.get("non_blocking")
     elif any(tensor.ndim for tensor in on_host):
         raise RuntimeError(f"{operation} got tensors on two devices")
 

@@ -6,6 +6,7 @@ import datetime
 import functools
 import itertools
 import json
+import math
 import os
 import re
 import subprocess
@@ -496,6 +497,66 @@ def test_in_hugging_face():
         assert logged["grad_norm"] == pytest.approx(logged["clip/norm"])
     second, _ = trained("second", str(shared_folder() / "first/checkpoint-4"))
     assert json.dumps(second.state_dict()) == json.dumps(first.state_dict())
+
+
+GUARDED = {**LAYOUTS, **NARROW_LAYOUTS, "2 fp16": {"zero": {"stage": 2}, **FLOAT16}}
+
+
+def test_a_guard_takes_an_engine_back():
+    for name in sampled([*GUARDED], ["0", "1", "2 fp16", "3 bf16", "3 offload"]):
+        engine = engine_for(GUARDED[name], make_optimizer=in_groups)
+        guard = clipcore_torch.Guard(engine, engine.module, recover=clipcore.Recovery(every=8))
+        clean = batches(8) / 30
+
+        def state(engine=engine):
+            inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
+            with torch.no_grad():
+                output = engine(torch.ones(1, 4, dtype=next(engine.parameters()).dtype))
+            return copy.deepcopy((weights(engine), output, [*inner.state.values()]))
+
+        train(engine, clean)
+        good = state()
+        train(engine, torch.cat([clean, clean[:2]]))
+        param = engine.module[2].weight
+        for tensor in (getattr(param, "ds_tensor", param), param):
+            tensor.data.fill_(math.nan)
+        for batch in torch.cat([clean, clean]):
+            if not guard.metrics()["rollbacks"]:
+                train(engine, batch[None])
+        assert guard.events()[-1]["to_step"] == 8, name
+        assert_close(state(), good, rtol=0, atol=0, msg=lambda m, name=name: f"{name}: {m}")
+        train(engine, clean[:1])
+        assert math.isfinite(guard.metrics()["norm"]), name
+
+    engine.save_checkpoint(shared_folder() / "guarded")
+    resumed = engine_for(GUARDED[name], make_optimizer=in_groups)
+    second = clipcore_torch.Guard(resumed, resumed.module)
+    resumed.load_checkpoint(shared_folder() / "guarded")
+    assert second.state_dict() == guard.state_dict()
+
+
+def test_a_guard_in_hugging_face_turns_the_engines_own_clipping_off():
+    from transformers import TrainerCallback
+
+    from clipcore_torch.transformers import GuardCallback
+
+    class Harm(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            assert trainer.model_wrapped.optimizer.clip_grad == 0
+            if state.global_step == 3:
+                model.net[2].weight.data.fill_(math.nan)
+
+    settings = config({"stage": 2}, gradient_clipping="auto", fp16={"enabled": False})
+    options = {"per_device_train_batch_size": 1, "remove_unused_columns": False}
+    options.update(deepspeed=settings, use_cpu=False, max_grad_norm=1.0, save_strategy="no")
+    options["accelerator_config"] = {"use_configured_state": True}
+    with on_accelerate():
+        callbacks = [guard := GuardCallback(), Harm()]
+        trainer = hugging_face_trainer(shared_folder(), batches(18) / 30, callbacks, **options)
+        trainer.create_optimizer = lambda: with_momentum(trainer.model.net)
+        trainer.train()
+    assert guard.metrics()["rollbacks"] == 1
+    assert trainer.model.net[2].weight.isfinite().all()
 
 
 def test_in_lightning():

@@ -25,7 +25,7 @@ def test_pytorch_on_four_ranks(tmp_path, subtests):
 
 def test_trainers_and_deepspeed_on_two_ranks(tmp_path, subtests):
     """In one launch, since importing the trainers takes longer than their cases."""
-    cases = [HERE / "trainer_ranks.py", HERE / "deepspeed_ranks.py"]
+    cases = [HERE / "trainer_ranks.py", HERE / "guard_ranks.py", HERE / "deepspeed_ranks.py"]
     run_cases(cases, torch_ranks(2), tmp_path, subtests)
 
 

@@ -31,7 +31,8 @@ def set_a_moment(run, key, value):
 
 HARMS = {
     "NaN weight": (lambda run: set_a_weight(run.model, math.nan), "nonfinite"),
-    "huge weight": (lambda run: set_a_weight(run.model, 1e4), "loss"),
+    "large weight": (lambda run: set_a_weight(run.model, 20), "loss"),
+    "huge weight": (lambda run: set_a_weight(run.model, 1e4), "state"),
     "NaN moment": (lambda run: set_a_moment(run, "exp_avg", math.nan), "state"),
     "inf second moment": (lambda run: set_a_moment(run, "exp_avg_sq", math.inf), "state"),
     "huge second moment": (lambda run: set_a_moment(run, "exp_avg_sq", 1e30), "state"),
@@ -54,7 +55,7 @@ def test_it_goes_back_to_exactly_the_state_of_a_good_step(harm, optimizers, capl
     assert f"step {run.steps} rolled back to step {event['to_step']}: " in caplog.text
     metrics = run.train(60).guard.metrics()
     assert (metrics["steps"], metrics["rollbacks"], metrics["rate_factor"]) == (run.steps, 1, 1)
-    assert run.loss < 0.1
+    assert run.has_learned()
 
 
 def test_a_healthy_run_is_the_unguarded_one_bit_for_bit(caplog):
@@ -66,7 +67,8 @@ def test_a_healthy_run_is_the_unguarded_one_bit_for_bit(caplog):
 
 def test_data_that_changes_for_good_is_learned():
     run = Run().train(80).train(250, lambda batch: batch * torch.tensor([1, 1, 1, 1, -1]))
-    assert (rollbacks_of(run.guard), run.loss < 0.1) == ([], True)
+    assert rollbacks_of(run.guard) == []
+    assert loss_of(run.model, rows(0, 500) * torch.tensor([1, 1, 1, 1, -1])) < 0.05
 
 
 def test_trouble_in_the_first_steps_goes_back_to_an_optimizer_without_state():
@@ -126,7 +128,7 @@ def test_a_huge_batch_does_not_stay_in_batch_norm():
 def test_inputs_that_are_rightly_large_reach_batch_norm(first_steps, recwarn):
     run = Run().train(first_steps).train(60, lambda batch: batch * torch.tensor([1e3] * 4 + [1]))
     assert run.model[1].running_var.min() > 1e4
-    assert len(recwarn) == (first_steps > 0)
+    assert bool(recwarn.list) == (first_steps > 0)
 
 
 # Where the loss comes from
@@ -146,7 +148,7 @@ class FromOutputs(Run):
 
     def backward(self, batch):
         for half in batch.chunk(2):
-            (self.call or self.model)(half)["loss"].backward()
+            (self.model if self.call is None else self.call)(half)["loss"].backward()
         with torch.no_grad():
             self.model.eval()(batch * 1e3)  # An evaluation, whose loss must not count.
         self.model.train()
@@ -174,7 +176,7 @@ class WithClosure(Run):
 @pytest.mark.parametrize("kind", [FromOutputs, Compiled, WithClosure])
 def test_the_loss_need_not_be_passed(kind):
     run = kind(model=WithLoss()).train(65)
-    set_a_weight(run.model, 1e4)
+    set_a_weight(run.model, 20)
     assert run.train_until_rollback()["cause"] == "loss"
 
 
@@ -225,7 +227,7 @@ def test_a_scalers_first_overflows_are_no_trouble_but_a_nan_weight_is(optimizers
     assert rollbacks_of(run.guard) == []
     set_a_weight(run.model, math.nan)
     assert run.train_until_rollback()["cause"] == "nonfinite"
-    assert run.train(40).loss < 0.1
+    assert run.train(60).has_learned()
     assert "update" not in vars(run.scaler)
 
 

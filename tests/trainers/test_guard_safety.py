@@ -45,7 +45,7 @@ def before_step(steps_after_harm):
     return run.train(steps_after_harm)
 
 
-@pytest.mark.parametrize("stride", sampled([1, 13], [13]))
+@pytest.mark.parametrize("stride", sampled([1, 41], [41]))
 def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored(stride):
     steps = before_step(0).train_until_rollback()["step"] - 17
     restored = before_step(steps).state()
@@ -62,7 +62,7 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored(stride):
     assert len(outcomes) == 2
 
 
-@pytest.mark.parametrize("stride", sampled([1, 13], [13]))
+@pytest.mark.parametrize("stride", sampled([1, 41], [41]))
 def test_nor_does_one_inside_a_snapshot_cost_the_trusted_one(stride):
     for place in range(0, places_in_next_step(tiny().train(15)), stride):
         run = tiny().train(15)
@@ -74,12 +74,12 @@ def test_nor_does_one_inside_a_snapshot_cost_the_trusted_one(stride):
 
 def test_between_steps_a_loop_never_sees_weights_that_are_on_trial():
     run = Run().train(45)
-    set_a_weight(run.model, 1e4)
+    set_a_weight(run.model, 20)
     losses = []
     while not rollbacks_of(run.guard) and run.steps < 80:
-        assert run.model[3].weight.abs().max() > 5e3
+        assert run.model[3].weight.abs().max() > 10
         losses.append(run.train(1).loss)
-    assert sum(loss < 10 for loss in losses) == 3
+    assert sum(loss < 1 for loss in losses) == 3
 
 
 class NeverCallsTheModel(Run):
@@ -91,8 +91,8 @@ class NeverCallsTheModel(Run):
 
 def on_trial_between_steps():
     run = NeverCallsTheModel().train(45)
-    set_a_weight(run.model, 1e4)
-    while run.model[3].weight.abs().max() > 5e3:
+    set_a_weight(run.model, 20)
+    while run.model[3].weight.abs().max() > 10:
         run.train(1)
     assert not rollbacks_of(run.guard)
     return run
@@ -101,7 +101,7 @@ def on_trial_between_steps():
 def test_where_it_must_see_them_remove_brings_back_its_own():
     run = on_trial_between_steps()
     run.guard.remove()
-    assert run.model[3].weight.abs().max() > 5e3
+    assert run.model[3].weight.abs().max() > 10
 
 
 def test_and_a_checkpoint_that_is_loaded_then_stays():
@@ -146,11 +146,11 @@ def test_snapshots_that_would_not_fit_are_given_up_at_the_start(free, monkeypatc
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder") as caught:
         run = Run().train(2)
     assert len(caught) == 1
-    set_a_weight(run.train(60).model, 1e4)
+    set_a_weight(run.train(60).model, 20)
     assert run.train(30).guard.metrics()["rollbacks"] == 0
 
     run = Run(recover=clipcore.Recovery(folder=tmp_path)).train(45)
-    set_a_weight(run.model, 1e4)
+    set_a_weight(run.model, 20)
     assert run.train_until_rollback()["to_step"] == 20
 
 

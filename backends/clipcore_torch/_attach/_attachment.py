@@ -74,6 +74,7 @@ class Attachment:
         self._skip: bool | Tensor = False
         self._round: tuple[NamedParameters, StepTensors] | None = None
         self._bound: UpdateBound | None = None
+        self._late_check_up: tuple[StepTensors, Sequence[nn.Module], Sequence[Any]] | None = None
         self._scaler_patches: list[Undo] = []
         self._has_stepped_for_scaler = False
         self._has_bounded = False
@@ -122,7 +123,7 @@ class Attachment:
             is_left_out = self.begin_round(tensors, loss) or is_skipped
             seen = tensors.without_gradients() if is_left_out else tensors
             skip = self.runtime.decide(seen, loss, self.on_event, kernel_can_skip=by_kernel)
-        self.runtime.check_up(tensors, found.modules, optimizers)
+        self.check_up(tensors, found.modules, optimizers)
         self._skip = is_left_out or skip
         if self.runtime.bound_rule.needs.update:
             self._round = found, tensors.without_gradients()
@@ -137,6 +138,15 @@ class Attachment:
         self._has_stepped_for_scaler = True
         self._skip = True  # Until it is decided, which may raise.
         return self.supervisor is not None and self.supervisor.begin(tensors, loss)
+
+    def check_up(
+        self, tensors: StepTensors, modules: Sequence[nn.Module], optimizers: Sequence[Any]
+    ) -> None:
+        """With a supervisor it waits for the round's end, so as not to warn of what that mends."""
+        if self.supervisor is None:
+            self.runtime.check_up(tensors, modules, optimizers)
+        else:
+            self._late_check_up = tensors.without_gradients(), modules, optimizers
 
     def note_skip(self, skip: bool) -> None:
         self._skip = skip
@@ -181,6 +191,9 @@ class Attachment:
             bound.finish()
         if self.supervisor is not None:
             self.supervisor.end(self._skip, was_clipped=True)
+        if (arguments := self._late_check_up) is not None:
+            self._late_check_up = None
+            self.runtime.check_up(*arguments)
 
     def _update_scaler(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         undo_all(self._scaler_patches)

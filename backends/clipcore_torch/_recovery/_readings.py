@@ -19,20 +19,24 @@ class Signs(NamedTuple):
     loss_count: Value = 0.0
     has_bad_gradients: Value = 0.0
     has_bad_update: Value = 0.0
+    has_leapt: Value = 0.0
     has_damaged_snapshot: Value = 0.0
     has_ruined_buffers: Value = 0.0
     copy_failed: Value = 0.0
     rate: Value = 0.0
+    share_far_over: Value = 0.0
     ranks: Value = 1.0
 
     def reading(self) -> Reading:
         """Of signs that are on the host."""
+        is_optimizers_fault = self.has_bad_update and not self.has_bad_gradients
         return Reading(
             float(self.loss_total / self.loss_count) if self.loss_count else None,
             bool(self.has_bad_gradients),
-            bool(self.has_damaged_snapshot or (self.has_bad_update and not self.has_bad_gradients)),
+            bool(self.has_leapt or self.has_damaged_snapshot or is_optimizers_fault),
             bool(self.copy_failed),
             float(self.rate / self.ranks),
+            float(self.share_far_over / self.ranks),
         )
 
 

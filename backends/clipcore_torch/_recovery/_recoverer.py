@@ -10,8 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from clipcore import Recovery
-from clipcore._adapter import Gradients, Notices, Record, RecoveryPolicy, describe_rollback
+from clipcore import Array, Recovery
+from clipcore._adapter import (
+    Gradients,
+    Notices,
+    Record,
+    RecoveryPolicy,
+    describe_rollback,
+    have_weights_leapt,
+)
 from clipcore_torch._attach._patching import Undo, undo_all
 from clipcore_torch._attach._supervisor import Supervisor
 from clipcore_torch._compute._kernels import is_capturing
@@ -55,6 +62,8 @@ class Recoverer(Supervisor):
         self._signs: Signs | None = None
         """Of the step that is under way."""
         self._unread: SignsOnTheirWay | None = None
+        self._weight_norms: Array | None = None
+        runtime.weight_norms = None
         self._has_begun = False
         self._has_checked_memory = False
         self._has_damaged_snapshot = False
@@ -88,6 +97,7 @@ class Recoverer(Supervisor):
             self._is_trial_due = False
             self._snapshots.go_back_to(self._policy.trusted_step)
             self._buffers = Buffers(self._trained)
+            self._weight_norms = self._runtime.weight_norms = None
             self._rollbacks_done = self.record.rollbacks
         if self._rollbacks_told < self.record.rollbacks:
             event = self.record.events[-1]
@@ -144,8 +154,9 @@ class Recoverer(Supervisor):
         undos.append(functools.partial(self._note_state_in_groups, groups))
 
     def end(self, skip: bool | Tensor, *, was_clipped: bool) -> None:
-        self.show_own_weights()
         signs = self._signs
+        if signs is not None or not self._is_trial_due:
+            self.show_own_weights()
         if signs is None:
             return
         self._signs = None
@@ -153,6 +164,7 @@ class Recoverer(Supervisor):
         if was_clipped and not self._is_trial_due:
             bad_gradients, bad_update = self._runtime.flags_of_nonfinite()
             signs = signs._replace(has_bad_gradients=bad_gradients, has_bad_update=bad_update)
+            signs = signs._replace(has_leapt=self._have_weights_leapt())
         if skip is not True and not self._has_checked_memory:
             self._has_checked_memory = True
             self._snapshots.check_that_two_fit(self._first_step)
@@ -168,6 +180,13 @@ class Recoverer(Supervisor):
         losses.observe_if_none(from_outputs)
         return losses.total_and_count()
 
+    def _have_weights_leapt(self) -> Tensor | float:
+        before = self._weight_norms
+        now = self._weight_norms = self._runtime.weight_norms
+        if before is None or now is None or now is before or now.shape != before.shape:
+            return 0.0
+        return torch.as_tensor(have_weights_leapt(before, now)).any()
+
     def _exchange(self, signs: Signs, skip: bool | Tensor) -> Signs | None:
         """Send this step's signs on their way, and return the last step's."""
         snapshots = self._snapshots
@@ -176,6 +195,7 @@ class Recoverer(Supervisor):
             is_ruined = self._buffers.after_step(skip)
             signs = signs._replace(
                 has_ruined_buffers=0.0 if is_ruined is None else is_ruined,
+                share_far_over=self._runtime.share_far_over(),
                 has_damaged_snapshot=self._has_damaged_snapshot,
                 copy_failed=snapshots.has_failed
                 or snapshots.lacks_any_of(self._policy.steps_to_keep()),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from clipcore._adapter import BoundRule, Stalls, State, looks_at
 from clipcore_torch._compute._ops import without_numpy_warnings
-from clipcore_torch._params._sharding import is_dtensor
+from clipcore_torch._params._sharding import own_part
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._reports import Reports
 
@@ -68,7 +68,7 @@ class Checkups:
                 for name, layer in _named_layers(modules)
                 if isinstance(getattr(layer, "running_var", None), Tensor)
             )
-        found = {name: _own_part(layer.running_var) for name, layer in self._batch_norms.items()}
+        found = {name: own_part(layer.running_var) for name, layer in self._batch_norms.items()}
         return {name: part for name, part in found.items() if not (part is None or part.is_meta)}
 
 
@@ -90,13 +90,9 @@ def _moments(tensors: StepTensors, optimizers: Sequence[Any]) -> dict[str, Tenso
         position = positions.get(id(param))
         name = f"master weights {number}" if position is None else tensors.layout.describe(position)
         for key, value in own.items():
-            if _is_plain_float(local := _own_part(value)) and value.shape == param.shape:
+            if _is_plain_float(local := own_part(value)) and value.shape == param.shape:
                 found[f"{key} of {name}"] = local
     return found
-
-
-def _own_part(value: Any) -> Any:
-    return value.to_local() if is_dtensor(value) else value
 
 
 def _is_plain_float(value: Any) -> bool:

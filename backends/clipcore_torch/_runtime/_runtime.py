@@ -73,8 +73,10 @@ class Runtime(StatefulClipper):
         self.sharded = checked_groups(sharded)
         self.fused = FusedStep() if fused else None
         self.losses = Losses()
+        self.weight_norms: Array | None = None
+        """As the last bound on an update found them."""
         self.is_supervised = False
-        """Whether a guard reads the losses too, and mends what a look at the buffers would find."""
+        """Whether a guard reads the losses too."""
         self.first_param_id = 0
         """Of the last step, or 0 before the first. It shows to which model the clipper belongs."""
         self._device = torch.device("cpu")
@@ -139,6 +141,13 @@ class Runtime(StatefulClipper):
         flags = dict(zip(names.readings, is_bad.unbind(), strict=True))
         return flags["norm"], flags.get("update_ratio", 0.0)
 
+    def share_far_over(self) -> Tensor | float:
+        """The mean over all bounded tensors. It stays on the device."""
+        if self._state_before_first_step is not None:
+            return 0.0
+        found = [torch.as_tensor(shares) for _, shares in self._bound.shares_far_over(self._state)]
+        return torch.cat(found).mean() if found else 0.0
+
     def take_peak(self) -> tuple[float, int] | None:
         """The largest norm since the last call, and its step. It waits for the device."""
         self._reports.read()
@@ -196,7 +205,6 @@ class Runtime(StatefulClipper):
     ) -> None:
         """Look for signs that the run has stopped learning. Call it once a step, after clipping."""
         state = self._state_for(tensors)
-        modules = () if self.is_supervised else modules
         self._checkups.after_clipping(tensors, self._bound, state, modules, optimizers)
 
     def count_step_dropped_by_scaler(self) -> None:
@@ -219,6 +227,7 @@ class Runtime(StatefulClipper):
         if not self._awaits_update:  # A list's round was still open at a reset or a load.
             return
         with torch.no_grad(), without_numpy_warnings(tensors.ops):
+            self.weight_norms = update.weight_norms
             outcome = update.finish()
             self._write_whole(functools.partial(overwrite, self._state_for(tensors), outcome.state))
         self._reports.add_update(self._reporter, tensors, self._policy, outcome.bad)

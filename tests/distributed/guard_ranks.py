@@ -1,0 +1,108 @@
+"""Runs on two ranks, which have to take the same decisions as one process with all the data."""
+
+import datetime
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.testing import assert_close
+
+import clipcore
+from clipcore_torch._params._sharding import own_part
+from clipcore_torch._recovery import _copies
+from guarded import Run, adamw, make_model, rollbacks_of
+from torch_training import fully_shard
+
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
+OFTEN = clipcore.Recovery(every=10)
+LAYOUTS = {
+    "DDP": DDP,
+    "FSDP2": lambda model: fully_shard(model[0]) and fully_shard(model),
+    "FSDP1": lambda model: FSDP(model, device_id=torch.device("cpu"), use_orig_params=True),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def process_group():
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+
+
+def own_half(batch):
+    return batch.chunk(2)[dist.get_rank()]
+
+
+def shards(run):
+    states = [value for own in run.optimizers[0].state.values() for value in own.values()]
+    return [own_part(tensor.detach()).clone() for tensor in [*run.model.parameters(), *states]]
+
+
+def from_all_ranks(value):
+    dist.all_gather_object(values := [None, None], value)
+    return values
+
+
+def largest_shard(run):
+    return max((own_part(p.detach()) for p in run.model.parameters()), key=torch.numel).data
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_damage_on_one_rank_takes_both_back_at_the_same_step(layout):
+    run = Run(model=LAYOUTS[layout](make_model(batch_norm=False)), recover=OFTEN)
+
+    def harm_weights(value):
+        largest_shard(run).fill_(value)
+
+    def harm_moments(value):
+        moments = [own_part(own["exp_avg_sq"]) for own in run.optimizers[0].state.values()]
+        max(moments, key=torch.numel).fill_(value)
+
+    for harm, value, cause in [
+        (harm_weights, math.nan, "nonfinite"),
+        (harm_weights, 3.0, "loss"),
+        (harm_moments, math.inf, "state"),
+    ]:
+        good = {run.train(1, own_half).steps: shards(run) for _ in range(43)}
+        if dist.get_rank() == 1:
+            harm(value)
+        count = len(rollbacks_of(run.guard))
+        for _ in range(25):
+            if len(rollbacks_of(run.guard)) == count:
+                run.train(1, own_half)
+        first, second = from_all_ranks(rollbacks_of(run.guard))
+        assert (first, first[count]["cause"]) == (second, cause)
+        assert_close(shards(run), good[first[count]["to_step"]], rtol=0, atol=0)
+
+
+def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
+    def trained(model, change):
+        run = Run(lambda m: adamw(m, 0.3), model, recover=False)
+        return run.train(25, lambda batch: change(batch * torch.tensor([1, 1, 1, 1, 50])))
+
+    sharded = trained(LAYOUTS["FSDP2"](make_model(batch_norm=False)), own_half)
+    whole = trained(make_model(batch_norm=False), lambda batch: batch)
+    found = [param.full_tensor() for param in sharded.model.parameters()]
+    assert_close(found, list(whole.model.parameters()), rtol=1e-3, atol=1e-4)
+    assert whole.model[3].weight.norm() > 1.02**25 * make_model()[3].weight.norm()
+
+
+@pytest.mark.filterwarnings("ignore:the guard's snapshots do not fit")
+def test_if_one_rank_has_no_room_neither_goes_back(monkeypatch):
+    if dist.get_rank() == 1:
+        monkeypatch.setattr(_copies, "_free_memory", lambda: 1)
+    run = Run(model=DDP(make_model(batch_norm=False)), recover=OFTEN).train(25, own_half)
+    largest_shard(run).fill_(30)
+    assert run.train(20, own_half).guard.metrics()["rollbacks"] == 0
+
+
+@pytest.mark.parametrize("is_given_the_wrapper", [True, False])
+def test_under_join_it_says_that_it_cannot_go_back(is_given_the_wrapper):
+    ddp = DDP(make_model(batch_norm=False))
+    run = Run(model=ddp if is_given_the_wrapper else ddp.module)
+    run.model = ddp
+    with pytest.warns(UserWarning, match="join.*recovery is off"), ddp.join():
+        run.train(2 + 2 * dist.get_rank(), own_half)
+    assert from_all_ranks(run.guard.metrics()["steps"]) == [4, 4]

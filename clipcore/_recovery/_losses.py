@@ -19,9 +19,7 @@ _SHARE_OF_PROGRESS = 0.1
 """A loss near 0 has next to no noise, and any wobble would look like a rise."""
 _SHARE_OF_LEVEL = 0.02
 _SHARE_OF_FIRST_LOSS = 0.5
-_CREEP = 0.03
-"""Of the progress. The mean of many losses shows a far smaller rise than the median of a few."""
-_STANDARD_ERRORS = 5
+_STRETCHES_TO_IMPROVE = 5
 
 
 class Band(NamedTuple):
@@ -43,9 +41,8 @@ class LossHistory:
         self._losses: deque[float] = deque(maxlen=_REMEMBERED)
         self._count = 0
         self._progress = 0.0
-        self._best_mean = math.inf
-        self.has_crept = False
-        """Whether the mean of the remembered losses is clearly above its best."""
+        self._means: deque[float] = deque(maxlen=2 * _STRETCHES_TO_IMPROVE)
+        """Of the last stretches. Unlike medians, they show a tail that grows."""
         self._most_noise = math.inf
         """A run that is failing grows noisy, which must not pass for its usual noise."""
         self._best = Band(math.inf, 0.0)
@@ -66,7 +63,6 @@ class LossHistory:
             self._best = Band(start, max(noise, _SHARE_OF_FIRST_LOSS * abs(start)))
         elif self._count % _STRETCH == 0 and not self.has_risen():
             self._learn_from_stretch()
-            self._look_for_creep()
 
     def band(self) -> Band:
         """A rate that is back up, as in a cyclic schedule, may bring back the loss that it had."""
@@ -83,6 +79,12 @@ class LossHistory:
     def has_risen(self) -> bool:
         return len(self._losses) >= RECENT and self.band().is_exceeded_by(self.level())
 
+    def has_stopped_falling(self) -> bool:
+        if len(self._means) < 2 * _STRETCHES_TO_IMPROVE:
+            return False
+        means = list(self._means)
+        return sum(means[_STRETCHES_TO_IMPROVE:]) >= sum(means[:_STRETCHES_TO_IMPROVE])
+
     def is_near_its_best(self) -> bool:
         return not self.band().is_exceeded_by(self.level(_STRETCH), 0.5)
 
@@ -90,29 +92,21 @@ class LossHistory:
         """The losses so far no longer count. A `band` is the usual one from now on."""
         self._losses.clear()
         self._count = 0
-        self.has_crept = False
+        self._means.clear()
         if band is not None:
             self._best = band
             self._level_by_octave = {}
 
     def accept_harder_data(self, band: Band) -> None:
-        self._best_mean = math.inf
         self.start_again(band)
 
     def note_false_alarm(self) -> None:
         self._most_noise = _NOISE_GROWTH * max(self._most_noise, self._best.margin)
         self.start_again()
 
-    def _look_for_creep(self) -> None:
-        if len(self._losses) == _REMEMBERED:
-            losses = np.minimum(self._losses, np.percentile(self._losses, 95))  # No bad batch.
-            error = float(losses.std()) / math.sqrt(_REMEMBERED)
-            margin = max(_STANDARD_ERRORS * error, _CREEP * self._progress)
-            self.has_crept = bool(losses.mean() > self._best_mean + margin)
-            self._best_mean = min(self._best_mean, float(losses.mean()))
-
     def _learn_from_stretch(self) -> None:
         assert self.first is not None
+        self._means.append(statistics.fmean(list(self._losses)[-_STRETCH:]))
         level = self.level(_STRETCH)
         octave = statistics.median_low(self._octaves)
         self._level_by_octave[octave] = level

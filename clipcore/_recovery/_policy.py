@@ -24,6 +24,9 @@ _OVERFLOWS = 20
 """Bad gradients of a finite loss may only be those of a loss scale that is finding its level."""
 _RATE_JUMP = 3
 _MOSTLY = 0.5
+_HARDLY = 0.05
+_LEAST_FACTOR_FOR_A_PLATEAU = 0.01
+"""Some optimizers choose their own step, and stay far over the bound whatever their rate."""
 _ABRUPT = 1.5
 """Data that hardens bit by bit is noticed at one margin, and garbage comes all at once."""
 
@@ -75,8 +78,7 @@ class RecoveryPolicy:
         """The last two. The earlier one led to the step whose reading comes next."""
         self._stale_readings = 0
         self._rate = 0.0
-        self._is_held_back = False
-        """Whether only the bound keeps the updates in check, as at a rate that is far too high."""
+        self._share_far_over = 0.0
         self._bad_in_a_row = 0
         self._patience = 1
         """It doubles whenever bad steps prove to be the data's fault, as each trial costs steps."""
@@ -127,7 +129,7 @@ class RecoveryPolicy:
             self._stale_readings -= 1
             return self._turn()
         self._rate = late.rate
-        self._is_held_back = late.share_far_over > _MOSTLY
+        self._share_far_over = late.share_far_over
         is_bad = late.has_bad_gradients or not math.isfinite(late.loss or 0.0)
         if late.has_bad_state:
             return self._go_back(step, "state", self._trusted)
@@ -144,8 +146,8 @@ class RecoveryPolicy:
             return self._suspect(Trial("nonfinite", self._trusted, band, math.inf))
         if self._losses.has_risen():
             return self._suspect(Trial("loss", self._trusted, band, self._losses.level()))
-        if self._losses.has_crept and self._is_held_back and self.settings.rate_cut < 1:
-            return self._go_back(step, "rate", self._trusted)  # Too slight for a trial to show.
+        if self._is_stuck_at_the_bound():
+            return self._go_back(step, "rate", self._trusted)
         if is_bad:
             return "go on"
         if late.loss is not None and band.is_exceeded_by(late.loss):
@@ -163,6 +165,17 @@ class RecoveryPolicy:
         if late.loss is not None and not is_bad:
             self._losses.observe(late.loss, late.rate * self.record.rate_factor)
             self.record.first_loss = self._losses.first
+
+    def _is_held_back(self) -> bool:
+        """Whether only the bound keeps the updates in check, as at a rate that is far too high."""
+        return self._share_far_over > _MOSTLY
+
+    def _is_stuck_at_the_bound(self) -> bool:
+        """Such a run inflates its weights, too slowly for a trial to show the harm."""
+        can_cut = self.settings.rate_cut < 1
+        is_cut_enough = self.record.rate_factor < _LEAST_FACTOR_FOR_A_PLATEAU
+        is_stuck = self._is_held_back() and self._losses.has_stopped_falling()
+        return is_stuck and can_cut and not is_cut_enough
 
     # Snapshots
 
@@ -192,7 +205,7 @@ class RecoveryPolicy:
         gain = self._level_before_trouble - candidate.level
         is_progress = gain > self._losses.band().margin / 2
         self.record.count_calm_snapshot(
-            self.settings, is_progress=is_progress, may_climb=not self._is_held_back
+            self.settings, is_progress=is_progress, may_climb=self._share_far_over < _HARDLY
         )
         if not self._has_seen_bad_step:
             self._patience = 1
@@ -256,7 +269,7 @@ class RecoveryPolicy:
         if self.is_off:
             return "go on"
         is_last = self.record.rollbacks_without_progress >= self.settings.max_rollbacks
-        is_too_fast = self._is_held_back or self._rate > _RATE_JUMP * old.rate > 0
+        is_too_fast = self._is_held_back() or self._rate > _RATE_JUMP * old.rate > 0
         record = self.record.after_rollback(
             self.settings, step, old.step, cause, is_too_fast=is_too_fast
         )

@@ -14,7 +14,7 @@ from clipcore._recovery._recovery import Recovery
 CAUSES = {
     "loss": "the loss had risen, and the earlier weights did better on the same data",
     "nonfinite": "every step held NaN or inf, and with the earlier weights none did",
-    "rate": "the loss was creeping up while the bound held back most updates, so the learning "
+    "rate": "the loss had stopped falling while the bound held back most updates, so the learning "
     "rate is too high",
     "state": "the weights or the optimizer's state held NaN, inf or huge values",
 }

@@ -140,13 +140,23 @@ def test_a_rate_that_has_jumped_is_cut_at_once():
     assert [event["rate_factor"] for event in world.events] == [0.1]
 
 
-@pytest.mark.parametrize("share_far_over", [0.1, 0.9])
-def test_a_loss_that_creeps_up_under_a_busy_bound_cuts_the_rate(share_far_over):
-    world = World(noise=0.2).run(200)
-    for _ in range(40):
-        world.harm(min(world.damage + 0.01, 0.3), 10, share_far_over=share_far_over)
-    first = [(event["cause"], event["rate_factor"]) for event in world.events[:1]]
-    assert first == [("rate", 0.3)] * (share_far_over > 0.5)
+@pytest.mark.parametrize("share_far_over", [0.3, 0.9])
+def test_a_plateau_cuts_the_rate_if_the_bound_holds_most_updates(share_far_over):
+    world = World(noise=0.2).run(3000, share_far_over=share_far_over)
+    found = [(event["cause"], event["rate_factor"]) for event in world.events]
+    cuts = [("rate", pytest.approx(0.3**count)) for count in (1, 2, 3, 4)]
+    assert found == (cuts if share_far_over > 0.5 else [])
+
+
+def test_a_busy_bound_is_left_alone_while_the_loss_falls_or_if_cuts_are_off():
+    assert World().run(1000, lambda step: -step / 1000, share_far_over=0.9).events == []
+    assert World(Recovery(rate_cut=1)).run(1000, share_far_over=0.9).events == []
+
+
+def test_the_rate_stays_cut_until_the_bound_is_idle():
+    world = World().run(100, share_far_over=0.9).harm(1.0, share_far_over=0.9)
+    assert world.run(400, share_far_over=0.3).policy.record.rate_factor == 0.3
+    assert world.run(400).policy.record.rate_factor == 1
 
 
 def test_it_gives_up_and_says_what_it_tried():

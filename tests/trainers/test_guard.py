@@ -98,6 +98,15 @@ def test_the_cut_in_the_rate_reaches_the_update_and_no_scheduler():
     assert run.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.05 * 0.9**3)
 
 
+def test_the_cut_also_slows_updates_that_are_at_the_bound():
+    run = Run(lambda model: adamw(model, 1.0), rule=clipcore.clip_update(0.01))
+    set_a_weight(run.train(45).model, math.nan)
+    assert run.train_until_rollback()["rate_factor"] == 0.3
+    before = run.model[0].weight.detach().clone()
+    change = run.train(1).model[0].weight.detach() - before
+    assert change.norm() / before.norm() == pytest.approx(0.3 * 0.01, rel=1e-3)
+
+
 def test_an_optimizer_that_always_fails_ends_in_an_error_with_the_run_restored():
     run = Run(lambda model: adamw(model, eps=0), recover=clipcore.Recovery(max_rollbacks=2))
     with pytest.raises(FloatingPointError, match="after each of 2 rollbacks"):

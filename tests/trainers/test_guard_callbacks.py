@@ -66,7 +66,7 @@ def test_lightning_goes_back_logs_it_and_saves_nothing_on_trial(value, precision
     assert rollbacks_of(resumed) == [event]
     assert resumed.metrics()["steps"] > len(DATA)
     assert main(["report", str(tmp_path / "last.ckpt")]) == 0
-    assert "44 steps" in capsys.readouterr().out
+    assert "Steps    44" in capsys.readouterr().out
 
 
 def test_with_several_optimizers_lightning_says_that_it_cannot_go_back(tmp_path):

@@ -111,9 +111,7 @@ class AttachingCallback:
 
     def _find_label(self, callbacks: Sequence[object]) -> None:
         label = self._first_label
-        ours = [
-            c for c in callbacks if isinstance(c, AttachingCallback) and c._first_label == label
-        ]
+        ours = [each for each in callbacks if getattr(each, "_first_label", None) == label]
         number = ours.index(self) + 1 if self in ours else 1
         self._label = label if number == 1 else f"{label}_{number}"
 

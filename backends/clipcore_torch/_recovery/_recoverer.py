@@ -114,6 +114,7 @@ class Recoverer(Supervisor):
     def close(self) -> None:
         self.show_own_weights()
         self._is_trial_due = False
+        self._runtime.rate_factor = 1.0
         self._snapshots.keep_only(set())
         undo_all(self._hooks)
 
@@ -148,6 +149,7 @@ class Recoverer(Supervisor):
         return self._is_trial_due
 
     def around_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
+        self._runtime.rate_factor = self.record.rate_factor
         if self.record.rate_factor < 1:
             scale_rates(optimizers, self.record.rate_factor, undos)
         groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]

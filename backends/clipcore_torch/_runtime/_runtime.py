@@ -75,6 +75,8 @@ class Runtime(StatefulClipper):
         self.losses = Losses()
         self.weight_norms: Array | None = None
         """As the last bound on an update found them."""
+        self.rate_factor = 1.0
+        """A guard's, for the bound."""
         self.is_supervised = False
         """Whether a guard reads the losses too."""
         self.first_param_id = 0
@@ -217,7 +219,8 @@ class Runtime(StatefulClipper):
             warn_of_shared_storage(tensors.layout, weights, self._bound.bounded)
         try:
             with torch.no_grad(), without_numpy_warnings(tensors.ops):
-                return Update(tensors.ops, self._bound, self._state_for(tensors), weights)
+                state = self._state_for(tensors)
+                return Update(tensors.ops, self._bound, state, weights, self.rate_factor)
         except NotImplementedError as error:
             refuse_unreadable_weights(tensors.layout, weights, error)
             raise

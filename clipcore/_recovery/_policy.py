@@ -19,6 +19,8 @@ _SHORTEST_PROOF = RECENT + 1
 """Steps for which a run must stay well after a snapshot: as many as a rise takes to show."""
 _STALEST = 12
 """After this many intervals, a snapshot is given up for a newer one that is somewhat worse."""
+_STEPS_TO_SET_OUT = 50
+"""A healthy run may overshoot at first, and its untrained weights are little to go back to."""
 _BAD_STEPS = 3
 _OVERFLOWS = 20
 """Bad gradients of a finite loss may only be those of a loss scale that is finding its level."""
@@ -144,7 +146,8 @@ class RecoveryPolicy:
         has_finite_loss = late.loss is not None and math.isfinite(late.loss)
         if self._bad_in_a_row >= self._patience * (_OVERFLOWS if has_finite_loss else _BAD_STEPS):
             return self._suspect(Trial("nonfinite", self._trusted, band, math.inf))
-        if self._losses.has_risen():
+        is_setting_out = self._trusted.step == 0 and step < _STEPS_TO_SET_OUT
+        if self._losses.has_risen() and not is_setting_out:
             return self._suspect(Trial("loss", self._trusted, band, self._losses.level()))
         if self._is_stuck_at_the_bound():
             return self._go_back(step, "rate", self._trusted)

@@ -32,6 +32,8 @@ _SHRINKAGE = _GROWTH**-4
 _FADING = 0.98
 """Slack that goes unused must not be there when trouble comes."""
 _MOST_SLACK = 1e4
+_MOST_OVERSHOOTING = 0.25
+"""If this share of the tensors has overshot, the rate is too high, and none gains any slack."""
 _LEAST_COSINE = 1e-4
 """Below it, the sign of a cosine may be that of a rounding error."""
 
@@ -219,5 +221,7 @@ def _next_slack(xp: Namespace, history: History, norms: Array) -> Array:
     outward_step = (norms - before) * (norms + before) + cut_to * cut_to
     agrees = ((outward_step > 0) == (pull > 0)) & (xp.abs(pull) > _LEAST_COSINE * norms)
     slack = history["slack"]
-    if_cut = xp.where(agrees, slack * _GROWTH, slack * _SHRINKAGE)
+    overshot = xp.astype((cut_to > 0) & ~agrees, slack.dtype)
+    is_calm = xp.sum(overshot) < _MOST_OVERSHOOTING * overshot.shape[0]
+    if_cut = xp.where(agrees, xp.where(is_calm, slack * _GROWTH, slack), slack * _SHRINKAGE)
     return xp.clip(xp.where(cut_to > 0, if_cut, slack * _FADING), 1.0, _MOST_SLACK)

@@ -159,6 +159,11 @@ def test_the_rate_stays_cut_until_the_bound_is_idle():
     assert world.run(400).policy.record.rate_factor == 1
 
 
+def test_an_overshoot_in_the_first_steps_is_given_time_to_pass():
+    assert World().run(20).harm(9.0, 15).harm(0.0, 100).events == []
+    assert [event["to_step"] for event in World().run(20).harm(9.0, 60).events] == [0]
+
+
 def test_it_gives_up_and_says_what_it_tried():
     world = World(Recovery(max_rollbacks=3)).run(100)
     with pytest.raises(FloatingPointError, match=r"each of 3 rollbacks.*0\.027.*back at step 80"):

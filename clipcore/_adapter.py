@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from clipcore._engine._bound import BoundRule, Needs
-from clipcore._engine._event_log import EventLog
+from clipcore._engine._event_log import Budget, EventLog
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout, Shape, first_listings, unwrapped
 from clipcore._engine._metrics import MetricNames, metrics
@@ -38,10 +38,13 @@ from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
 from clipcore._recovery._damage import Extent, have_weights_leapt, is_buffer_ruined
 from clipcore._recovery._guard_state import SavedGuard, rule_for_guard
+from clipcore._recovery._journal import BadStep, Journal
+from clipcore._recovery._origin import MOST_ROWS, Origin, Where, first_among_ranks
 from clipcore._recovery._policy import Reading, RecoveryPolicy
 from clipcore._recovery._record import Record, describe_rollback
 from clipcore._recovery._recovery import checked_recovery
 from clipcore._replay import check_norms_suffice
+from clipcore._report import report_as_text
 from clipcore._rules._monitor import monitor
 from clipcore._rules._norm import spike_guard
 from clipcore._rules._rule import CRITERIA, PRESETS, RESPONSES, Rule, call_arguments, checked_rule
@@ -65,6 +68,9 @@ __all__ = [  # noqa: RUF022
     # Guarding a run
     "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Reading", "Record", "Extent",
     "describe_rollback", "SavedGuard", "is_buffer_ruined", "have_weights_leapt",
+    # Saying what happened
+    "Journal", "BadStep", "Origin", "Where", "MOST_ROWS", "first_among_ranks", "Budget",
+    "report_as_text",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

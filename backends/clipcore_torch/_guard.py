@@ -11,6 +11,7 @@ from clipcore._adapter import rule_for_guard
 from clipcore_torch._clipper import Clipper, with_settings_of
 from clipcore_torch._integrations._attaching import attach, trained_through
 from clipcore_torch._recovery._guardian import Guardian
+from clipcore_torch._recovery._watch import Watch
 from clipcore_torch._runtime._base import runtime_of
 from clipcore_torch._runtime._runtime import OnEvent
 
@@ -58,7 +59,7 @@ class Guard:
         self._guardian = Guardian(clipper, recover, on_event, has_own_rule=rule is not None)
         self._attachment = attach(clipper, optimizer, model, on_event, saved_by=self)
         try:
-            self._guardian.start(*trained_through(self._attachment), watches_model=True)
+            self._guardian.start(*trained_through(self._attachment), _hook_into_the_model)
         except BaseException:
             self._attachment.remove()
             raise
@@ -76,8 +77,12 @@ class Guard:
         return self._guardian.metrics(self._clipper.metrics())
 
     def events(self) -> list[dict[str, Any]]:
-        """Spikes, bad steps and rollbacks, oldest first."""
+        """Spikes, rollbacks, and steps with NaN or inf, which have an `origin`. Oldest first."""
         return self._guardian.events(self._clipper.events())
+
+    def report(self) -> str:
+        """What `clipcore report` prints: what happened, what was done, and what to change."""
+        return self._guardian.report(self._clipper.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         """The rule, its history and the record of rollbacks, as plain JSON data. No snapshots."""
@@ -101,6 +106,11 @@ class Guard:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a guard cannot be pickled or copied: save its state_dict() instead")
+
+
+def _hook_into_the_model(watch: Watch) -> None:
+    watch.watch_the_model()
+    watch.watch_the_inputs()
 
 
 def clipper_for_guard(given: Rule | Clipper | str | None) -> Clipper:

@@ -1,7 +1,9 @@
 """clipcore in Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`."""
 
 import contextlib
+import functools
 import importlib
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -258,9 +260,15 @@ class GuardCallback(GuardingCallback, ClipCallback):
         # Without the rule, since the checkpoint says which it was.
         return "clipcore.Guard"
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any
+    ) -> None:
         super().on_train_batch_start(trainer, pl_module)
         self._before_forward()
+        if (watch := self._guardian.watch) is not None:
+            # With manual optimization, the step would also run the optimizer.
+            again = functools.partial(_training_step, trainer, pl_module)
+            watch.note_call(again if pl_module.automatic_optimization else None, (args, {}))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._show_own_weights()  # In the middle of an accumulation, no step has done that.
@@ -277,6 +285,14 @@ class GuardCallback(GuardingCallback, ClipCallback):
     def _for_the_log(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
         chosen = super()._for_the_log(metrics)
         return {name: torch.as_tensor(value, dtype=torch.float32) for name, value in chosen.items()}
+
+
+def _training_step(trainer: Trainer, pl_module: LightningModule, batch: Any, index: int) -> object:
+    """A second time, in a search for a NaN. That puts back the module's attributes afterwards."""
+    vars(pl_module).update(dict.fromkeys(["log", "log_dict"], lambda *_, **__: None))
+    takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
+    with trainer.precision_plugin.train_step_context():
+        return pl_module.training_step(*[batch, index][: 1 + takes_index])
 
 
 def _without_history(clipper: BaseClipper) -> Clipper:

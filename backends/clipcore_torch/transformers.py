@@ -25,6 +25,7 @@ from clipcore_torch._integrations._guard_callback import GuardingCallback
 from clipcore_torch._params._internals import calling_object, is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
 from clipcore_torch._recovery._guardian import Guardian
+from clipcore_torch._recovery._watch import Watch
 from clipcore_torch._runtime._runtime import OnEvent
 
 __all__ = ["ClipCallback", "GuardCallback"]
@@ -195,6 +196,9 @@ class GuardCallback(GuardingCallback, ClipCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._show_own_weights()  # Another callback may save a checkpoint here.
+
+    def _set_up(self, watch: Watch) -> None:
+        watch.watch_the_inputs()
 
     def _meet_trainers_clipping(self, args: Any, engine: Any) -> None:
         self._patches.append(replace_attribute(args, "max_grad_norm", 0.0))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._cli._report import Event
 from clipcore._engine._recording import Recording
 from clipcore._errors import printable
+from clipcore._report._events import Event
 
 _OWN_ROWS = 12
 _STRETCHES = 16

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clipcore._cli import _info, _output, _plot, _report, _report_plot, _report_text
+from clipcore._cli import _info, _output, _plot, _report_plot
 from clipcore._cli._json import json_pieces
 from clipcore._cli._monitored_log import log_to_replay
 from clipcore._cli._monitors import read_monitors
@@ -20,6 +20,8 @@ from clipcore._cli._text import render
 from clipcore._cli._trace import Trace, trace
 from clipcore._errors import ClipWarning, printable
 from clipcore._replay import Replay, check_replayable, replay_with_progress
+from clipcore._report import _text as _report_text
+from clipcore._report._summary import summary_of
 from clipcore._rules._rule import PRESETS, Rule
 from clipcore._rules._text import parse_rule
 from clipcore._version import __version__
@@ -73,8 +75,9 @@ def parser() -> argparse.ArgumentParser:
     replay.set_defaults(run=_replay)
     report = commands.add_parser(
         "report",
-        help="say which steps and layers spiked",
-        description="List the events that a monitor recorded, and the layers that are to blame.",
+        help="say what happened in a run, and what to change",
+        description="Give a verdict on the run that a guard or a monitor recorded, and list its "
+        "events and the layers that are to blame.",
         epilog="No code in a checkpoint is run, and no tensor is loaded.",
     )
     report.add_argument(
@@ -106,7 +109,8 @@ def _report_events(options: argparse.Namespace) -> Iterable[str]:
     if options.plot:
         _plot.check_plot(options.plot)
     saved = read_monitors(options.path)
-    report = _report.report_on(saved)
+    monitors = [summary_of(monitor) for monitor in saved.monitors]
+    report = {"source": saved.source, "monitors": monitors, "notes": saved.notes}
     if options.plot:
         _output.check_targets([options.plot], saved.files)
         _output.write_all({options.plot: _plot.picture(_report_plot.draw(saved), options.plot)})

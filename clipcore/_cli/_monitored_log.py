@@ -72,7 +72,7 @@ def _as_log(saved: Saved, number: int) -> Log:
     count = len(saved.monitors)
     if number > count:
         raise LogError(f"there is no monitor no. {number}: the file holds {count}")
-    place, recording, _ = saved.monitors[number - 1]
+    place, recording, *_ = saved.monitors[number - 1]
     if not len(recording.norms):
         raise LogError("the monitor has recorded no step yet")
     steps = recording.steps()

@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from clipcore._engine._recording import Recording
 from clipcore._errors import StateError
 from clipcore._logs import LogError
 from clipcore._logs._checkpoints import checkpoints_in
 from clipcore._logs._nested import NotJson, find_dicts
 from clipcore._logs._source import Source, name_of, naming, opened, trainer_state_in
-from clipcore._rules._monitor_state import recording_in
+from clipcore._report._monitor import Monitor, monitors_in_state
 
 MARK = ("rule", "monitor")
 HOW_TO_GET_ONE = (
-    "train with ClipCallback() or with clipcore.monitor(rule), and pass a checkpoint or the "
+    "train with a Guard, ClipCallback() or clipcore.monitor(rule), and pass a checkpoint or the "
     "clipper's state_dict() saved as JSON"
 )
 _FOR_A_LOG = "for a log of gradient norms, use clipcore replay"
@@ -21,16 +20,6 @@ _FROM_KERAS = (
     "Keras's files are not read: load the model, and pass the clipper's state as saved by "
     "json.dump(clip.state_dict(), file)"
 )
-
-
-class Monitor(NamedTuple):
-    """One monitor, as a file holds it."""
-
-    place: str
-    """The keys that lead to it in its file."""
-    recording: Recording
-    bounded_steps: int | None
-    """None unless the rule bounds updates."""
 
 
 class Saved(NamedTuple):
@@ -64,13 +53,11 @@ def read_monitors(path: str) -> Saved:
 
 def monitors_in(source: Source) -> list[Monitor]:
     monitors = []
-    for place, data in find_dicts(source, *MARK):
+    for place, data in find_dicts(source, *MARK, "guard"):
         if "format" not in data and "history" not in data:
             continue  # A setting or a log's entry that only names the rule.
         try:
-            recording = recording_in(data)
-            bounded = data["metrics"].get("bounded_steps")
-            monitors.append(Monitor(place, recording, bounded if type(bounded) is int else None))
+            monitors += monitors_in_state(place, data)
         except StateError as error:
             raise LogError(f"{place}: {error}" if place else str(error)) from None
     return monitors

@@ -8,18 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._cli import _plot
+from clipcore._cli._course_plot import draw_course
 from clipcore._cli._heat_map import HeatMap, heat_map
 from clipcore._cli._monitors import Saved
 from clipcore._cli._plot import AS_TEXT
-from clipcore._cli._report import Event, is_bad, worst_first
 from clipcore._cli._trace import Points, Trace, drawable, outline
 from clipcore._engine._recording import Recording
 from clipcore._errors import printable
+from clipcore._report._events import Event, is_bad, worst_first
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, SubFigure
 
+_COURSE_INCHES = 3.0
 _NORMS_INCHES = 3.1
 _ROW_INCHES = 0.15
 _AROUND_ROWS_INCHES = 1.3
@@ -35,16 +37,23 @@ def draw(saved: Saved) -> "Figure":
 
     contents = []
     heights = []
-    for place, recording, _ in saved.monitors:
+    for monitor in saved.monitors:
+        recording = monitor.recording
         events = worst_first(recording)
         heat = heat_map(recording, events) if events and recording.names else None
-        contents.append((place, recording, events, heat))
+        course = monitor.journal.curve.course()
+        contents.append((monitor, course, events, heat))
+        if len(course.step):
+            heights.append(_COURSE_INCHES)
         heights.append(_NORMS_INCHES)
         if heat:
             heights.append(_AROUND_ROWS_INCHES + _ROW_INCHES * max(len(heat.labels), 6))
     figure = Figure(figsize=(11, sum(heights)), layout="constrained")
     parts = iter(figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0])
-    for place, recording, events, heat in contents:
+    for monitor, course, events, heat in contents:
+        place, recording, *_ = monitor
+        if len(course.step):
+            draw_course(next(parts), course, monitor.record.events)
         name = Path(saved.source).name + (f", {place[-70:]}" if len(contents) > 1 else "")
         count = f"{len(events):,} event{'s' * (len(events) != 1)}"
         title = f"{name}: {count} kept of {recording.last_step:,} steps"

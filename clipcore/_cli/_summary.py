@@ -1,19 +1,18 @@
 """The figures that the command reports, as data for `json_pieces`."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from clipcore._cli._steps import Steps
+from clipcore._cli._steps import Steps, step_name
 from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW
 from clipcore._logs import Log
 from clipcore._replay import Replay
+from clipcore._report._norms import SPIKE, Norms, listed, recent_medians
 
-RECENT = 50
-"""A spike is measured against the median of this many norms before it."""
 NAMED = 8
 """The most steps that the text names for a rule."""
 
@@ -25,8 +24,11 @@ _CAVEATS = [
 
 def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]:
     """It holds on to no replay, so that those of a long log can be made one at a time."""
-    usual = _recent_medians(log.norms)
+    usual = recent_medians(log.norms)
     finite = np.isfinite(log.norms)
+    norms = Norms(log.norms, usual, functools.partial(step_name, log))
+    worst = _worst_spike(log, log.norms, usual)
+    warming_up = []
     rules = []
     notes = [*log.notes, *_doubts(log)]
     for text, replay in replays:
@@ -41,6 +43,8 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
                 "worst_spike": _worst_spike(log, replay.clipped_norm, usual),
             }
         )
+        if worst and replay.limit[worst["index"]] == np.inf and not spikes[worst["index"]]:
+            warming_up += [text] * bool(np.isfinite(replay.limit[worst["index"] :]).any())
         if _longest_run(replay.skipped) >= MAX_SKIPPED_IN_A_ROW:
             notes.append(
                 f"{text} skips {MAX_SKIPPED_IN_A_ROW} steps in a row, at which training raises."
@@ -50,6 +54,7 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
         for key, chosen in acted.items():
             rules[-1][key] = Steps(log, chosen, _ratios(log.norms, usual), NAMED)
     return {
+        "verdict": _verdict(norms, worst, warming_up),
         "source": log.source,
         "format": log.form,
         "column": log.column,
@@ -59,10 +64,22 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
         "step_spacing": log.spacing,
         "evenly_spaced": None if log.spacing is None else log.even,
         "nonfinite": int((~finite).sum()),
-        "worst_spike": _worst_spike(log, log.norms, usual),
+        "worst_spike": worst,
         "rules": rules,
         "notes": [*notes, *_CAVEATS],
     }
+
+
+def _verdict(norms: Norms, worst: dict[str, Any] | None, warming_up: list[str]) -> list[str]:
+    """`warming_up` are the rules that had no limit yet at the worst spike."""
+    findings = [norms.nonfinite(), norms.growth(), norms.crowded_spikes() or norms.single_spikes()]
+    if worst and worst["ratio"] > SPIKE and warming_up:
+        findings.append(
+            f"The worst spike, at {norms.name_of(worst['index'])}, fell inside the warm-up of "
+            f"{listed(warming_up)}, which had no limit yet: pass a warmup_clip or fewer "
+            "warmup_steps, or use spike_guard()."
+        )
+    return [*filter(None, findings)] or ["The logged norms show no trouble."]
 
 
 def _doubts(log: Log) -> list[str]:
@@ -94,23 +111,6 @@ def _doubts(log: Log) -> list[str]:
 def _longest_run(flags: NDArray[np.bool_]) -> int:
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
     return int((edges[1::2] - edges[::2]).max(initial=0))
-
-
-def _recent_medians(norms: NDArray[np.float64]) -> NDArray[np.float64]:
-    """NaN for the first positive, finite norm, and for those that are not both."""
-    seen = np.isfinite(norms) & (norms > 0)
-    values = norms[seen]
-    medians = np.full(len(values), np.nan)
-    with np.errstate(over="ignore"):
-        for i in range(1, min(RECENT, len(values))):
-            medians[i] = np.median(values[:i])
-        # In blocks, since the median copies its windows.
-        for start in range(RECENT, len(values), block := 10_000):
-            before = values[start - RECENT : min(start + block, len(values)) - 1]
-            medians[start : start + block] = np.median(sliding_window_view(before, RECENT), axis=1)
-    usual = np.full(len(norms), np.nan)
-    usual[seen] = medians
-    return usual
 
 
 def _ratios(norms: NDArray[np.float64], usual: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,12 +1,12 @@
 """The summary as text for a terminal."""
 
-import textwrap
 from typing import Any
 
 from clipcore._cli._steps import Steps, step_name
-from clipcore._cli._summary import RECENT
 from clipcore._errors import printable
 from clipcore._logs import Log
+from clipcore._report._norms import RECENT
+from clipcore._report._text import wrapped
 
 
 def render(log: Log, summary: dict[str, Any]) -> str:
@@ -32,6 +32,8 @@ def render(log: Log, summary: dict[str, Any]) -> str:
     notes = [f"A spike's size is its ratio to the median of the {RECENT} logged norms before it."]
     return "\n".join(
         [
+            *(wrapped(printable(finding)) for finding in summary["verdict"]),
+            "",
             *(f"{name:<13}{printable(value)}" for name, value in facts.items()),
             "",
             *(f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}" for a, b, c, d in rows),
@@ -60,10 +62,6 @@ def _lists_of_steps(rules: list[dict[str, Any]]) -> list[str]:
         if (steps := rule[f"{verb}_at"]).count
     ]
     return [*map(wrapped, lines), ""] if lines else []
-
-
-def wrapped(line: str) -> str:
-    return textwrap.fill(line, 100, subsequent_indent="  ")
 
 
 def _listing(steps: Steps) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from clipcore._engine._recording import Recording
@@ -10,8 +10,26 @@ from clipcore._errors import printable
 
 _LOGGER = logging.getLogger("clipcore")
 _BURST = 20
-_STEPS_FOR_A_LINE = 100
+_STEPS_TO_EARN_ONE = 100
 _MOST_NAMED = 3
+
+
+class Budget:
+    """For what may be done in a burst, and after that once in a hundred steps."""
+
+    def __init__(self, burst: int, last_step: int) -> None:
+        self._burst = burst
+        self._left = float(burst)
+        self._last_step = last_step
+
+    def take(self, wanted: int, step: int) -> int:
+        """Returns how many are granted."""
+        earned = max(step - self._last_step, 0) / _STEPS_TO_EARN_ONE
+        self._left = min(self._left + earned, self._burst)
+        self._last_step = step
+        granted = min(wanted, int(self._left))
+        self._left -= granted
+        return granted
 
 
 class EventLog:
@@ -20,17 +38,15 @@ class EventLog:
     def __init__(self, label: str, last_step: int = 0) -> None:
         self._label = label
         self._last_step = last_step
-        self._allowed = float(_BURST)
+        self._budget = Budget(_BURST, last_step)
         self._untold = 0
 
-    def log_new(self, recording: Recording) -> None:
-        """Of the events since the last call."""
-        steps = max(recording.last_step - self._last_step, 0)
-        self._allowed = min(self._allowed + steps / _STEPS_FOR_A_LINE, _BURST)
-        new = recording.events(self._last_step)
+    def log_new(self, recording: Recording, told_elsewhere: Container[int] = ()) -> None:
+        """Of the events since the last call, but for those at the steps `told_elsewhere`."""
+        new = [e for e in recording.events(self._last_step) if e["step"] not in told_elsewhere]
         self._last_step = recording.last_step
-        told = sorted(new, key=size_of, reverse=True)[: int(self._allowed)]
-        self._allowed -= len(told)
+        count = self._budget.take(len(new), recording.last_step)
+        told = sorted(new, key=size_of, reverse=True)[:count]
         self._untold += len(new) - len(told)
         for event in sorted(told, key=lambda event: event["step"]):
             _LOGGER.warning("%s: %s", self._label, describe(event))

@@ -43,8 +43,8 @@ def mentions(source: Source, key: str, value: str) -> bool:
     return any(pair.search(text := text[-_OVERLAP:] + piece) for piece in pieces)
 
 
-def find_dicts(source: Source, key: str, value: str) -> list[Found]:
-    """The outermost that have `value` under `key`, as plain data, in the order of the file."""
+def find_dicts(source: Source, key: str, *values: str) -> list[Found]:
+    """The outermost with one of `values` under `key`, as plain data, in the order of the file."""
     document = read_checkpoint(source) if is_checkpoint(source) else _json_document(source)
     found = []
     seen: set[int] = set()
@@ -59,7 +59,7 @@ def find_dicts(source: Source, key: str, value: str) -> list[Found]:
         if not isinstance(node, _CONTAINERS) or id(node) in seen:
             continue
         seen.add(id(node))
-        if isinstance(node, dict) and node.get(key) == value:
+        if isinstance(node, dict) and node.get(key) in values:
             found.append(Found("/".join(filter(None, names)), _plain(node, {}, 1)))
         else:
             names.append("")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from clipcore._criteria._criterion import require_keys
 from clipcore._engine._saved import checked_version
 from clipcore._errors import StateError
+from clipcore._recovery._journal import Journal
 from clipcore._recovery._record import Record
 from clipcore._rules._clip_update import step_guard
 from clipcore._rules._monitor import monitor
@@ -13,6 +14,7 @@ from clipcore._rules._rule import HoldsRule, Rule, rule_in
 from clipcore._rules._text import parse_rule
 
 _FORMAT = 3
+_KEYS = {"format", "rule", "guard", "recovery", "journal", "clipper"}
 
 
 def rule_for_guard(given: Rule | HoldsRule | str | None) -> Rule:
@@ -28,20 +30,23 @@ class SavedGuard(NamedTuple):
     """None if the state is that of a clipper, from before the run had a guard."""
     clipper: Any
     record: Record
+    journal: Journal
 
     def dump(self) -> dict[str, Any]:
-        own = {"format": _FORMAT, "guard": self.rule_text, "recovery": self.record.dump()}
-        return {**own, "clipper": self.clipper}
+        header = {"format": _FORMAT, "rule": "guard", "guard": self.rule_text}
+        own = {"recovery": self.record.dump(), "journal": self.journal.dump()}
+        return {**header, **own, "clipper": self.clipper}
 
     @staticmethod
     def load(saved: Any) -> "SavedGuard":
         if not (isinstance(saved, Mapping) and "guard" in saved):
-            return SavedGuard(None, saved, Record())
+            return SavedGuard(None, saved, Record(), Journal())
         checked_version(saved)
-        require_keys("the state", saved, {"format", "guard", "recovery", "clipper"})
+        require_keys("the state", saved, _KEYS)
         if not isinstance(saved["guard"], str):
             raise StateError("damaged state: 'guard' must be the text of a rule")
-        return SavedGuard(saved["guard"], saved["clipper"], Record.load(saved["recovery"]))
+        record = Record.load(saved["recovery"])
+        return SavedGuard(saved["guard"], saved["clipper"], record, Journal.load(saved["journal"]))
 
     def first_clipper(self) -> Any:
         """A trainer with several optimizers saves a dict of states."""

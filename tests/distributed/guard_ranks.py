@@ -98,6 +98,40 @@ def test_if_one_rank_has_no_room_neither_goes_back(monkeypatch):
     assert run.train(20, own_half).guard.metrics()["rollbacks"] == 0
 
 
+class Gathering(torch.nn.Module):
+    """As a contrastive loss does, of which the guard cannot know."""
+
+    def forward(self, x):
+        dist.all_reduce(torch.ones(1))
+        return x
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "own collective"])
+def test_an_origin_names_the_rank_and_no_rank_waits_alone(layout):
+    model = make_model(batch_norm=False)
+    model[1] = Gathering() if layout == "own collective" else model[1]
+    model[2].register_forward_hook(lambda _, inputs, y: y * (1e3 - inputs[0].detach()).log() / 7)
+    run = Run(model=LAYOUTS.get(layout, DDP)(model)).train(1, own_half)
+
+    def with_a_row_of(value):
+        def change(batch):
+            batch[16 + 3, :4] = value * make_model()[0].weight[0].detach().sign()
+            return own_half(batch)
+
+        first, second = from_all_ranks(run.train(1, change).guard.events()[-1]["origin"])
+        assert first == second
+        return [first[key] for key in ("where", "module", "rank", "micro_batch", "rows")]
+
+    assert with_a_row_of(math.nan) == ["input", None, 1, 0, [3]]
+    in_forward = ["forward", "2", 1, 0, [3]] if layout == "DDP" else [None, None, 1, 0, None]
+    assert with_a_row_of(1e6) == in_forward
+    assert math.isfinite(run.train(1, own_half).guard.metrics()["norm"])
+    if dist.get_rank() == 1:
+        largest_shard(run).fill_(math.nan)
+    where, _, rank, *_ = with_a_row_of(1)
+    assert (where, rank) == ("weights", 1)
+
+
 @pytest.mark.parametrize("is_given_the_wrapper", [True, False])
 def test_under_join_it_says_that_it_cannot_go_back(is_given_the_wrapper):
     ddp = DDP(make_model(batch_norm=False))

@@ -1,6 +1,6 @@
 """What the trainers' callbacks share: they attach a clipper to each of the trainer's optimizers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -51,9 +51,9 @@ class LoggedClipper:
         peak = self.runtime.take_peak()
         return {} if peak is None else {"peak_norm": peak[0], "peak_step": peak[1]}
 
-    def log_events(self, *, is_last: bool) -> None:
+    def log_events(self, told_elsewhere: Container[int], *, is_last: bool) -> None:
         if self._event_log is not None and self.runtime.bound_rule.is_monitor:
-            self._event_log.log_new(self.runtime.recording())
+            self._event_log.log_new(self.runtime.recording(), told_elsewhere)
             if is_last:
                 self._event_log.log_count_of_the_rest()
 
@@ -119,13 +119,17 @@ class AttachingCallback:
         """From all of one clipper's metrics, to those that the trainer's loggers get."""
         return metrics
 
+    def _steps_told_elsewhere(self) -> Container[int]:
+        """Those whose events need no line in the log."""
+        return ()
+
     def _detach(self) -> None:
         for each in self._logged:
             each.detach()
 
     def _log_events(self, *, is_first_rank: bool, is_last: bool = False) -> None:
         for each in self._logged if is_first_rank else ():
-            each.log_events(is_last=is_last)
+            each.log_events(self._steps_told_elsewhere(), is_last=is_last)
 
 
 def warn_of_own_clipping(setting: str, value: float | None, off: str) -> None:

@@ -1,12 +1,13 @@
 """What the trainers' guards add to their `ClipCallback`s."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
-from clipcore._adapter import Record, warn
+from clipcore._adapter import Journal, Record, warn
 from clipcore_torch._integrations._attaching import trained_through
 from clipcore_torch._integrations._callback import AttachingCallback
 from clipcore_torch._recovery._guardian import Guardian
+from clipcore_torch._recovery._watch import Watch
 
 _LOGGED = {
     "norm": "grad_norm",
@@ -32,6 +33,10 @@ class GuardingCallback(AttachingCallback):
         """As `Guard.events`."""
         return self._guardian.events(super().events())
 
+    def report(self) -> str:
+        """As `Guard.report`."""
+        return self._guardian.report(super().state_dict())
+
     def state_dict(self) -> dict[str, Any]:
         """As `Guard.state_dict`."""
         return self._guardian.state_dict(super().state_dict())
@@ -43,7 +48,7 @@ class GuardingCallback(AttachingCallback):
     def reset(self) -> None:
         """Forget the history, the counts and the rollbacks."""
         super().reset()
-        self._guardian.restart(Record())
+        self._guardian.restart(Record(), Journal())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_guardian": self._guardian.as_plain_data()}
@@ -57,7 +62,7 @@ class GuardingCallback(AttachingCallback):
         self._guardian.stop()
         attachment = self._logged[0].attachment
         if len(self._logged) == 1 and attachment is not None:
-            self._guardian.start(*trained_through(attachment), watches_model=False)
+            self._guardian.start(*trained_through(attachment), self._set_up)
         elif self._guardian.settings is not None:
             warn(
                 "each of several optimizers may have a loss of its own, as in a GAN, where a rise "
@@ -65,14 +70,19 @@ class GuardingCallback(AttachingCallback):
                 "If they share one loss, use Guard(optimizers, model) in place of the callback"
             )
 
+    def _set_up(self, watch: Watch) -> None:
+        """Add any hooks that it needs on the model."""
+
     def _before_forward(self) -> None:
-        if self._guardian.recoverer is not None:
-            self._guardian.recoverer.before_forward()
+        if self._guardian.watch is not None:
+            self._guardian.watch.before_forward()
 
     def _show_own_weights(self) -> None:
         """Before the trainer can save or evaluate any that are on trial."""
-        if self._guardian.recoverer is not None:
-            self._guardian.recoverer.show_own_weights()
+        self._guardian.show_own_weights()
+
+    def _steps_told_elsewhere(self) -> Container[int]:
+        return {bad_step.step for bad_step in self._guardian.journal.bad_steps}
 
     def _for_the_log(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
         every = self._guardian.metrics(metrics)

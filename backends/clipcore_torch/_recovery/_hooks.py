@@ -51,8 +51,23 @@ class _BeforeTraining(_Hook):
             self._call()
 
 
-def hook_into(model: nn.Module, before: Callable[[], None], after: OutputLosses) -> list[Undo]:
+class _Inputs(_Hook):
+    def __init__(self, note: Callable[[Any], None]) -> None:
+        self._note = note
+
+    def __call__(self, model: nn.Module, args: object, kwargs: object) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            self._note((args, kwargs))
+
+
+def watch_calls(model: nn.Module, note: Callable[[Any], None]) -> list[Undo]:
     if isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
+        return []
+    return [model.register_forward_pre_hook(_Inputs(note), with_kwargs=True).remove]
+
+
+def hook_into(model: nn.Module, before: Callable[[], None], after: OutputLosses) -> list[Undo]:
+    if isinstance(model, torch.jit.ScriptModule):
         return []
     # First, since FSDP's own hook gathers the weights.
     first = model.register_forward_pre_hook(_BeforeTraining(before), prepend=True)

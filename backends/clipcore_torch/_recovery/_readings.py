@@ -19,6 +19,10 @@ class Signs(NamedTuple):
     loss_count: Value = 0.0
     has_bad_gradients: Value = 0.0
     has_bad_update: Value = 0.0
+    was_dropped: Value = 0.0
+    was_skipped: Value = 0.0
+    was_bounded: Value = 0.0
+    update_ratio: Value = 0.0
     has_leapt: Value = 0.0
     has_damaged_snapshot: Value = 0.0
     has_ruined_buffers: Value = 0.0
@@ -41,15 +45,15 @@ class Signs(NamedTuple):
 
 
 class SignsOnTheirWay:
-    """Making one is a collective."""
+    """If `is_shared`, making one is a collective."""
 
-    def __init__(self, signs: Signs, device: torch.device) -> None:
+    def __init__(self, signs: Signs, device: torch.device, *, is_shared: bool) -> None:
         self._arrival: Any = None
         if device.type == "cpu":
             values = torch.tensor([float(value) for value in signs], device=device)
         else:
             values = torch.stack([_on_device(value, device) for value in signs])
-        if dist.is_available() and dist.is_initialized():
+        if is_shared and dist.is_available() and dist.is_initialized():
             values = torch.as_tensor(all_reduce(values, dist.group.WORLD, "sum"))
         streams = None if values.is_cpu else getattr(torch, device.type, None)
         if streams is not None and hasattr(streams, "current_stream"):

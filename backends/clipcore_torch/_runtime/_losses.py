@@ -39,6 +39,9 @@ class Losses:
     def forget(self) -> None:
         self._observed = []
 
+    def observed(self) -> list[Tensor]:
+        return list(self._observed)
+
     def total_and_count(self) -> tuple[Tensor | float, int]:
         """Of this rank's micro-batches. They stay for a rule to take."""
         observed = self._observed

@@ -81,6 +81,7 @@ class Runtime(StatefulClipper):
         """Whether a guard reads the losses too."""
         self.first_param_id = 0
         """Of the last step, or 0 before the first. It shows to which model the clipper belongs."""
+        self._was_bounded: Tensor | float = 0.0
         self._device = torch.device("cpu")
         self._names_on_all_stages: tuple[str, ...] | None = None
         self._reports = Reports()
@@ -136,12 +137,19 @@ class Runtime(StatefulClipper):
         xp = TorchArrays(self._device).xp
         return metrics(xp, self._bound.metric_names, self._state, lambda a: a.to(dtype, copy=True))
 
-    def flags_of_nonfinite(self) -> tuple[Tensor, Tensor | float]:
-        """Of the last step's gradients, and of its update. They stay on the device."""
-        names = self._bound.metric_names
-        is_bad = torch.as_tensor(self._state.readings) < 0  # NaN and inf have negative codes.
-        flags = dict(zip(names.readings, is_bad.unbind(), strict=True))
-        return flags["norm"], flags.get("update_ratio", 0.0)
+    def signs_of_last_step(self) -> dict[str, Tensor | float]:
+        """For a guard. They stay on the device."""
+        readings = torch.as_tensor(self._state.readings).unbind()
+        by_name = dict(zip(self._bound.metric_names.readings, readings, strict=True))
+        was_bounded = self._was_bounded
+        self._was_bounded = 0.0
+        ratio: Tensor | float = by_name.get("update_ratio", 0.0)
+        return {
+            "has_bad_gradients": by_name["norm"] < 0,  # NaN and inf have negative codes.
+            "has_bad_update": ratio < 0,
+            "was_bounded": was_bounded,
+            "update_ratio": ratio / (self.rate_factor or 1.0),
+        }
 
     def share_far_over(self) -> Tensor | float:
         """The mean over all bounded tensors. It stays on the device."""
@@ -232,6 +240,7 @@ class Runtime(StatefulClipper):
         with torch.no_grad(), without_numpy_warnings(tensors.ops):
             self.weight_norms = update.weight_norms
             outcome = update.finish()
+            self._was_bounded = torch.as_tensor(outcome.bounded)
             self._write_whole(functools.partial(overwrite, self._state_for(tensors), outcome.state))
         self._reports.add_update(self._reporter, tensors, self._policy, outcome.bad)
 

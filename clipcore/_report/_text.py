@@ -1,27 +1,39 @@
 """The report on monitors as text for a terminal."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from clipcore._cli._report import Event, is_bad
-from clipcore._cli._text import wrapped
 from clipcore._errors import printable
+from clipcore._recovery._origin import Origin
+from clipcore._report._events import Event, is_bad
 
 # Each has its own bound, so that a run of bad steps cannot hide the spike before it.
 _MOST_BAD_STEPS = 5
 _MOST_SPIKES = 15
 _MOST_LAYERS = 10
+_MOST_ROLLBACKS = 5
 
 
 def render(report: dict[str, Any]) -> str:
-    lines = [f"{'Source':<9}{printable(report['source'])}"]
-    for monitor in report["monitors"]:
-        if len(report["monitors"]) > 1:
+    monitors = report["monitors"]
+    lines = []
+    for monitor in monitors:
+        label = f"{monitor['place']}: " if len(monitors) > 1 else ""
+        lines += [*(wrapped(printable(label + finding)) for finding in monitor["verdict"]), ""]
+    if "source" in report:
+        lines.append(f"{'Source':<9}{printable(report['source'])}")
+    for monitor in monitors:
+        if len(monitors) > 1:
             lines += ["", f"{'Monitor':<9}{printable(monitor['place'])}"]
         lines += _lines(monitor)
     if report["notes"]:
         lines += ["", *(wrapped(f"- {printable(note)}") for note in report["notes"])]
     return "\n".join(lines)
+
+
+def wrapped(line: str) -> str:
+    return textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _lines(monitor: dict[str, Any]) -> Iterator[str]:
@@ -34,6 +46,9 @@ def _lines(monitor: dict[str, Any]) -> Iterator[str]:
     yield f"{'Steps':<9}{steps:,}{window}"
     if (bounded := monitor["bounded_steps"]) is not None:
         yield f"{'Bounded':<9}{bounded:,} of the updates were cut short"
+    if rollbacks := monitor["rollbacks"][-_MOST_ROLLBACKS:]:
+        moves = ", ".join(f"{each['step']} to {each['to_step']}" for each in rollbacks)
+        yield f"{'Back':<9}from step {moves}"
     if not events:
         yield f"{'Events':<9}none"
         return
@@ -76,6 +91,8 @@ def _row(event: Event, tensors: int) -> tuple[str, ...]:
 
 
 def _where(event: Event, tensors: int) -> str:
+    if "origin" in event and (began := Origin.load(event["origin"]).describe()):
+        return f"began {began}"
     if not (blamed := event["tensors"]):
         return "-"
     if is_bad(event) and len(blamed) == tensors > 1:

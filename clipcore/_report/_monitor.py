@@ -1,0 +1,65 @@
+"""All that a report draws on, from the saved state of a monitor or a guard."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from clipcore._criteria._criterion import parse_array
+from clipcore._engine._recording import Recording
+from clipcore._engine._saved import is_a_monitors, parse_tensors
+from clipcore._errors import StateError
+from clipcore._recovery._guard_state import SavedGuard
+from clipcore._recovery._journal import Journal
+from clipcore._recovery._record import Record
+from clipcore._rules._monitor_state import recording_in
+
+
+class Monitor(NamedTuple):
+    place: str
+    """The keys that lead to it in its file."""
+    recording: Recording
+    counts: Mapping[str, int]
+    """Those of its metrics. It has `bounded_steps` only if the rule bounds updates."""
+    update_ratio: float
+    """Of the last step, or 0."""
+    far_over: Mapping[str, float]
+    """By name, on which share of the last 50 or so steps a tensor was far over its bound."""
+    record: Record
+    journal: Journal
+    """Both are empty without a guard."""
+
+
+def monitors_in_state(place: str, state: Mapping[str, Any]) -> list[Monitor]:
+    """A guard on a trainer with several optimizers has one for each. It raises `StateError`."""
+    guard = SavedGuard.load(state)
+    if is_a_monitors(guard.clipper):
+        return [_monitor(place, guard.clipper, guard)]
+    if not (isinstance(guard.clipper, Mapping) and guard.clipper):
+        raise StateError("damaged state: 'clipper' must be the state of a monitor")
+    return [
+        _monitor(f"{place}/{key}".lstrip("/"), own, guard) for key, own in guard.clipper.items()
+    ]
+
+
+def _monitor(place: str, saved: Any, guard: SavedGuard) -> Monitor:
+    recording = recording_in(saved)
+    metrics = saved["metrics"]
+    counts = {name: value for name, value in metrics.items() if type(value) is int}
+    ratio = metrics.get("update_ratio")
+    far_over = dict(_far_over_in(saved, recording.names))
+    own = ratio if type(ratio) is float else 0.0
+    return Monitor(place, recording, counts, own, far_over, guard.record, guard.journal)
+
+
+def _far_over_in(saved: object, labels: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+    if not isinstance(saved, Mapping):
+        return
+    history = saved.get("history")
+    if isinstance(history, Mapping) and "far_over" in history and saved.get("shapes"):
+        tensors = parse_tensors({"names": saved.get("names"), "shapes": saved["shapes"]})
+        count = len(tensors.shapes)
+        names = tensors.names or (labels if len(labels) == count else map(str, range(count)))
+        shares = parse_array("far_over", history["far_over"], (count,), "f").tolist()
+        yield from zip(names, shares, strict=True)
+    parts = saved.get("parts")
+    for part in parts.values() if isinstance(parts, Mapping) else ():
+        yield from _far_over_in(part, labels)

@@ -1,0 +1,198 @@
+"""What happened in a run, what was done about it, and what to change. The gravest comes first."""
+
+from collections import Counter
+
+import numpy as np
+
+from clipcore._engine._stalls import WINDOW
+from clipcore._recovery._journal import BadStep
+from clipcore._recovery._record import CAUSES
+from clipcore._report._bound import layers_held_back, rate_too_high
+from clipcore._report._events import layer_of
+from clipcore._report._monitor import Monitor
+from clipcore._report._norms import SPIKE, Norms, counted, listed, recent_medians, spikes_at
+
+_FEWEST_STEPS = 10
+_NEWEST_EVENTS = 50
+_MOST_ORIGINS = 3
+_FEWEST_OF_A_LAYER = 3
+_LOSS_RISE = 0.5
+
+_AFTER_A_ROLLBACK = {
+    "loss": "Look at the data and the learning rate between those steps.",
+    "nonfinite": "Look for what wrote to the weights between those steps.",
+    "rate": "Start with a lower one.",
+    "state": "Look at the optimizer's settings, and for what else writes to the weights.",
+}
+_AFTER_A_NAN = {
+    None: "Look at that batch.",
+    "input": "Clean that data, or leave it out.",
+    "weights": "Look for what wrote to them, or at the checkpoint that they came from.",
+    "forward": "Look there for a log, root or division at 0, or a row that is wholly masked.",
+    "loss": "Look for a batch whose labels are all ignored, or a log or division at 0.",
+    "backward": "Look for a root, power or norm at 0, and add a small number inside it.",
+    "optimizer": "Look at its eps, and at the checkpoint that its state came from.",
+}
+
+
+def verdict_on(monitor: Monitor) -> list[str]:
+    """One or more findings, of a few sentences each."""
+    recording = monitor.recording
+    if not (recording.last_step or monitor.journal.bad_steps):
+        return ["No step has been taken yet."]
+    steps = recording.steps()
+    norms = Norms(recording.norms, recent_medians(recording.norms), lambda i: f"step {steps[i]:,}")
+    rate = rate_too_high(monitor)
+    layer = rate or _spiking_layer(monitor, norms) or layers_held_back(monitor)
+    growth = None if rate else norms.growth()
+    # Spikes are a symptom of each of those, and of whatever led to a rollback.
+    spikes = None if layer or growth else norms.crowded_spikes() or _bad_batches(monitor, norms)
+    findings = [_lost_steps(monitor), layer, _rollbacks(monitor), *_nans(monitor, norms), growth]
+    return [*filter(None, [*findings, spikes])] or [_risen_loss(monitor) or _healthy(monitor)]
+
+
+def _lost_steps(monitor: Monitor) -> str | None:
+    recording = monitor.recording
+    course = monitor.journal.curve.course()
+    is_bad = ~np.isfinite(recording.norms[-WINDOW:])
+    if len(course.step):
+        is_recent = np.cumsum(course.tries[::-1])[::-1] - course.tries < WINDOW
+        count = int(course.tries[is_recent].sum())
+        lost = float((course.share_lost * course.tries)[is_recent].sum())
+    else:
+        kept = recording.kept
+        count = min(recording.last_step, _NEWEST_EVENTS)
+        lost = sum(e["action"] == "skipped" for e in recording.events(recording.last_step - count))
+        lost = max(lost, is_bad[-count:].sum()) if len(kept.step) else 0
+    if count < _FEWEST_STEPS or lost <= count / 2:
+        return None
+    is_for_nans = is_bad.mean() > 0.25 if len(is_bad) else False
+    why = "held NaN or inf"
+    if not (is_for_nans or len(monitor.journal.bad_steps) >= _FEWEST_STEPS // 2):
+        why = "were over the rule's limit. Raise that, or use a rule that clips"
+    return (
+        f"The run has stopped learning: {lost / count:.0%} of its last {count:,} steps were "
+        f"skipped, because they {why}."
+    )
+
+
+def _rollbacks(monitor: Monitor) -> str | None:
+    record = monitor.record
+    if not record.events:
+        return None
+    last = record.events[-1]
+    when = "once," if record.rollbacks == 1 else f"{record.rollbacks:,} times, last"
+    factor = record.rate_factor
+    rate = f" The learning rate is now multiplied by {factor:.2g}." if factor < 1 else ""
+    return (
+        f"The guard rolled back {when} from step {last['step']:,} to step {last['to_step']:,}, "
+        f"because {CAUSES[last['cause']]}. {_AFTER_A_ROLLBACK[last['cause']]}{rate}"
+    )
+
+
+def _nans(monitor: Monitor, norms: Norms) -> list[str]:
+    if not monitor.journal.bad_steps:
+        return [*filter(None, [norms.nonfinite() or _early_nans(monitor)])]
+    by_place: dict[object, list[BadStep]] = {}
+    for bad_step in monitor.journal.bad_steps:
+        origin = bad_step.origin
+        if not origin.is_from_loss_scale():
+            by_place.setdefault((origin.where, origin.module), []).append(bad_step)
+    return [_nans_at_one_place(own) for own in by_place.values()][:_MOST_ORIGINS]
+
+
+def _nans_at_one_place(bad_steps: list[BadStep]) -> str:
+    first = bad_steps[0]
+    cure = _AFTER_A_NAN[first.origin.where]
+    if first.origin.overflow:
+        cure = "Give that part a wider dtype, or keep its values smaller."
+    began = first.origin.describe()
+    done = "It was skipped" if first.is_skipped else "The step went ahead"
+    more = f", and {counted(len(bad_steps) - 1, 'later step')} had the same" * (len(bad_steps) > 1)
+    return (
+        f"Step {first.step:,} had NaN or inf{f', which began {began}' * bool(began)}. "
+        f"{done}{more}. {cure}"
+    )
+
+
+def _early_nans(monitor: Monitor) -> str | None:
+    """They are from before the monitor's window."""
+    steps = monitor.recording.kept.step[~np.isfinite(monitor.recording.kept.norm)]
+    if not len(steps):
+        return None
+    return f"The norm was NaN or inf at step {listed([*map(str, steps)])}, and the run went on."
+
+
+def _spiking_layer(monitor: Monitor, norms: Norms) -> str | None:
+    """A bad batch raises every tensor's gradient, and an unstable layer mostly its own."""
+    kept = monitor.recording.kept
+    names = monitor.recording.names
+    is_spike = np.isfinite(kept.norm) & (kept.norm > norms.least_spike)
+    leaders: Counter[str] = Counter()
+    for own, usual in zip(kept.tensor_norms[is_spike], kept.tensor_usual[is_spike], strict=True):
+        with np.errstate(all="ignore"):
+            sizes = np.where(usual > 0, own / usual, 1.0)
+        if len(names):
+            leader = layer_of(names[int(np.argmax(own - usual))])
+            is_own = np.array([layer_of(name) == leader for name in names])
+            if not is_own.all() and sizes[is_own].max() / SPIKE > np.median(sizes[~is_own]):
+                leaders[leader] += 1
+    layer, count = (leaders.most_common(1) or [("", 0)])[0]
+    if count < max(_FEWEST_OF_A_LAYER, is_spike.sum() / 2):
+        return None
+    return (
+        f"The layer {layer} looks unstable: in {count:,} of {counted(is_spike.sum(), 'spike')} its "
+        "gradient rose far more than the others'. Look at its inputs and its initial scale, or "
+        "give it a lower learning rate."
+    )
+
+
+def _bad_batches(monitor: Monitor, norms: Norms) -> str | None:
+    kept = monitor.recording.kept
+    is_big = np.isfinite(kept.norm) & norms.is_big(kept.norm, kept.usual)
+    for event in monitor.record.events:
+        is_big &= (kept.step <= event["to_step"]) | (kept.step > event["step"])
+    if not is_big.any():
+        return None
+    outcome = "Each was cut or skipped"
+    if let_through := int((kept.action[is_big] == 0).sum()):
+        outcome = f"The rule let {let_through:,} through, so use one that cuts spikes"
+    with np.errstate(over="ignore"):
+        worst = (kept.norm[is_big] / kept.usual[is_big]).max()
+    return spikes_at(f"step {listed([*map(str, kept.step[is_big])])}", worst, outcome)
+
+
+def _first_and_last_loss(monitor: Monitor) -> tuple[float, float] | None:
+    losses = monitor.journal.curve.course().loss
+    losses = losses[np.isfinite(losses)]
+    if len(losses) < 2 * _FEWEST_STEPS:
+        return None
+    return float(np.median(losses[:5])), float(np.median(losses[-_FEWEST_STEPS:]))
+
+
+def _risen_loss(monitor: Monitor) -> str | None:
+    first, last = _first_and_last_loss(monitor) or (0.0, 0.0)
+    known = monitor.journal.curve.course().loss
+    start = known[np.isfinite(known)][: 2 * _FEWEST_STEPS]
+    if last - first <= max(_LOSS_RISE * abs(first), 0 if not len(start) else np.ptp(start)):
+        return None
+    return (
+        f"The loss rose from {first:.3g} to {last:.3g}, though no step stood out. Unless the data "
+        "gets harder on purpose, lower the learning rate."
+    )
+
+
+def _healthy(monitor: Monitor) -> str:
+    kept = monitor.recording.kept
+    is_spike = np.isfinite(kept.norm)
+    by_outcome = {
+        "spike{} cut": (is_spike & (kept.action > 0)).sum(),
+        "small spike{} let through": (is_spike & (kept.action == 0)).sum(),
+        "overflow{} of the loss scale skipped": (~is_spike).sum(),
+    }
+    parts = [f"{n:,} {text.format('s' * int(n != 1))}" for text, n in by_outcome.items() if n]
+    what = f"{listed(parts)}, nothing else" if parts else "no spike, and no NaN"
+    losses = _first_and_last_loss(monitor)
+    return f"Healthy: {what}." + (
+        " The loss went from {:.3g} to {:.3g}.".format(*losses) if losses else ""
+    )

@@ -64,6 +64,7 @@ nav:
   - Home: index.md
   - Add it to your training:
       - start.md
+      - guard.md
       - pytorch.md
       - trainers.md
       - jax.md

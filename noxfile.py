@@ -170,6 +170,16 @@ def bench(session):
 @nox.session
 def study(session):
     """Train small models with every rule. It resumes where it was stopped: `-- --help`."""
+    run_study(session, "study")
+
+
+@nox.session
+def guard_study(session):
+    """The same for healthy and failing runs under a guard."""
+    run_study(session, "guard_study")
+
+
+def run_study(session, name):
     session.install("--editable", ".[demo]", *group("torch", "study"))
     session.install("--no-deps", *group("optimizers"))
-    session.run("python", "-m", "study", *session.posargs, env={"PYTHONPATH": "benchmarks"})
+    session.run("python", "-m", name, *session.posargs, env={"PYTHONPATH": "benchmarks"})

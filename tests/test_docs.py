@@ -45,7 +45,9 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsy
         capsys.readouterr()
         assert main(["report", "checkpoint.pt"]) == 0
         # The last digits depend on the CPU.
-        printed, shown = (re.sub(r"\d+\.\d+", "#", t) for t in (capsys.readouterr().out, shown))
+        printed, shown = (
+            re.sub(r"\d+\.\d+|\d+(?= times)", "#", t) for t in (capsys.readouterr().out, shown)
+        )
         assert printed.split() == shown.split()
 
 

@@ -43,9 +43,8 @@ def test_hugging_face(tmp_path):
     from trainer_runs import hugging_face_trainer
 
     keywords = keywords_for("Hugging Face", "clipcore_torch.transformers")
-    assert keywords["max_grad_norm"] == 0
     callback = keywords["callbacks"][0]
-    hugging_face_trainer(tmp_path, batches(), **keywords).train()
+    hugging_face_trainer(tmp_path, batches(), max_grad_norm=1.0, **keywords).train()
     assert_the_spike_is_recorded(callback.events())
 
 

@@ -1,4 +1,4 @@
-"""What is trained. Each task has a tuned rate: the best of a sweep in steps of 3, unclipped."""
+"""What is trained. Each task's rate is at or next to the best of an unclipped sweep by threes."""
 
 import functools
 import math

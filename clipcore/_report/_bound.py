@@ -1,4 +1,4 @@
-"""What the bound on updates says of the learning rate. docs/report.md gives the reasons."""
+"""What the bound on updates says of the learning rate. docs/spikes.md gives the reasons."""
 
 import math
 

@@ -46,7 +46,11 @@ def listed(names: Sequence[str], total: int | None = None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def _quantile(norms: NDArray[np.float64], share: float) -> float:
+    return float(np.quantile(norms, share, method="lower"))
 
 
 class Norms:
@@ -62,16 +66,26 @@ class Norms:
         values = norms[self._is_finite & (norms > 0)]
         count = min(_BLOCKS, len(values) // _LEAST_BLOCK)
         blocks = np.array_split(values, count) if count else []
-        self._levels = [float(np.quantile(block, 0.5, method="lower")) for block in blocks]
+        self._levels = [_quantile(block, 0.5) for block in blocks]
         # Once a loss is near 0, the least error gives a norm of many times the usual one.
-        self.least_spike = max(self._levels[: max(count // 2, 1)], default=0.0)
+        highs = [_quantile(block, 0.9) for block in blocks[: max(count // 2, 1)]]
+        self.least_spike = max(highs, default=0.0)
         with np.errstate(all="ignore"):
             is_spike = self._is_finite & (norms > SPIKE * usual)
             self._starts = np.flatnonzero(np.diff(is_spike.astype(np.int8), prepend=0) > 0)
-            self._big = np.flatnonzero(self.is_big(norms, usual) & self._is_finite)
+            big = np.flatnonzero(self.is_big(norms, usual) & self._is_finite)
+        self._big = big[self.pass_quickly(big)]
 
     def is_big(self, norms: NDArray[np.float64], usual: NDArray[np.float64]) -> NDArray[np.bool_]:
         return (norms / BIG_SPIKE > usual) & (usual > 0) & (norms / SPIKE > self.least_spike)
+
+    def pass_quickly(self, positions: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Whether the norms around them are far lower, as they are not on new data or in a climb."""
+        around = positions[:, None] + np.array([-2, -1, 1, 2, 3, 4])
+        norms = self._norms[np.clip(around, 0, len(self._norms) - 1)]
+        middle = np.sort(np.nan_to_num(norms, nan=0, posinf=0), axis=1)[:, 3]
+        is_near_the_end = positions >= len(self._norms) - 2
+        return is_near_the_end | (self._norms[positions] / SPIKE > middle)
 
     def nonfinite(self) -> str | None:
         bad = np.flatnonzero(~self._is_finite)
@@ -86,7 +100,7 @@ class Norms:
             )
         return (
             f"The norm was NaN or inf at {self.steps(bad)}, and the run went on. Under a float16 "
-            "loss scale that is normal; otherwise a Guard says where it begins."
+            "loss scale that is normal. Otherwise look at the data there, or let a Guard trace it."
         )
 
     def growth(self) -> str | None:
@@ -98,9 +112,10 @@ class Norms:
         if levels[-1] / _GROWTH < min(settled) or levels[-1] / SPIKE < max(levels[0], settled[0]):
             return None
         return (
-            f"The norm grew from {min(settled):.3g} to {levels[-1]:.3g} and did not come back, as "
-            "it does when the learning rate climbs too high. Clipping gradients does not cure "
-            "that: lower the peak rate, or bound the updates with a Guard."
+            f"The norm grew from {min(settled):.3g} to {levels[-1]:.3g} and did not come back. If "
+            "the learning rate or the loss rose with it, the rate is too high, which no clipping "
+            "of gradients cures: lower its peak, or bound the updates with a Guard. While the loss "
+            "keeps falling, it may be harmless."
         )
 
     def crowded_spikes(self) -> str | None:

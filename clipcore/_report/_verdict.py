@@ -44,7 +44,7 @@ def verdict_on(monitor: Monitor) -> list[str]:
     norms = Norms(recording.norms, recent_medians(recording.norms), lambda i: f"step {steps[i]:,}")
     rate = rate_too_high(monitor)
     layer = rate or _spiking_layer(monitor, norms) or layers_held_back(monitor)
-    growth = None if rate else norms.growth()
+    growth = None if rate or _is_still_learning(monitor) else norms.growth()
     # Spikes are a symptom of each of those, and of whatever led to a rollback.
     spikes = None if layer or growth else norms.crowded_spikes() or _bad_batches(monitor, norms)
     findings = [_lost_steps(monitor), layer, _rollbacks(monitor), *_nans(monitor, norms), growth]
@@ -141,7 +141,7 @@ def _spiking_layer(monitor: Monitor, norms: Norms) -> str | None:
     if count < max(_FEWEST_OF_A_LAYER, is_spike.sum() / 2):
         return None
     return (
-        f"The layer {layer} looks unstable: in {count:,} of {counted(is_spike.sum(), 'spike')} its "
+        f"The layer {layer} looks unstable: in {count:,} of {counted(int(is_spike.sum()), 'spike')} its "
         "gradient rose far more than the others'. Look at its inputs and its initial scale, or "
         "give it a lower learning rate."
     )
@@ -150,6 +150,9 @@ def _spiking_layer(monitor: Monitor, norms: Norms) -> str | None:
 def _bad_batches(monitor: Monitor, norms: Norms) -> str | None:
     kept = monitor.recording.kept
     is_big = np.isfinite(kept.norm) & norms.is_big(kept.norm, kept.usual)
+    positions = kept.step - monitor.recording.steps()[:1].sum()
+    is_in_window = is_big & (positions >= 0)
+    is_big[is_in_window] = norms.pass_quickly(positions[is_in_window])
     for event in monitor.record.events:
         is_big &= (kept.step <= event["to_step"]) | (kept.step > event["step"])
     if not is_big.any():
@@ -168,6 +171,15 @@ def _first_and_last_loss(monitor: Monitor) -> tuple[float, float] | None:
     if len(losses) < 2 * _FEWEST_STEPS:
         return None
     return float(np.median(losses[:5])), float(np.median(losses[-_FEWEST_STEPS:]))
+
+
+def _is_still_learning(monitor: Monitor) -> bool:
+    losses = monitor.journal.curve.course().loss
+    losses = losses[np.isfinite(losses)]
+    if len(losses) < 2 * _FEWEST_STEPS:
+        return False
+    *earlier, last = map(np.median, np.array_split(losses, 10))
+    return bool(last <= min(earlier))
 
 
 def _risen_loss(monitor: Monitor) -> str | None:

@@ -16,7 +16,16 @@ from torch import Tensor
 from clipcore._adapter import MOST_ROWS
 from clipcore_torch._origin._internals import is_named_tuple
 
-_CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+_CONSTANTS = (
+    type(None),
+    numbers.Number,
+    str,
+    bytes,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+)
 
 
 class Badness(enum.IntEnum):

@@ -1,0 +1,214 @@
+"""Each verdict, on a run or a log that really has that trouble."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import clipcore
+import clipcore_torch
+from clipcore._cli import _report_plot
+from clipcore._cli._main import main
+from clipcore._cli._monitors import read_monitors
+from guarded import Run, adamw, make_model, rollbacks_of, set_a_weight
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+GENTLE = 0.003
+BAD_TARGETS = torch.tensor([1, 1, 1, 1, 300])
+
+
+def run_at(rate=GENTLE, **options):
+    return Run(lambda model: adamw(model, rate), **options)
+
+
+def findings_of(run):
+    """Each finding's later lines are indented."""
+    return run.guard.report().partition("\n\n")[0].replace("\n  ", " ").splitlines()
+
+
+def test_a_healthy_run():
+    assert findings_of(run_at()) == ["No step has been taken yet."]
+    (finding,) = findings_of(run := run_at().train(100))
+    assert finding.startswith("Healthy: no spike, and no NaN. The loss went from ")
+    for _ in range(3):
+        run.train(1, lambda batch: batch * torch.tensor([1, 1, 1, 1, 5])).train(9)
+    assert findings_of(run)[0].startswith("Healthy: 3 spikes cut, nothing else.")
+
+
+def test_a_rate_that_is_too_high():
+    (finding,) = findings_of(run_at(0.3).train(100))
+    assert finding.startswith("The learning rate looks about 30 times too high: updates were cut")
+
+
+def test_a_monitor_alone_sees_that_too(tmp_path, capsys):
+    run, clip = run_at(0.3, is_guarded=False), clipcore_torch.monitor(clipcore.step_guard())
+    with clip.attach(run.optimizers, run.model):
+        run.train(60)
+    (tmp_path / "state.json").write_text(json.dumps(clip.state_dict()))
+    assert main(["report", str(tmp_path / "state.json")]) == 0
+    assert capsys.readouterr().out.startswith("The learning rate looks about")
+
+
+def test_single_bad_batches():
+    run = run_at()
+    for _ in range(3):
+        run.train(39).train(1, lambda batch: batch * BAD_TARGETS)
+    (finding,) = findings_of(run.train(20))
+    assert finding.startswith("The norm spiked at step 40, 80 and 120, ")
+    assert "bad batch. Each was cut" in finding
+
+
+def test_a_layer_whose_gradients_spike():
+    run = run_at()
+    run.model[3].weight.register_hook(lambda grad: grad * (1 if run.steps % 25 else 200))
+    (finding,) = findings_of(run.train(110))
+    assert finding.startswith("The layer 3 looks unstable: in 4 of 4 spikes")
+
+
+def test_a_layer_whose_own_rate_is_too_high():
+    def optimizer(model):
+        others = [param for name, param in model.named_parameters() if name != "0.weight"]
+        groups = [{"params": others}, {"params": [model[0].weight], "lr": 3.0}]
+        return torch.optim.AdamW(groups, GENTLE)
+
+    (finding,) = findings_of(Run(optimizer).train(100))
+    assert finding.startswith("Updates to 0 were far over their bound")
+
+
+def test_a_nan_with_its_origin():
+    def spoiled(batch):
+        batch[7, 0] = math.nan
+        return batch
+
+    run = run_at().train(20).train(1, spoiled).train(20).train(1, spoiled).train(5)
+    assert findings_of(run) == [
+        "Step 21 had NaN or inf, which began in the input, in micro-batch 0, row 7. It was "
+        "skipped, and 1 later step had the same. Clean that data, or leave it out."
+    ]
+
+
+def test_a_rollback_in_the_text_the_json_and_the_plot(tmp_path, capsys):
+    run = run_at(0.01).train(70)
+    set_a_weight(run.model, math.nan)
+    (event,) = rollbacks_of(run.train(30).guard)
+    rollback, nan = findings_of(run)
+    assert rollback.startswith(f"The guard rolled back once, from step {event['step']} to step 40")
+    assert nan.startswith("Step 71 had NaN or inf, which began in the weights of 3.")
+
+    torch.save({"guard": run.guard.state_dict()}, path := tmp_path / "run.pt")
+    assert main(["report", str(path)]) == 0
+    assert capsys.readouterr().out.replace(f"Source   {path}\n", "") == run.guard.report() + "\n"
+    assert main(["report", str(path), "--json"]) == 0
+    (found,) = json.loads(capsys.readouterr().out)["monitors"]
+    assert (found["verdict"], found["rollbacks"]) == ([rollback, nan], [event])
+    assert found["events"][0]["origin"] == found["bad_steps"][0]["origin"]
+
+    losses, shares = _report_plot.draw(read_monitors(str(path))).axes[:2]
+    steps, values = losses.lines[0].get_data()
+    assert (steps[-1], values[-1]) == (100, pytest.approx(run.loss))
+    assert losses.patches[0].get_bbox().intervalx.tolist() == [40, event["step"]]
+    assert shares.get_ylabel() == "steps\nbounded"
+
+
+def test_a_long_runs_curve_stays_small_and_keeps_its_means():
+    from clipcore._recovery._curve import Curve
+
+    curve = Curve()
+    for step in range(1, 4097):
+        signs = {"is_lost": False, "share_far_over": 0.0, "update_ratio": 0.1}
+        curve.add(step, float(step), is_bounded=step % 4 == 0, **signs)
+    course = Curve.load(json.loads(json.dumps(curve.dump()))).course()
+    assert course.step.tolist() == [*range(32, 4097, 32)]
+    assert course.loss.tolist() == (course.step - 15.5).tolist()
+    assert set(course.share_bounded) == {0.25}
+
+
+@pytest.mark.parametrize(
+    ("rule", "factor", "why"),
+    [(None, math.nan, "held NaN or inf"), (clipcore.skip_above(30), 300, "over the rule's limit")],
+)
+def test_a_run_whose_steps_are_skipped(rule, factor, why):
+    run = run_at(rule=rule, recover=False, model=make_model(batch_norm=False))
+    for _ in range(6):
+        run.train(1).train(9, lambda batch: batch * torch.tensor([1, 1, 1, 1, factor]))
+    finding = findings_of(run)[0]
+    assert finding.startswith("The run has stopped learning: 90% of its last 60 steps were skipped")
+    assert why in finding
+
+
+def test_a_run_that_a_loss_scaler_has_stopped():
+    run, scaler = run_at(), torch.amp.GradScaler("cpu")
+    run.train(5)
+    run.update = lambda: (scaler.step(run.optimizers[0]), scaler.update())
+    scaler.scale(torch.ones(()))
+    finding = findings_of(run.train(60, lambda batch: batch * math.nan))[0]
+    assert finding.startswith("The run has stopped learning")
+    assert "NaN or inf" in finding
+
+
+def test_a_loss_that_rises_in_silence():
+    run = Run(lambda model: adamw(model, GENTLE, maximize=True), recover=False).train(150)
+    assert findings_of(run)[0].startswith("The loss rose from")
+
+
+# Logs
+
+
+def replayed(norms, tmp_path, capsys, *rules):
+    lines = [f"step {step} | grad_norm {norm:.5g}\n" for step, norm in enumerate(norms, 1)]
+    (tmp_path / "train.log").write_text("".join(lines))
+    options = [f"--rule={rule}" for rule in rules or ["1.0"]]
+    assert main(["replay", str(tmp_path / "train.log"), "--json", *options]) == 0
+    return json.loads(capsys.readouterr().out)["verdict"]
+
+
+def calm(count=1000, seed=0):
+    return (0.3 + 2 * 0.98 ** np.arange(count)) * np.random.default_rng(seed).lognormal(
+        0, 0.2, count
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_healthy_log(seed, tmp_path, capsys):
+    rises_at_first = calm(seed=seed) * np.minimum(np.arange(1, 1001) / 100, 1) ** 3
+    reaches_zero = calm(seed=seed) * 0.98 ** np.arange(1000)
+    reaches_zero[500::37] *= 100
+    scattered = calm(seed=seed)
+    scattered[np.random.default_rng(seed).choice(1000, 15)] *= 5
+    for norms in (calm(seed=seed), rises_at_first, reaches_zero, scattered):
+        assert replayed(norms, tmp_path, capsys) == ["The logged norms show no trouble."]
+
+
+def test_where_nans_began(tmp_path, capsys):
+    norms = calm()
+    norms[399] = math.inf
+    assert replayed(norms, tmp_path, capsys)[0].startswith("The norm was NaN or inf at step 400,")
+    norms[699:] = math.nan
+    (finding,) = replayed(norms, tmp_path, capsys)
+    assert "from step 700 to the end, after a first one at step 400" in finding
+
+
+def test_spikes_that_crowd_together(tmp_path, capsys):
+    norms = calm()
+    norms[[299, 799, 839, 859, 869, 875, 879]] *= 8
+    (finding,) = replayed(norms, tmp_path, capsys)
+    assert finding.startswith("Spikes crowd together: 6 of 7 came from step 800 to step 880.")
+
+
+def test_a_norm_that_grows_with_the_rate(tmp_path, capsys):
+    """Gradient descent on a parabola is stable up to a rate of 2."""
+    weight, norms = 1.0, []
+    for step, noise in enumerate(np.random.default_rng(0).normal(0, 0.1, 400)):
+        norms.append(abs(weight + noise))
+        weight -= 0.0058 * step * (weight + noise)
+    assert "rose with it, the rate is too high" in replayed(norms, tmp_path, capsys)[0]
+
+
+def test_a_spike_inside_a_warm_up(tmp_path, capsys):
+    norms = calm()
+    norms[11] *= 300
+    spike, warm_up = replayed(norms, tmp_path, capsys, "ema_clip", "spike_guard", "no_op")
+    assert spike.startswith("The norm spiked at step 12,")
+    assert "at step 12, fell inside the warm-up of ema_clip, which" in warm_up

@@ -29,6 +29,8 @@ def draw_course(part: "SubFigure", course: Course, rollbacks: Sequence[Mapping[s
         losses.axvspan(event["to_step"], event["step"], color=_ROLLBACK, alpha=0.2, label=label)
     if rollbacks:
         losses.legend(loc="lower right", bbox_to_anchor=(1, 0.98), frameon=False)
-    shares.fill_between(course.step, course.share_bounded, step="pre", color=_BOUNDED, linewidth=0)
+    # A guard that joined a run late has no stretch from step 0.
+    start = 2 * course.step[0] - course.step[1] if len(course.step) > 1 else course.step[0] - 1
+    shares.stairs(course.share_bounded, [start, *course.step], fill=True, color=_BOUNDED)
     shares.set(ylim=(0, 1), xlabel="step", ylabel="steps\nbounded")
     shares.yaxis.set_major_formatter(PercentFormatter(1))

@@ -40,10 +40,15 @@ class Journal:
         self.curve = Curve()
         self.bad_steps: list[BadStep] = []
         """The first 50, which tell most, and the last 50."""
+        self.ruined_buffers: list[int] = []
+        """The last 50 steps that were taken, but whose writes to buffers were undone."""
 
     def note(self, bad_step: BadStep) -> None:
         self.bad_steps.append(bad_step)
         del self.bad_steps[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]
+
+    def note_ruined_buffers(self, step: int) -> None:
+        self.ruined_buffers = [*self.ruined_buffers, step][-_KEPT_AT_EACH_END:]
 
     def with_origins(self, events: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """A monitor's events, and the bad steps that it cannot see, as it has only gradients."""
@@ -57,14 +62,20 @@ class Journal:
         return merged + [each.event() for each in unseen]
 
     def dump(self) -> dict[str, Any]:
-        return {"curve": self.curve.dump(), "bad_steps": [each.event() for each in self.bad_steps]}
+        return {
+            "curve": self.curve.dump(),
+            "bad_steps": [each.event() for each in self.bad_steps],
+            "ruined_buffers": list(self.ruined_buffers),
+        }
 
     @staticmethod
     def load(saved: Any) -> "Journal":
-        require_keys("journal", saved, {"curve", "bad_steps"})
-        if not isinstance(saved["bad_steps"], list):
-            raise StateError("damaged state: 'bad_steps' must be a list")
+        require_keys("journal", saved, {"curve", "bad_steps", "ruined_buffers"})
+        steps = saved["ruined_buffers"]
+        if not (isinstance(saved["bad_steps"], list) and isinstance(steps, list)):
+            raise StateError("damaged state: 'bad_steps' and 'ruined_buffers' must be lists")
         journal = Journal()
         journal.curve = Curve.load(saved["curve"])
         journal.bad_steps = [BadStep.load(each) for each in saved["bad_steps"]]
+        journal.ruined_buffers = parse_array("ruined_buffers", steps, (len(steps),), "i").tolist()
         return journal

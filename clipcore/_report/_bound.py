@@ -10,10 +10,11 @@ from clipcore._report._norms import listed
 from clipcore._rules._update_bounds import PACE
 
 _MANY_TENSORS = 0.3
+_START_OF_THE_RUN = 0.25
 _MUCH_OF_THE_RUN = 0.2
 _FEWEST_STEPS = 10
 _MOST_STEPS = 0.6
-_HEALTHY_RATIO = 0.04
+_HEALTHY_RATIO = 0.025
 """The largest of a step's changes, as a share of its tensor, in the tuned runs of the study."""
 
 
@@ -24,7 +25,9 @@ def rate_too_high(monitor: Monitor) -> str | None:
     shares = _shares_far_over(monitor)
     if len(course.step):
         is_far = course.share_far_over / _filled(course.step) > _MANY_TENSORS
-        is_high = course.tries[is_far].sum() >= max(_MUCH_OF_THE_RUN * steps, _FEWEST_STEPS)
+        # At first, tensors that have far to go are far over the bound in a healthy run too.
+        later = course.tries[is_far & (course.step > _START_OF_THE_RUN * steps)].sum()
+        is_high = later >= max(_MUCH_OF_THE_RUN * steps, _FEWEST_STEPS)
         ratios = course.update_ratio[is_far & np.isfinite(course.update_ratio)]
         ratio = float(np.median(ratios)) if len(ratios) else 0.0
     else:

@@ -13,6 +13,8 @@ BIG_SPIKE = 10
 
 _BLOCKS = 20
 _LEAST_BLOCK = 3
+_SHARE_OF_HIGHEST = 0.2
+_OVER_HIGHEST = 2.5
 _GROWTH = 10
 _FEWEST_IN_A_CROWD = 5
 _CROWD_OVER_REST = 8
@@ -68,8 +70,9 @@ class Norms:
         blocks = np.array_split(values, count) if count else []
         self._levels = [_quantile(block, 0.5) for block in blocks]
         # Once a loss is near 0, the least error gives a norm of many times the usual one.
-        highs = [_quantile(block, 0.9) for block in blocks[: max(count // 2, 1)]]
-        self.least_spike = max(highs, default=0.0)
+        highs = [_quantile(block, 0.9) for block in blocks[: max(count // 2, 1)]] or [0.0]
+        self.least_spike = max(_quantile(np.array(highs), 0.5), _SHARE_OF_HIGHEST * max(highs))
+        self._least_big_spike = _OVER_HIGHEST * max(highs)
         with np.errstate(all="ignore"):
             is_spike = self._is_finite & (norms > SPIKE * usual)
             self._starts = np.flatnonzero(np.diff(is_spike.astype(np.int8), prepend=0) > 0)
@@ -77,10 +80,10 @@ class Norms:
         self._big = big[self.pass_quickly(big)]
 
     def is_big(self, norms: NDArray[np.float64], usual: NDArray[np.float64]) -> NDArray[np.bool_]:
-        return (norms / BIG_SPIKE > usual) & (usual > 0) & (norms / SPIKE > self.least_spike)
+        return (norms / BIG_SPIKE > usual) & (usual > 0) & (norms > self._least_big_spike)
 
     def pass_quickly(self, positions: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Whether the norms around them are far lower, as they are not on new data or in a climb."""
+        """Whether the norms around them are far lower, unlike on new data or in a climb."""
         around = positions[:, None] + np.array([-2, -1, 1, 2, 3, 4])
         norms = self._norms[np.clip(around, 0, len(self._norms) - 1)]
         middle = np.sort(np.nan_to_num(norms, nan=0, posinf=0), axis=1)[:, 3]

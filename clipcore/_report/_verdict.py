@@ -3,12 +3,14 @@
 from collections import Counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clipcore._engine._stalls import WINDOW
 from clipcore._recovery._journal import BadStep
 from clipcore._recovery._record import CAUSES
 from clipcore._report._bound import layers_held_back, rate_too_high
 from clipcore._report._events import layer_of
+from clipcore._report._losses import Losses
 from clipcore._report._monitor import Monitor
 from clipcore._report._norms import SPIKE, Norms, counted, listed, recent_medians, spikes_at
 
@@ -16,7 +18,6 @@ _FEWEST_STEPS = 10
 _NEWEST_EVENTS = 50
 _MOST_ORIGINS = 3
 _FEWEST_OF_A_LAYER = 3
-_LOSS_RISE = 0.5
 
 _AFTER_A_ROLLBACK = {
     "loss": "Look at the data and the learning rate between those steps.",
@@ -44,11 +45,12 @@ def verdict_on(monitor: Monitor) -> list[str]:
     norms = Norms(recording.norms, recent_medians(recording.norms), lambda i: f"step {steps[i]:,}")
     rate = rate_too_high(monitor)
     layer = rate or _spiking_layer(monitor, norms) or layers_held_back(monitor)
-    growth = None if rate or _is_still_learning(monitor) else norms.growth()
+    growth = None if rate or Losses(monitor).is_at_its_best() else norms.growth()
     # Spikes are a symptom of each of those, and of whatever led to a rollback.
     spikes = None if layer or growth else norms.crowded_spikes() or _bad_batches(monitor, norms)
-    findings = [_lost_steps(monitor), layer, _rollbacks(monitor), *_nans(monitor, norms), growth]
-    return [*filter(None, [*findings, spikes])] or [_risen_loss(monitor) or _healthy(monitor)]
+    findings = [_lost_steps(monitor), layer, _rollbacks(monitor), *_nans(monitor, norms)]
+    findings += [_ruined_buffers(monitor), growth, spikes]
+    return [*filter(None, findings)] or [Losses(monitor).rise() or _healthy(monitor)]
 
 
 def _lost_steps(monitor: Monitor) -> str | None:
@@ -123,11 +125,29 @@ def _early_nans(monitor: Monitor) -> str | None:
     return f"The norm was NaN or inf at step {listed([*map(str, steps)])}, and the run went on."
 
 
+def _ruined_buffers(monitor: Monitor) -> str | None:
+    if not (steps := monitor.journal.ruined_buffers):
+        return None
+    return (
+        f"At step {listed([*map(str, steps)])} a batch left NaN, inf or huge values in buffers "
+        "such as batch norm's. The guard put them back; look at the data there."
+    )
+
+
+def _spikes_that_stand(monitor: Monitor) -> NDArray[np.bool_]:
+    """Of the kept events: the finite ones, but for those that a rollback has undone."""
+    kept = monitor.recording.kept
+    stands = np.isfinite(kept.norm)
+    for event in monitor.record.events:
+        stands &= (kept.step <= event["to_step"]) | (kept.step > event["step"])
+    return stands
+
+
 def _spiking_layer(monitor: Monitor, norms: Norms) -> str | None:
     """A bad batch raises every tensor's gradient, and an unstable layer mostly its own."""
     kept = monitor.recording.kept
     names = monitor.recording.names
-    is_spike = np.isfinite(kept.norm) & (kept.norm > norms.least_spike)
+    is_spike = _spikes_that_stand(monitor) & (kept.norm > norms.least_spike)
     leaders: Counter[str] = Counter()
     for own, usual in zip(kept.tensor_norms[is_spike], kept.tensor_usual[is_spike], strict=True):
         with np.errstate(all="ignore"):
@@ -141,7 +161,7 @@ def _spiking_layer(monitor: Monitor, norms: Norms) -> str | None:
     if count < max(_FEWEST_OF_A_LAYER, is_spike.sum() / 2):
         return None
     return (
-        f"The layer {layer} looks unstable: in {count:,} of {counted(int(is_spike.sum()), 'spike')} its "
+        f"The layer {layer} looks unstable: in {count:,} of {is_spike.sum():,} spikes its "
         "gradient rose far more than the others'. Look at its inputs and its initial scale, or "
         "give it a lower learning rate."
     )
@@ -149,12 +169,10 @@ def _spiking_layer(monitor: Monitor, norms: Norms) -> str | None:
 
 def _bad_batches(monitor: Monitor, norms: Norms) -> str | None:
     kept = monitor.recording.kept
-    is_big = np.isfinite(kept.norm) & norms.is_big(kept.norm, kept.usual)
+    is_big = _spikes_that_stand(monitor) & norms.is_big(kept.norm, kept.usual)
     positions = kept.step - monitor.recording.steps()[:1].sum()
     is_in_window = is_big & (positions >= 0)
     is_big[is_in_window] = norms.pass_quickly(positions[is_in_window])
-    for event in monitor.record.events:
-        is_big &= (kept.step <= event["to_step"]) | (kept.step > event["step"])
     if not is_big.any():
         return None
     outcome = "Each was cut or skipped"
@@ -165,46 +183,18 @@ def _bad_batches(monitor: Monitor, norms: Norms) -> str | None:
     return spikes_at(f"step {listed([*map(str, kept.step[is_big])])}", worst, outcome)
 
 
-def _first_and_last_loss(monitor: Monitor) -> tuple[float, float] | None:
-    losses = monitor.journal.curve.course().loss
-    losses = losses[np.isfinite(losses)]
-    if len(losses) < 2 * _FEWEST_STEPS:
-        return None
-    return float(np.median(losses[:5])), float(np.median(losses[-_FEWEST_STEPS:]))
-
-
-def _is_still_learning(monitor: Monitor) -> bool:
-    losses = monitor.journal.curve.course().loss
-    losses = losses[np.isfinite(losses)]
-    if len(losses) < 2 * _FEWEST_STEPS:
-        return False
-    *earlier, last = map(np.median, np.array_split(losses, 10))
-    return bool(last <= min(earlier))
-
-
-def _risen_loss(monitor: Monitor) -> str | None:
-    first, last = _first_and_last_loss(monitor) or (0.0, 0.0)
-    known = monitor.journal.curve.course().loss
-    start = known[np.isfinite(known)][: 2 * _FEWEST_STEPS]
-    if last - first <= max(_LOSS_RISE * abs(first), 0 if not len(start) else np.ptp(start)):
-        return None
-    return (
-        f"The loss rose from {first:.3g} to {last:.3g}, though no step stood out. Unless the data "
-        "gets harder on purpose, lower the learning rate."
-    )
-
-
 def _healthy(monitor: Monitor) -> str:
     kept = monitor.recording.kept
     is_spike = np.isfinite(kept.norm)
     by_outcome = {
-        "spike{} cut": (is_spike & (kept.action > 0)).sum(),
-        "small spike{} let through": (is_spike & (kept.action == 0)).sum(),
-        "overflow{} of the loss scale skipped": (~is_spike).sum(),
+        ("spike", "cut"): is_spike & (kept.action > 0),
+        ("small spike", "let through"): is_spike & (kept.action == 0),
+        ("overflow", "of the loss scale skipped"): ~is_spike,
     }
-    parts = [f"{n:,} {text.format('s' * int(n != 1))}" for text, n in by_outcome.items() if n]
+    parts = [
+        f"{counted(int(flags.sum()), noun)} {outcome}"
+        for (noun, outcome), flags in by_outcome.items()
+        if flags.any()
+    ]
     what = f"{listed(parts)}, nothing else" if parts else "no spike, and no NaN"
-    losses = _first_and_last_loss(monitor)
-    return f"Healthy: {what}." + (
-        " The loss went from {:.3g} to {:.3g}.".format(*losses) if losses else ""
-    )
+    return f"Healthy: {what}. {Losses(monitor).course()}".strip()

@@ -12,6 +12,7 @@ import clipcore_torch
 from clipcore._cli import _report_plot
 from clipcore._cli._main import main
 from clipcore._cli._monitors import read_monitors
+from clipcore._recovery._curve import Curve
 from guarded import Run, adamw, make_model, rollbacks_of, set_a_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -33,7 +34,7 @@ def test_a_healthy_run():
     (finding,) = findings_of(run := run_at().train(100))
     assert finding.startswith("Healthy: no spike, and no NaN. The loss went from ")
     for _ in range(3):
-        run.train(1, lambda batch: batch * torch.tensor([1, 1, 1, 1, 5])).train(9)
+        run.train(1, lambda batch: batch * torch.tensor([1, 1, 1, 1, 2])).train(9)
     assert findings_of(run)[0].startswith("Healthy: 3 spikes cut, nothing else.")
 
 
@@ -113,8 +114,6 @@ def test_a_rollback_in_the_text_the_json_and_the_plot(tmp_path, capsys):
 
 
 def test_a_long_runs_curve_stays_small_and_keeps_its_means():
-    from clipcore._recovery._curve import Curve
-
     curve = Curve()
     for step in range(1, 4097):
         signs = {"is_lost": False, "share_far_over": 0.0, "update_ratio": 0.1}
@@ -146,6 +145,15 @@ def test_a_run_that_a_loss_scaler_has_stopped():
     finding = findings_of(run.train(60, lambda batch: batch * math.nan))[0]
     assert finding.startswith("The run has stopped learning")
     assert "NaN or inf" in finding
+
+
+def test_a_huge_batch_that_batch_norm_hides():
+    run = run_at().train(20).train(1, lambda batch: batch * torch.tensor([1e6] * 4 + [1])).train(5)
+    assert findings_of(run)[0].startswith("At step 21 a batch left NaN, inf or huge values")
+
+
+def test_a_loss_that_does_not_fall_is_pointed_out():
+    assert "But the loss has not fallen" in findings_of(run_at(0.0).train(150))[0]
 
 
 def test_a_loss_that_rises_in_silence():

@@ -66,6 +66,8 @@ class Chronicler:
             share_far_over=reading.share_far_over,
             update_ratio=float(signs.update_ratio / signs.ranks),
         )
+        if signs.has_ruined_buffers:
+            self._journal.note_ruined_buffers(step)
         if signs.has_bad_gradients or signs.has_bad_update or not math.isfinite(reading.loss or 0):
             evidence = evidence._replace(
                 has_bad_gradients=bool(signs.has_bad_gradients),

@@ -38,7 +38,7 @@ def rate_too_high(monitor: Monitor) -> str | None:
         return None
     excess = ratio / _HEALTHY_RATIO
     how_much = f"about {_roughly(excess):,} times " if excess > 2 else ""
-    share = monitor.counts.get("bounded_steps", 0) / steps
+    share = (monitor.bounded_steps or 0) / steps
     worst = max(shares, key=shares.__getitem__, default="")
     lately = f", lately most of all those to {layer_of(worst)}" * (shares.get(worst, 0) > 0.5)
     return (

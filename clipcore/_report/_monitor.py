@@ -17,8 +17,8 @@ class Monitor(NamedTuple):
     place: str
     """The keys that lead to it in its file."""
     recording: Recording
-    counts: Mapping[str, int]
-    """Those of its metrics. It has `bounded_steps` only if the rule bounds updates."""
+    bounded_steps: int | None
+    """None unless the rule bounds updates."""
     update_ratio: float
     """Of the last step, or 0."""
     far_over: Mapping[str, float]
@@ -43,11 +43,12 @@ def monitors_in_state(place: str, state: Mapping[str, Any]) -> list[Monitor]:
 def _monitor(place: str, saved: Any, guard: SavedGuard) -> Monitor:
     recording = recording_in(saved)
     metrics = saved["metrics"]
-    counts = {name: value for name, value in metrics.items() if type(value) is int}
+    bounded = metrics.get("bounded_steps")
     ratio = metrics.get("update_ratio")
     far_over = dict(_far_over_in(saved, recording.names))
-    own = ratio if type(ratio) is float else 0.0
-    return Monitor(place, recording, counts, own, far_over, guard.record, guard.journal)
+    own = float(ratio) if type(ratio) in (int, float) else 0.0
+    bounded = bounded if type(bounded) is int else None
+    return Monitor(place, recording, bounded, own, far_over, guard.record, guard.journal)
 
 
 def _far_over_in(saved: object, labels: tuple[str, ...]) -> Iterator[tuple[str, float]]:

@@ -134,6 +134,8 @@ class Norms:
         expected = (len(starts) - most + 1) * width / (count - width)
         if most < max(_FEWEST_IN_A_CROWD, _CROWD_OVER_REST * expected):
             return None
+        if self._levels[-1] < self.least_spike / BIG_SPIKE:  # A loss on its way to 0 does that too.
+            return None
         return (
             f"Spikes crowd together: {most:,} of {len(starts):,} came from "
             f"{self.name_of(starts[first])} to {self.name_of(starts[first + most - 1])}. That is a "

@@ -23,7 +23,7 @@ def summary_of(monitor: Monitor) -> dict[str, Any]:
         "verdict": verdict_on(monitor),
         "steps": recording.last_step,
         "recorded_steps": len(recording.norms),
-        "bounded_steps": monitor.counts.get("bounded_steps"),
+        "bounded_steps": monitor.bounded_steps,
         "tensors": len(recording.names),
         "events_not_kept": int(np.max(recording.kept.number, initial=0)) - len(events),
         "events": [{**_strict(event), **origins.get(event["step"], {})} for event in events],

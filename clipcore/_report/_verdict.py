@@ -47,7 +47,8 @@ def verdict_on(monitor: Monitor) -> list[str]:
     layer = rate or _spiking_layer(monitor, norms) or layers_held_back(monitor)
     growth = None if rate or Losses(monitor).is_at_its_best() else norms.growth()
     # Spikes are a symptom of each of those, and of whatever led to a rollback.
-    spikes = None if layer or growth else norms.crowded_spikes() or _bad_batches(monitor, norms)
+    crowd = None if monitor.record.events else norms.crowded_spikes()
+    spikes = None if layer or growth else crowd or _bad_batches(monitor, norms)
     findings = [_lost_steps(monitor), layer, _rollbacks(monitor), *_nans(monitor, norms)]
     findings += [_ruined_buffers(monitor), growth, spikes]
     return [*filter(None, findings)] or [Losses(monitor).rise() or _healthy(monitor)]

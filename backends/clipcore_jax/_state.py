@@ -178,15 +178,42 @@ def _is_ours(node: object) -> bool:
     return isinstance(node, (ClipcoreState, NestedState))
 
 
+def _is_ours_as_dict(node: object) -> bool:
+    """A checkpoint that is restored without a target has a dict for each named tuple."""
+    return isinstance(node, Mapping) and ("clip_counts" in node or "clip_own" in node)
+
+
+def _from_dicts(node: Mapping[str, Any]) -> ClipState:
+    """Of an NNX state, each array is in a dict of its own, and fields without one are gone."""
+    if "clip_own" in node:
+        own: Any = _from_dicts(node["clip_own"])
+        return NestedState(own, {k: _from_dicts(part) for k, part in node["clip_parts"].items()})
+
+    def array(saved: Any) -> Any:
+        return saved["value"] if isinstance(saved, Mapping) else saved
+
+    return ClipcoreState(
+        array(node["clip_counts"]),
+        array(node["clip_readings"]),
+        {key: array(saved) for key, saved in (node.get("clip_history") or {}).items()},
+        array(node.get("clip_shapes")),
+    )
+
+
 def _find(opt_state: optax.OptState) -> ClipState:
-    nodes = jax.tree_util.tree_leaves_with_path(opt_state, is_leaf=_is_ours)
-    found = {jax.tree_util.keystr(path): node for path, node in nodes if _is_ours(node)}
+    def is_clipper(node: object) -> bool:
+        return _is_ours(node) or _is_ours_as_dict(node)
+
+    nodes = jax.tree_util.tree_leaves_with_path(opt_state, is_leaf=is_clipper)
+    found = {jax.tree_util.keystr(path): node for path, node in nodes if is_clipper(node)}
     if not found:
         raise ValueError("this optimizer state holds no clipcore transformation")
     if len(found) > 1:
         parts = " or ".join(f"opt_state{path}" for path in found)
         raise ValueError(f"this state holds {len(found)} clippers: pass the part meant, {parts}")
     (state,) = found.values()
+    if _is_ours_as_dict(state):
+        state = _from_dicts(state)
     # flax NNX keeps each array inside a variable.
     arrays = jax.tree.leaves(state)
     plain = jax.tree.structure(state, is_leaf=lambda node: hasattr(node, "shape"))
@@ -260,8 +287,10 @@ def state_dict(
 
     Args:
         rule: The rule, or the transformation built from it.
-        opt_state: An optax state with one clipper somewhere in it.
-        params: Gives per-tensor histories their names. Without, they match by position.
+        opt_state: An optax state with one clipper somewhere in it, or a checkpoint of one that
+            Orbax has restored without a target.
+        params: The model's own tree, which gives per-tensor histories their names. Without, they
+            match by position.
     """
     bound, state = _on_host(rule, opt_state, params, is_checkpoint=True)
     return bound.dump(state)
@@ -285,6 +314,11 @@ def load_state_dict(
 ) -> optax.OptState:
     """A copy of `opt_state` whose clipper continues from `saved`. Arguments as in `state_dict`."""
     old = _find(opt_state)
+    if not any(map(_is_ours, jax.tree.leaves(opt_state, is_leaf=_is_ours))):
+        raise ValueError(
+            "this optimizer state was restored without a target, and no optimizer can continue "
+            "from it: load into the state from init"
+        )
     bound, current = _opened(rule, old, params)
     state = cast_state(bound.fit(bound.load(saved), like=current), current.readings.dtype)
     arrays = jax.tree.leaves(jax.tree.map(_placed_like, repacked(bound, state, old), old))

@@ -83,8 +83,9 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument(
         "path",
         metavar="PATH",
-        help="a monitor's state as JSON, trainer_state.json, or a Lightning checkpoint or other "
-        "file from torch.save; a checkpoint's or run's folder; or - for standard input",
+        help="a monitor's state as JSON, trainer_state.json, a Lightning checkpoint or other "
+        "file from torch.save, or a .keras or .weights.h5 file; a checkpoint's or run's folder, "
+        "also Orbax's; or - for standard input",
     )
     _add_outputs(report)
     report.set_defaults(run=_report_events)

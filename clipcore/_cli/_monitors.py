@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from clipcore._cli._from_orbax import opened_as_saved
 from clipcore._errors import StateError
 from clipcore._logs import LogError
 from clipcore._logs._checkpoints import checkpoints_in
 from clipcore._logs._nested import NotJson, find_dicts
-from clipcore._logs._source import Source, name_of, naming, opened, trainer_state_in
+from clipcore._logs._source import Source, name_of, naming, trainer_state_in
 from clipcore._report._monitor import Monitor, monitors_in_state
 
 MARK = ("rule", "monitor")
@@ -16,10 +17,6 @@ HOW_TO_GET_ONE = (
     "clipper's state_dict() saved as JSON"
 )
 _FOR_A_LOG = "for a log of gradient norms, use clipcore replay"
-_FROM_KERAS = (
-    "Keras's files are not read: load the model, and pass the clipper's state as saved by "
-    "json.dump(clip.state_dict(), file)"
-)
 
 
 class Saved(NamedTuple):
@@ -37,12 +34,10 @@ def read_monitors(path: str) -> Saved:
     with naming(path):
         files = [] if path == "-" else _candidates(Path(path))
     for newer, file in enumerate(files or [None]):
-        with naming(name_of(file)), opened(file) as source:
+        with naming(name_of(file)), opened_as_saved(file) as source:
             try:
                 monitors = monitors_in(source)
             except NotJson as error:
-                if file and file.suffix in (".keras", ".h5"):
-                    raise LogError(_FROM_KERAS) from None
                 raise LogError(f"{error}; {_FOR_A_LOG}") from None
         if monitors:
             notes = [f"Later checkpoints in the folder hold no monitor: {newer:,}."] * (newer > 0)
@@ -71,5 +66,6 @@ def _candidates(path: Path) -> list[Path]:
     if checkpoints := checkpoints_in(path):
         return checkpoints
     raise LogError(
-        "the folder holds no trainer_state.json, .ckpt, .pt or .pth file; pass the file itself"
+        "the folder holds no trainer_state.json, Orbax checkpoint, or .ckpt, .pt, .pth, .keras or "
+        ".h5 file; pass the file itself"
     )

@@ -16,7 +16,7 @@ _CONTAINERS = (dict, list, tuple, set, frozenset)
 _OVERLAP = 256
 _NOT_SEARCHED = "log_history"
 """It can have millions of entries, and Hugging Face keeps no state there."""
-_UNKNOWN = "this is neither JSON nor a file from torch.save"
+_UNKNOWN = "this is neither JSON nor a file from torch.save or Keras"
 
 
 class NotJson(LogError):

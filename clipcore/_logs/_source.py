@@ -29,20 +29,28 @@ class Source(NamedTuple):
         self.stream.seek(offset)
         return self.stream.read(max(min(count, self.size - offset), 0))
 
-    def reader(self) -> IO[bytes]:
-        """A stream from the start, with a position of its own."""
-        return io.BufferedReader(_Reader(self))
+    def reader(self, start: int = 0) -> IO[bytes]:
+        """A stream of what lies from `start` on, with a position of its own."""
+        return io.BufferedReader(_Reader(self, start))
 
 
 class _Reader(io.RawIOBase):
     """Lets several passes over one source run at the same time."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, start: int) -> None:
         self._source = source
-        self._offset = 0
+        self._start = start
+        self._offset = start
 
     def readable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = (self._start, self._offset, self._source.size)[whence] + offset
+        return self._offset - self._start
 
     def readinto(self, buffer: Any) -> int:
         data = self._source.read(self._offset, len(buffer))

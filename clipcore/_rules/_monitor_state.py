@@ -20,6 +20,7 @@ from clipcore._ops._numpy import NUMPY_ARRAYS
 from clipcore._types import Array, History, Namespace
 
 MOST_EVENTS = 10_000
+HEADER = {"format": 2, "rule": "monitor", "criterion": None, "scope": "global"}
 TENSORS = "tensors"
 """The part that has a row for each tensor."""
 
@@ -125,8 +126,7 @@ def parsed(
     given: Mapping[str, Any], keep: int | None = None, window: int | None = None
 ) -> tuple[History, State]:
     """The monitor's own history and its part `TENSORS`: of the saved sizes, unless given."""
-    header = {"format": 2, "rule": "monitor", "criterion": None, "scope": "global"}
-    saved = _saved.checked_header(given, {**header, "norm_type": given.get("norm_type")})
+    saved = _saved.checked_header(given, {**HEADER, "norm_type": given.get("norm_type")})
     own = saved["history"]
     tensors = _saved.parse_tensors(saved)
     require_keys("history", own, {"level", "norms", "limits", "labels", "usual", "events"})

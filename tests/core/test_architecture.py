@@ -111,7 +111,12 @@ print([key[1] for key, value in before.items() if after.get(key) is not value])
 
 
 def test_the_core_imports_no_framework():
-    packages = {name.partition(".")[0] for module in CORE for name in imports(module)}
+    readers = {
+        "clipcore._logs._keras": {"h5py"},
+        "clipcore._logs._orbax": {"orbax", "jax", "etils"},
+    }
+    own = ({name.partition(".")[0] for name in imports(m)} - readers.get(m, set()) for m in CORE)
+    packages = set().union(*own)
     for_plots_and_event_files = {"matplotlib", "tensorboard", "google"}
     assert packages - sys.stdlib_module_names - for_plots_and_event_files == {"clipcore", "numpy"}
 

@@ -226,7 +226,7 @@ def test_without_a_monitor_the_error_says_how_to_get_one(error):
         assert "clipcore.monitor(rule)" in error(command, as_checkpoint(plain))
     with zipfile.ZipFile("model.keras", "w") as archive:
         archive.writestr("config.json", "{}")
-    assert "json.dump(clip.state_dict(), file)" in error("report", "model.keras")
+    assert "must hold one model.weights.h5" in error("report", "model.keras")
     Path("log.csv").write_text("step,grad_norm\n1,2\n")
     assert "neither JSON nor a file from torch.save" in error("report", "log.csv")
     assert "cannot read absent" in error("report", "absent")

@@ -13,6 +13,8 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4"]
 ON_DEVICE = ["--noconftest", "tests/device/on_card.py", "tests/device/fused.py"]
+# Their pins conflict, so each has a dependency group and an environment of its own.
+CONFIGURED = ["axolotl", "swift", "lightning-cli"]
 # Each demo's extra, and the dependency group that pins its framework.
 DEMOS = {
     "torch": ("torch", "torch"),
@@ -109,6 +111,19 @@ def recipes(session):
     session.install("--no-compile", "--editable", ".", *group("torch", "jax", "recipes"))
     session.install("--no-compile", "--no-deps", *group("engines"))
     session.run("pytest", "tests/recipes", *session.posargs, env={"RECIPES": "1"})
+
+
+@nox.session
+@nox.parametrize("trainer", [nox.param(name, id=name) for name in CONFIGURED])
+def configs(session, trainer):
+    """Guard a tiny run from a trainer's YAML alone: `-s "configs(axolotl)"` for one trainer."""
+    session.install("--no-compile", *group("torch"))
+    session.install("--no-compile", "--editable", ".", *group("torch", "pytest", trainer))
+    if trainer == "axolotl":
+        session.install("--no-compile", "--no-deps", *group("axolotl-alone"))
+    tests = ["--confcutdir=tests/configs", f"tests/configs/test_{trainer.replace('-', '_')}.py"]
+    env = {"CONFIGS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+    session.run("pytest", *tests, *session.posargs, env={**env, "PYTHONDONTWRITEBYTECODE": None})
 
 
 @nox.session

@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These need packages that the default run lacks. The tests of their subjects run their code.
 RUN_ELSEWHERE = {"deepspeed.md", "recipes.md"}
+# These import their trainers, which only `nox -s configs` installs.
+PLUGINS = {"clipcore_torch.axolotl", "clipcore_torch.swift._plugin"}
 PACKAGES = ["clipcore", *sorted(path.name for path in (ROOT / "backends").glob("clipcore_*"))]
 
 
@@ -80,6 +82,6 @@ def test_the_messages_that_the_manual_explains_exist():
 def test_docstring_examples(package):
     found = pkgutil.walk_packages(import_module(package).__path__, f"{package}.")
     names = [package, *(module.name for module in found if not module.name.endswith("__main__"))]
-    results = [doctest.testmod(import_module(name)) for name in names]
+    results = [doctest.testmod(import_module(name)) for name in names if name not in PLUGINS]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0

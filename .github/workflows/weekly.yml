@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [oldest, sweeps, optimizers, recipes, fused, package]
+        session: [oldest, sweeps, optimizers, recipes, configs, fused, package]
     uses: ./.github/workflows/session.yml
     with:
       session: ${{ matrix.session }}

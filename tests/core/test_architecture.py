@@ -39,6 +39,8 @@ TORCH_LAYERS = [
     {"_clipper", "_drop_ins"},
     {"_guard"},
     {"", "lightning", "transformers"},
+    {"_configured"},
+    {"axolotl", "swift"},
 ]
 KERAS_MAY_IMPORT = {"clipcore_torch._compute._ops", "clipcore_tensorflow._step"}
 

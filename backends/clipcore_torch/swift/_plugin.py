@@ -1,0 +1,28 @@
+"""What ms-swift runs. Its checkpoints hold this file's path, so the file must not move.
+
+It has a folder of its own because ms-swift puts that first on `sys.path`, where this package's
+`transformers.py` would hide the real one.
+"""
+
+import os
+from typing import Any
+
+import yaml
+from swift.callbacks import callbacks_map
+
+from clipcore_torch._configured import configured_guard
+from clipcore_torch.transformers import GuardCallback
+
+_VARIABLE = "CLIPCORE_GUARD"
+
+
+def _guard(args: Any = None, trainer: Any = None) -> GuardCallback:
+    try:
+        settings = yaml.safe_load(os.environ.get(_VARIABLE, ""))
+    except yaml.YAMLError as error:
+        raise ValueError(f"{_VARIABLE} is not valid YAML: {error}") from None
+    return configured_guard(settings, _VARIABLE)
+
+
+_guard()  # To fail before the model loads.
+callbacks_map["clipcore_guard"] = _guard

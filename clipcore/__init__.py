@@ -19,6 +19,7 @@ from clipcore._rules._combining import chain, partition
 from clipcore._rules._monitor import monitor
 from clipcore._rules._norm import autoclip, clip_norm, ema_clip, spike_guard, zclip
 from clipcore._rules._per_tensor import clip_value, no_op, normalize, standardize
+from clipcore._rules._rms import clip_rms
 from clipcore._rules._rule import Rule
 from clipcore._rules._skipping import skip_above, skip_spikes
 from clipcore._types import Array, Namespace
@@ -42,6 +43,7 @@ __all__ = [
     "autoclip",
     "chain",
     "clip_norm",
+    "clip_rms",
     "clip_update",
     "clip_value",
     "ema_clip",

@@ -48,6 +48,7 @@ from clipcore._report import report_as_text
 from clipcore._rules._monitor import monitor
 from clipcore._rules._norm import spike_guard
 from clipcore._rules._rule import CRITERIA, PRESETS, RESPONSES, Rule, call_arguments, checked_rule
+from clipcore._rules._schedules import at_step
 from clipcore._rules._text import parse_rule
 from clipcore._stateful import StatefulClipper
 from clipcore._types import Axes, DType, Tensor
@@ -62,7 +63,7 @@ __all__ = [  # noqa: RUF022
     # Running a step
     "bind", "BoundRule", "Needs", "policy_of", "Policy", "NONFINITE_MESSAGE", "clip_step",
     "Outcome", "Gradients", "Reporter", "STEPS_PER_CHECK", "Update", "UpdateOutcome",
-    "BAD_UPDATE_MESSAGE", "check_norms_suffice",
+    "BAD_UPDATE_MESSAGE", "check_norms_suffice", "at_step",
     # Noticing that a run has stopped learning
     "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
     # Guarding a run

@@ -35,6 +35,8 @@ def number(name: str, value: object, expected: str, accepts: Callable[[float], b
         return cast(float, value)
     plain = _plain(value)
     if isinstance(plain, bool) or not isinstance(plain, (int, float)) or not accepts(plain):
+        if inspect.isfunction(plain):
+            expected += " (optax.inject_hyperparams puts any setting on a schedule)"
         raise invalid(name, plain, expected)
     return float(plain)
 

@@ -20,6 +20,7 @@ from clipcore._engine._rows import with_absent_rows
 from clipcore._engine._state import State, cast_state
 from clipcore._numerics import NUMPY
 from clipcore._rules._rule import Rule, checked_rule
+from clipcore._rules._schedules import refuse_schedules
 from clipcore._types import Array
 
 
@@ -31,6 +32,7 @@ class StatefulClipper(abc.ABC):
 
     def __init__(self, rule: Rule) -> None:
         self._rule = checked_rule(rule)
+        refuse_schedules(rule)
         self._layout = UNKNOWN
         self._bound = rule._bind(UNKNOWN)
         self._needs = self._bound.needs
@@ -162,6 +164,7 @@ class StatefulClipper(abc.ABC):
         return choose_policy(rule.nonfinite, needs, self._way_to_skip)
 
     def _change_rule(self, rule: Rule) -> None:
+        refuse_schedules(rule)
         self._adopt(rule, self.state_dict())
 
     def _adopt(self, rule: Rule, saved: Mapping[str, Any]) -> None:

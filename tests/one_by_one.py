@@ -79,7 +79,7 @@ RESCALING = [
     "adagc(0.8, warmup_steps=3)",
     "normalize()",
 ]
-NEEDS_ELEMENTS = ["clip_value(0.6)", "agc(0.8, unit_axis=0)", "standardize()"]
+NEEDS_ELEMENTS = ["clip_value(0.6)", "agc(0.8, unit_axis=0)", "standardize()", "clip_rms(0.7)"]
 SKIPPING = [
     "skip_above(30)",
     "skip_spikes(3, window=4, warmup_steps=3)",

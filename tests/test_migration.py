@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import math
 import re
 import sys
 import types
@@ -19,13 +20,17 @@ SHAPES = {"bias": (5,), "dense": (4, 5), "attention": (4, 2, 3), "conv": (3, 3, 
 
 
 def code_under(heading):
-    return re.search(rf"^## {heading}.*?^```python\n(.*?)^```", PAGE, re.M | re.S)[1]
+    return re.search(rf"^###? {heading}.*?^```python\n(.*?)^```", PAGE, re.M | re.S)[1]
 
 
 def pairs_under(heading):
     pairs = re.findall(r"^(clipcore\..*)  # (.*)", code_under(heading), re.M)
     assert pairs
-    cases = [pytest.param(eval(ours), theirs, id=theirs) for ours, theirs in pairs]
+    sizes = {"layers": len(SHAPES), "weights": sum(map(math.prod, SHAPES.values()))}
+    cases = [
+        pytest.param(eval(ours, {"clipcore": clipcore, **sizes}), theirs, id=theirs)
+        for ours, theirs in pairs
+    ]
     return pytest.mark.parametrize(("rule", "original"), cases)
 
 
@@ -58,6 +63,24 @@ def test_optax(rule, original):
     updates = [jax.jit(lambda w, g, tx=tx: tx.update(g, tx.init(w), w)[0]) for tx in both]
     for step in steps({"dense": SHAPES["dense"]} if only_on == "matrices" else SHAPES):
         assert_same(*(update(*step).values() for update in updates))
+
+
+@pairs_under("Per-example")
+def test_optax_per_example(rule, original):
+    import jax
+    import optax
+
+    import clipcore_jax
+
+    examples = [grads for _, grads in steps()]
+    grads = jax.tree.map(lambda *each: np.stack(each), *examples)
+    tx = clipcore_jax.per_example(rule)
+    total, state = jax.jit(tx.update)(grads, tx.init(examples[0]), examples[0])
+    expected, clipped = jax.jit(lambda grads: eval(original, {"optax": optax, "grads": grads}))(
+        grads
+    )
+    assert_same(total.values(), expected.values())
+    assert clipcore_jax.metrics(state)["clipped_steps"] == max(jax.tree.leaves(clipped)) == 2
 
 
 @pairs_under("Keras")

@@ -5,6 +5,7 @@ from clipcore._adapter import native, require
 
 require("clipcore_jax", "jax", "jax", "optax")
 
+from clipcore_jax._per_example import per_example
 from clipcore_jax._state import events, load_state_dict, metrics, state_dict
 from clipcore_jax._transform import transform
 from clipcore_jax._wrap import wrap
@@ -17,6 +18,7 @@ skip_spikes = native(clipcore.skip_spikes, transform)
 spike_guard = native(clipcore.spike_guard, transform)
 agc = native(clipcore.agc, transform)
 clip_value = native(clipcore.clip_value, transform)
+clip_rms = native(clipcore.clip_rms, transform)
 normalize = native(clipcore.normalize, transform)
 standardize = native(clipcore.standardize, transform)
 no_op = native(clipcore.no_op, transform)
@@ -34,6 +36,7 @@ __all__ = [
     "autoclip",
     "chain",
     "clip_norm",
+    "clip_rms",
     "clip_update",
     "clip_value",
     "ema_clip",
@@ -44,6 +47,7 @@ __all__ = [
     "no_op",
     "normalize",
     "partition",
+    "per_example",
     "skip_above",
     "skip_spikes",
     "spike_guard",

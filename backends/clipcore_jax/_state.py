@@ -109,6 +109,10 @@ def initial(bound: BoundRule) -> ClipState:
     return packed
 
 
+def steps_in(packed: ClipState) -> jax.Array:
+    return _split(packed)[0].clip_counts[MetricNames().counts.index("steps")]
+
+
 def _runs_like(packed: ClipState) -> Runs:
     return _RUNS[jax.tree.structure(packed), _split(packed)[0].clip_counts.shape]
 

@@ -18,6 +18,7 @@ from clipcore._adapter import (
     Policy,
     State,
     Update,
+    at_step,
     bind,
     checked_rule,
     clip_step,
@@ -32,7 +33,7 @@ from clipcore_jax._gradients import (
     ops_for,
     sharding_of,
 )
-from clipcore_jax._state import ClipState, initial, repacked, unpacked
+from clipcore_jax._state import ClipState, initial, repacked, steps_in, unpacked
 
 AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
 
@@ -122,7 +123,7 @@ class Clipping:
         """The second half of a step. `updates_again` is as in `Stepped`."""
         if not self.bounds_updates():
             return updates, state
-        step = self._tensors_of(updates, state, params)
+        step = self._tensors_of(updates, state, params, is_counted=True)
         assert step.weights is not None
         pairs = zip(step.weights, step.tensors, strict=True)
         weights = [w if u is not None and is_float(w) else None for w, u in pairs]
@@ -146,17 +147,24 @@ class Clipping:
         return policy_of(self.rule, needs, _WAY_TO_SKIP)
 
     def _tensors_of(
-        self, tree: optax.Updates, state: ClipState, params: optax.Params | None
+        self,
+        tree: optax.Updates,
+        state: ClipState,
+        params: optax.Params | None,
+        is_counted: bool = False,
     ) -> _StepTensors:
+        """`is_counted` says that `state` has counted this step already."""
+        xp: Any = jnp
+        rule = at_step(self.rule, xp, lambda: steps_in(state) - is_counted)
         structure: Any
         leaves, structure = jax.tree.flatten(tree, is_leaf=is_none)
         # An empty tree, which multi_transform can hand over, is one missing gradient.
         tensors = [as_gradient(leaf) for leaf in leaves] or [None]
         sharding = None if self.axis_name is None else sharding_of(tensors, self._axes())
-        bound = bind(self.rule, UNKNOWN)
+        bound = bind(rule, UNKNOWN)
         if bound.needs.layout:
             layout = layout_of(tree) if leaves else PLACEHOLDER
-            bound = bind(self.rule, layout_of_shards(layout, sharding) if sharding else layout)
+            bound = bind(rule, layout_of_shards(layout, sharding) if sharding else layout)
         before = unpacked(self.rule, bound, state)
         weights = None
         if params is not None and bound.needs.weights:

@@ -17,6 +17,7 @@ skip_spikes = native(clipcore.skip_spikes, GradientTransformer)
 spike_guard = native(clipcore.spike_guard, GradientTransformer)
 agc = native(clipcore.agc, GradientTransformer)
 clip_value = native(clipcore.clip_value, GradientTransformer)
+clip_rms = native(clipcore.clip_rms, GradientTransformer)
 normalize = native(clipcore.normalize, GradientTransformer)
 standardize = native(clipcore.standardize, GradientTransformer)
 no_op = native(clipcore.no_op, GradientTransformer)
@@ -37,6 +38,7 @@ __all__ = [
     "autoclip",
     "chain",
     "clip_norm",
+    "clip_rms",
     "clip_update",
     "clip_value",
     "ema_clip",

@@ -22,6 +22,7 @@ skip_spikes = native(clipcore.skip_spikes, Clipper)
 spike_guard = native(clipcore.spike_guard, Clipper)
 agc = native(clipcore.agc, Clipper)
 clip_value = native(clipcore.clip_value, Clipper)
+clip_rms = native(clipcore.clip_rms, Clipper)
 normalize = native(clipcore.normalize, Clipper)
 standardize = native(clipcore.standardize, Clipper)
 no_op = native(clipcore.no_op, Clipper)
@@ -44,6 +45,7 @@ __all__ = [
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "clip_norm",
+    "clip_rms",
     "clip_update",
     "clip_value",
     "ema_clip",

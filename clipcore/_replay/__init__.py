@@ -18,6 +18,7 @@ from clipcore._engine._step import Outcome, clip_step
 from clipcore._ops._numpy import NUMPY_OPS
 from clipcore._replay._whole_log import Progress, whole_log_ops
 from clipcore._rules._rule import Rule, checked_rule
+from clipcore._rules._schedules import refuse_schedules
 
 BLOCK = 1 << 17
 """The norms that pass through `clip_step` at once, which takes many times their memory."""
@@ -90,6 +91,7 @@ def _tell(progress: Progress, start: int, length: int, total: int, share: float)
 
 def check_replayable(rule: Rule) -> None:
     needs = checked_rule(rule)._unbound().needs
+    refuse_schedules(rule)
     hint = "" if needs.elements else "; clipcore.replay also takes a dict of norms by name"
     check_norms_suffice(rule, needs, "replay", hint=hint)
 
@@ -116,6 +118,7 @@ def check_norms_suffice(
 
 def _replay_by_name(rule: Rule, norms: Mapping[str, ArrayLike]) -> Replay:
     """Each logged norm stands in for a gradient of one element."""
+    refuse_schedules(rule)
     check_norms_suffice(rule, rule._unbound().needs, "replay", by_name=True)
     columns = {str(name): _checked_norms(f"norms[{name!r}]", norms[name]) for name in norms}
     lengths = {name: len(column) for name, column in columns.items()}

@@ -15,6 +15,7 @@ from clipcore._ops import Ops
 from clipcore._ops._ranks import UnitNorms
 from clipcore._ops._storage import is_empty, unit_count
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
+from clipcore._rules._schedules import Schedule, or_schedule
 from clipcore._types import Array, Axes, Nonfinite, Tensor
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ UnitAxis: TypeAlias = Literal["auto"] | int | tuple[int, ...] | None
 
 @preset
 def agc(
-    clipping: float = 0.01,
+    clipping: float | Schedule = 0.01,
     eps: float = 1e-3,
     *,
     unit_axis: UnitAxis | Mapping[str, UnitAxis] = "auto",
@@ -51,7 +52,7 @@ def agc(
            [0. , 0. ]])]
     """
     return AGC(
-        _settings.positive("clipping", clipping),
+        or_schedule(_settings.positive, "clipping", clipping),
         _settings.non_negative("eps", eps),
         unit_axis=_checked_unit_axis(unit_axis),
         **common_settings(exclude, nonfinite),

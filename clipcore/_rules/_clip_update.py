@@ -10,13 +10,14 @@ from clipcore._engine._layout import Layout
 from clipcore._rules._combining import chain
 from clipcore._rules._norm import spike_guard
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
+from clipcore._rules._schedules import Schedule, or_schedule
 from clipcore._rules._update_bounds import FixedBound, Ratio, YieldingBound
 from clipcore._types import Nonfinite
 
 
 @preset
 def clip_update(
-    ratio: Ratio = "auto",
+    ratio: Ratio | Schedule = "auto",
     *,
     adaptive: bool = False,
     exclude: Patterns = (),
@@ -44,16 +45,20 @@ def clip_update(
     >>> weight.sum().backward(), optimizer.step(), round(weight.item(), 3)
     (None, None, 9.0)
     """
-    if not (isinstance(ratio, str) and ratio == "auto"):
-        expected = "'auto' or a finite number above 0"
-        ratio = _settings.number("ratio", ratio, expected, lambda value: 0 < value < math.inf)
+    is_auto = isinstance(ratio, str) and ratio == "auto"
+    checked: Ratio = "auto" if is_auto else or_schedule(_checked_ratio, "ratio", ratio)
     adaptive = _settings.flag("adaptive", adaptive)
-    return ClipUpdate(ratio, adaptive, **common_settings(exclude, nonfinite))
+    return ClipUpdate(checked, adaptive, **common_settings(exclude, nonfinite))
+
+
+def _checked_ratio(name: str, ratio: object) -> float:
+    expected = "'auto' or a finite number above 0"
+    return _settings.number(name, ratio, expected, lambda value: 0 < value < math.inf)
 
 
 @preset
 def step_guard(
-    ratio: Ratio = "auto",
+    ratio: Ratio | Schedule = "auto",
     *,
     adaptive: bool = False,
     near_zero_steps: bool = False,

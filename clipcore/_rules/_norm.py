@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
 from clipcore import _settings
-from clipcore._criteria._criterion import Criterion, checked_limit
+from clipcore._criteria._criterion import Criterion
 from clipcore._criteria._log_norms import LogZStat, UpperLogZStat
 from clipcore._criteria._moving import EMA, LearnFrom, Response, ZStat
 from clipcore._criteria._windowed import Percentile
@@ -14,16 +14,17 @@ from clipcore._engine._layout import Layout
 from clipcore._engine._state import State
 from clipcore._numerics import filled_like, is_same
 from clipcore._rules._rule import NormType, Patterns, Rule, common_settings, preset
+from clipcore._rules._schedules import Schedule, checked_limit_or_schedule, or_schedule
 from clipcore._types import Array, Namespace, Nonfinite, Scope
 
 
 @preset
 def clip_norm(
-    limit: float | Criterion,
+    limit: float | Criterion | Schedule,
     *,
     scope: Scope = "global",
     norm_type: NormType = 2,
-    max_norm: float | None = None,
+    max_norm: float | Schedule | None = None,
     warmup_clip: float | Rule | None = None,
     exclude: Patterns = (),
     nonfinite: Nonfinite = "auto",
@@ -31,7 +32,8 @@ def clip_norm(
     """Scale gradients down when their norm is over a limit.
 
     Args:
-        limit: A positive number, or a criterion that finds the limit from earlier norms.
+        limit: A positive number, or a criterion that finds the limit from earlier norms. In
+            `clipcore_jax` it can be an optax schedule, and so can `max_norm`.
         scope: `"global"` has one norm and one history, `"tensor"` one of each for every tensor.
             `"shared"` takes the target from the global norm and holds each tensor to it.
         norm_type: Any p above 0, or inf.
@@ -57,7 +59,7 @@ def spike_guard(
     near_zero_steps: bool = False,
     scope: Scope = "global",
     norm_type: NormType = 2,
-    max_norm: float | None = None,
+    max_norm: float | Schedule | None = None,
     warmup_clip: float | Rule | None = None,
     exclude: Patterns = (),
     nonfinite: Nonfinite = "auto",
@@ -95,7 +97,7 @@ def autoclip(
     interpolation: Literal["linear", "nearest"] = "linear",
     scope: Scope = "global",
     norm_type: NormType = 2,
-    max_norm: float | None = None,
+    max_norm: float | Schedule | None = None,
     warmup_clip: float | Rule | None = None,
     exclude: Patterns = (),
     nonfinite: Nonfinite = "auto",
@@ -130,7 +132,7 @@ def ema_clip(
     learn_from: LearnFrom = "raw",
     scope: Scope = "global",
     norm_type: NormType = 2,
-    max_norm: float | None = None,
+    max_norm: float | Schedule | None = None,
     warmup_clip: float | Rule | None = None,
     exclude: Patterns = (),
     nonfinite: Nonfinite = "auto",
@@ -155,7 +157,7 @@ def zclip(
     alpha: float = 0.97,
     z_thresh: float = 2.5,
     *,
-    max_norm: float | None = 1.0,
+    max_norm: float | Schedule | None = 1.0,
     response: Response = "reciprocal",
     warmup_steps: int = 25,
     learn_from: LearnFrom = "clipped",
@@ -190,19 +192,19 @@ def zclip(
 
 
 def _norm_rule(
-    limit: float | Criterion,
+    limit: float | Criterion | Schedule,
     scope: Scope,
     norm_type: NormType,
-    max_norm: float | None,
+    max_norm: float | Schedule | None,
     warmup_clip: float | Rule | None,
     exclude: Patterns,
     nonfinite: Nonfinite,
 ) -> Rule:
     return NormRule(
-        checked_limit(limit),
+        checked_limit_or_schedule(limit),
         scope=_settings.choice("scope", scope, ("global", "tensor", "shared")),
         norm_type=_settings.norm_type(norm_type),
-        max_norm=None if max_norm is None else _settings.limit("max_norm", max_norm),
+        max_norm=None if max_norm is None else or_schedule(_settings.limit, "max_norm", max_norm),
         warmup_clip=None if warmup_clip is None else _checked_warmup(warmup_clip),
         **common_settings(exclude, nonfinite),
     )

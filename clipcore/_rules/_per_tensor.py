@@ -15,18 +15,22 @@ from clipcore._numerics import filled_like
 from clipcore._ops import Ops
 from clipcore._ops._storage import careful_norm, is_empty, product
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
+from clipcore._rules._schedules import Schedule, or_schedule
 from clipcore._types import Array, Nonfinite, Tensor
 
 _EPS = 1e-8
 
 
 @preset
-def clip_value(limit: float, *, exclude: Patterns = (), nonfinite: Nonfinite = "auto") -> Rule:
+def clip_value(
+    limit: float | Schedule, *, exclude: Patterns = (), nonfinite: Nonfinite = "auto"
+) -> Rule:
     """Clip each element into `[-limit, limit]`. A complex one keeps its phase.
 
     `exclude` and `nonfinite` are as in `clip_norm`.
     """
-    return ClipValue(_settings.limit("limit", limit), **common_settings(exclude, nonfinite))
+    checked = or_schedule(_settings.limit, "limit", limit)
+    return ClipValue(checked, **common_settings(exclude, nonfinite))
 
 
 @preset

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from clipcore import _settings
-from clipcore._criteria._criterion import Criterion, checked_limit
+from clipcore._criteria._criterion import Criterion
 from clipcore._criteria._windowed import SpikeWindow
 from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
@@ -13,6 +13,7 @@ from clipcore._numerics import filled_like
 from clipcore._rules._combining import Combined
 from clipcore._rules._loss_spikes import BoundLossSpikes
 from clipcore._rules._rule import NormType, Patterns, Rule, common_settings, preset
+from clipcore._rules._schedules import Schedule, checked_limit_or_schedule
 from clipcore._types import Nonfinite
 
 Watched: TypeAlias = Literal["norm", "loss", "both"]
@@ -20,7 +21,7 @@ Watched: TypeAlias = Literal["norm", "loss", "both"]
 
 @preset
 def skip_above(
-    limit: float | Criterion,
+    limit: float | Criterion | Schedule,
     *,
     norm_type: NormType = 2,
     exclude: Patterns = (),
@@ -40,7 +41,7 @@ def skip_above(
     [False, True, False]
     """
     return SkipAbove(
-        checked_limit(limit),
+        checked_limit_or_schedule(limit),
         norm_type=_settings.norm_type(norm_type),
         **common_settings(exclude, nonfinite),
     )

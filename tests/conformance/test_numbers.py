@@ -147,6 +147,7 @@ def test_missing_empty_and_scalar_gradients_keep_their_place(make, rule, scalar)
         (clipcore.clip_norm(1), [0.6, 0.8]),
         (clipcore.clip_norm(20), [6, 8]),
         (clipcore.clip_value(7), [6, 7]),
+        (clipcore.clip_rms(6**-0.5), [0.6, 0.8]),
         (clipcore.normalize(), [0.6, 0.8]),
         (clipcore.agc(1, unit_axis=0), [3, 4]),
         (clipcore.agc(1, unit_axis=1), [3, 4]),

@@ -152,3 +152,11 @@ def test_a_pattern_that_matches_nothing_lists_near_names(make_each, rule):
 def test_excluding_everything_warns(make_each):
     with pytest.warns(UserWarning, match="nothing is clipped"):
         assert make_each(clipcore.clip_norm(1, exclude="*"))({"w": f32(5)})["w"] == 5
+
+
+def test_clip_rms_counts_every_element_of_each_tensor(make):
+    clip = make(clipcore.clip_rms(2.5, exclude="c"))
+    found = clip({"a": f32(1, 7), "b": f32(2, 2, 2, 2), "c": f32(9)})
+    assert_allclose(found["a"], [0.5, 3.5], rtol=1e-6)
+    assert (found["b"].tolist(), found["c"].tolist()) == ([2] * 4, [9])
+    assert_allclose(clip.metrics()["clipped_norm"], math.sqrt(12.5 + 16), rtol=1e-6)

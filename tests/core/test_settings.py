@@ -10,7 +10,15 @@ import clipcore
 from clipcore._rules._rule import PRESETS
 from clipcore._rules._text import parse_rule
 
-NEED_ARGUMENTS = {"chain", "clip_norm", "clip_value", "monitor", "partition", "skip_above"}
+NEED_ARGUMENTS = {
+    "chain",
+    "clip_norm",
+    "clip_rms",
+    "clip_value",
+    "monitor",
+    "partition",
+    "skip_above",
+}
 WITHOUT_ARGUMENTS = sorted(set(clipcore.__all__) & set(PRESETS) - NEED_ARGUMENTS)
 NAMES = {**vars(clipcore), "nan": math.nan, "inf": math.inf}
 
@@ -83,6 +91,7 @@ def test_numpy_scalars_are_settings_too():
         clipcore.zclip(warmup_clip=clipcore.agc(unit_axis={"a": [0, 1]})),
         clipcore.clip_value(2, nonfinite="zero"),
         clipcore.standardize(),
+        clipcore.clip_rms(0.5, exclude="a"),
         clipcore.clip_norm(math.inf, norm_type="inf"),
         clipcore.ema_clip(response=clipcore.mean_clipping, max_norm=math.inf),
         clipcore.spike_guard(0.9, scope="tensor", max_norm=3),
@@ -123,3 +132,8 @@ def test_spike_guard_caps_the_first_step_alone_with_warmup_clip():
     rule = clipcore.spike_guard(warmup_clip=2)
     assert repr(rule) == "spike_guard(warmup_clip=2.0)"
     assert clipcore.replay(rule, [5, 5, 5]).clipped_norm.tolist() == [2, 5, 5]
+
+
+def test_clip_rms_sends_a_criterion_to_clip_norm():
+    with pytest.raises(ValueError, match=r"clip_norm\(criterion, scope='tensor'\)"):
+        clipcore.clip_rms(clipcore.EMA())

@@ -14,6 +14,7 @@ RULES = [
     "clip_value(0.1)",
     "normalize()",
     "standardize()",
+    "clip_rms(0.05)",
     "chain(clip_norm(3), partition({'0': adagc(warmup_steps=2), '2.bias': clip_value(1e-3)}, "
     "autoclip(30, scope='tensor')), spike_guard())",
 ]

@@ -10,6 +10,7 @@ from typing import Any
 
 from clipcore._engine._layout import Layout, Shape
 from clipcore._engine._metrics import MetricNames
+from clipcore._engine._saved import dump_tensors
 from clipcore._engine._state import State, cast_state
 from clipcore._logs import LogError
 from clipcore._logs._orbax import Keys, array_shapes, json_items, read_arrays
@@ -22,7 +23,9 @@ _BY_TENSOR = ("clip_parts", f"part_{TENSORS}")
 _OWN_HISTORY = "StepRecords_global_"
 _TENSOR_HISTORY = "TensorRecords_tensor_"
 _MARK = f"{_OWN_HISTORY}recorded"
-_FIELDS = {"clip_counts", "clip_readings", "clip_history", "clip_shapes"}
+_GUARD = "guard_notes"
+_FIELDS = {"clip_counts", "clip_readings", "clip_history", "clip_shapes", _GUARD}
+_FAR_OVER = "Moves_tensor_far_over"
 _MISSING = -2
 _NNX_VARIABLE = "value"
 
@@ -38,14 +41,23 @@ def opened_as_saved(path: Path | None) -> AbstractContextManager[Source]:
 def _monitors(folder: Path) -> dict[str, Any]:
     shapes = array_shapes(folder)
     places = [keys[: keys.index(_MARK) - 2] for keys in shapes if _MARK in keys]
-    parts = [(*place, *part) for place in places for part in (_OWN, _BY_TENSOR)]
-    wanted = {keys for keys in shapes for part in parts if keys[: len(part)] == part}
-    arrays = read_arrays(folder, wanted)
+    starts = [*places, *((*place[:-1], _GUARD) for place in places)]
+    wanted = {keys for keys in shapes for start in starts if keys[: len(start)] == start}
+    arrays = read_arrays(folder, {keys for keys in wanted if not _FIELDS.isdisjoint(keys)})
     # flax NNX keeps each array inside a variable.
-    is_nnx = any(keys[-1] == _NNX_VARIABLE for keys in wanted)
+    is_nnx = any(keys[-1] == _NNX_VARIABLE for keys in arrays)
     arrays = {_unwrapped(keys, is_nnx): array for keys, array in arrays.items()}
     others = {_unwrapped(keys, is_nnx): shape for keys, shape in shapes.items()}
-    return {"/".join(filter(None, place)): _saved(place, arrays, others) for place in places}
+    found = {place: _saved(place, arrays, others) for place in places}
+    found.update({keys: _guard_in(array) for keys, array in arrays.items() if keys[-1] == _GUARD})
+    return {"/".join(filter(None, place)): state for place, state in found.items()}
+
+
+def _guard_in(notes: Any) -> Any:
+    try:
+        return json.loads(notes.tobytes())["saved"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise LogError(f"damaged state: {_GUARD!r} cannot be read: {error}") from None
 
 
 def _unwrapped(keys: Keys, is_nnx: bool) -> Keys:
@@ -53,23 +65,44 @@ def _unwrapped(keys: Keys, is_nnx: bool) -> Keys:
 
 
 def _saved(place: Keys, arrays: Mapping[Keys, Any], shapes: Mapping[Keys, Shape]) -> dict[str, Any]:
-    """The rule inside is left out: the arrays do not say which it was."""
+    """Of the rule inside it has only what a report takes: the arrays do not say which it was."""
     try:
         own = _state_at((*place, *_OWN), _OWN_HISTORY, arrays)
         if len(own.counts.shape) != 1:
             raise LogError(
                 "the monitor's state has an axis more, as under pmap or vmap: save one copy of it"
             )
-        rows = arrays[*place, *_BY_TENSOR, "clip_shapes"].tolist()
-        table = tuple(None if _MISSING in row else tuple(n for n in row if n >= 0) for row in rows)
         by_tensor = _state_at((*place, *_BY_TENSOR), _TENSOR_HISTORY, arrays)
+        table = _table_at((*place, *_BY_TENSOR), arrays)
         tensors = Layout(table, _names(table, shapes), stable_names=False)
         state = own._replace(parts={TENSORS: by_tensor._replace(tensors=tensors)})
-        counts = (*MetricNames().counts, "bounded_steps")[: own.counts.shape[0]]
-        saved = dumped(MetricNames(counts), cast_state(state))
+        saved = dumped(_metric_names(own), cast_state(state))
+        bounds = {
+            "/".join(keys): {
+                **dump_tensors(Layout(_table_at(keys[:-2], arrays))),
+                "history": {"far_over": array.tolist()},
+            }
+            for keys, array in arrays.items()
+            if keys[: len(place)] == place and keys[-1].endswith(_FAR_OVER)
+        }
     except (KeyError, IndexError) as error:
         raise LogError(f"damaged state: the monitor's arrays do not add up: {error}") from None
-    return {**HEADER, "norm_type": None, **saved, "parts": {}}
+    return {**HEADER, "norm_type": None, **saved, "parts": bounds}
+
+
+def _metric_names(own: State) -> MetricNames:
+    """A bound on updates adds the last count and the last reading."""
+    common = MetricNames()
+    if own.counts.shape[0] == len(common.counts):
+        return common
+    limit = ("limit",) * (own.readings.shape[0] - len(common.readings) - 1)
+    readings = (*common.readings, *limit, "update_ratio")
+    return MetricNames((*common.counts, "bounded_steps"), readings)
+
+
+def _table_at(start: Keys, arrays: Mapping[Keys, Any]) -> tuple[Shape, ...]:
+    rows = arrays[*start, "clip_shapes"].tolist()
+    return tuple(None if _MISSING in row else tuple(n for n in row if n >= 0) for row in rows)
 
 
 def _state_at(start: Keys, prefix: str, arrays: Mapping[Keys, Any]) -> State:

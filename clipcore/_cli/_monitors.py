@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clipcore._cli._from_orbax import opened_as_saved
+from clipcore._cli._guards_apart import joined
 from clipcore._errors import StateError
 from clipcore._logs import LogError
 from clipcore._logs._checkpoints import checkpoints_in
@@ -48,7 +49,7 @@ def read_monitors(path: str) -> Saved:
 
 def monitors_in(source: Source) -> list[Monitor]:
     monitors = []
-    for place, data in find_dicts(source, *MARK, "guard"):
+    for place, data in joined(find_dicts(source, *MARK, "guard")):
         if "format" not in data and "history" not in data:
             continue  # A setting or a log's entry that only names the rule.
         try:

@@ -20,8 +20,12 @@ import pytest
 import clipcore
 import clipcore_jax
 from clipcore._cli._main import main
+from clipcore._cli._monitors import read_monitors
 from clipcore._logs._checkpoints import read_checkpoint
 from clipcore._logs._source import Source
+from clipcore._recovery._guard_state import SavedGuard
+from clipcore._recovery._journal import Journal
+from clipcore._recovery._record import Record
 
 DATA = Path(__file__).parents[1] / "data"
 RULE = clipcore.monitor(clipcore.clip_norm(50.0), keep=4, window=8)
@@ -150,7 +154,7 @@ def test_an_nnx_checkpoint(monitors):
 
     rule = clipcore.monitor(clipcore.chain(clipcore.clip_norm(50.0), clipcore.clip_update(1e-3)))
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, clipcore_jax.wrap(optax.sgd(1.0), rule), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, clipcore_jax.wrap(optax.sgd(0.777), rule), wrt=nnx.Param)
     update = nnx.jit(nnx.Optimizer.update)
     for size in SIZES:
         grads = jax.tree.map(jnp.ones_like, nnx.state(model))
@@ -160,6 +164,10 @@ def test_an_nnx_checkpoint(monitors):
     folder = save({"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
     (monitor,) = monitors(folder)
     assert (spikes(monitor), monitor["bounded_steps"]) == ([(3, "clipped", [("kernel", 90)])], 4)
+    as_json = clipcore_jax.state_dict(rule, state)
+    (read,) = read_monitors(str(folder)).monitors
+    assert read.update_ratio == as_json["metrics"]["update_ratio"] > 0
+    assert read.far_over == pytest.approx(dict.fromkeys(["bias", "kernel"], 1 - 0.98**4), rel=1e-5)
     assert clipcore_jax.state_dict(rule, restore(folder)) == clipcore_jax.state_dict(rule, state)
 
 
@@ -248,6 +256,20 @@ def test_released_files(name, actions, monitors):
     found = monitors(DATA / "format_2" / name)
     events = [(m["steps"], e["step"], e["action"]) for m in found for e in m["events"]]
     assert events == [(6, 4, action) for action in actions]
+
+
+def test_a_guards_record_joins_the_monitor_beside_it(states):
+    def in_bytes(data):
+        return np.frombuffer(json.dumps(data).encode(), np.uint8)
+
+    guard = SavedGuard(repr(RULE), None, Record(rate_factor=0.3), Journal()).dump()
+    save({"opt": {"clip_state": states[4].clip_state, "guard_notes": in_bytes({"saved": guard})}})
+    with h5py.File("model.weights.h5", "w") as file:
+        file["optimizer/vars/clippers"] = in_bytes([clipcore_jax.state_dict(RULE, states[4])])
+        file["optimizer/vars/guard"] = in_bytes(guard)
+    for path in ("saved", "model.weights.h5"):
+        (monitor,) = read_monitors(path).monitors
+        assert (monitor.counts["steps"], monitor.record.rate_factor) == (4, 0.3)
 
 
 def test_what_is_wrong_with_a_keras_file_is_said(keras_run, error):

@@ -27,6 +27,7 @@ def run(command, folder, config, fails=False, **variables):
     env = {
         **os.environ,
         **OFFLINE,
+        "OMP_NUM_THREADS": "1",  # On a tiny model, more threads only wait for each other.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path[1:]]),
         "HF_HOME": str(folder / "cache"),

@@ -32,7 +32,7 @@ class StatefulClipper(abc.ABC):
 
     def __init__(self, rule: Rule) -> None:
         self._rule = checked_rule(rule)
-        refuse_schedules(rule)
+        self._check_rule(rule)
         self._layout = UNKNOWN
         self._bound = rule._bind(UNKNOWN)
         self._needs = self._bound.needs
@@ -160,11 +160,15 @@ class StatefulClipper(abc.ABC):
         is_default = self.max_skipped_steps == MAX_SKIPPED_IN_A_ROW
         return {} if is_default else {"max_skipped_steps": self.max_skipped_steps}
 
+    def _check_rule(self, rule: Rule) -> None:
+        """A subclass that only reads an optax state overrides it, as optax follows schedules."""
+        refuse_schedules(rule)
+
     def _choose_policy(self, rule: Rule, needs: Needs) -> Policy:
         return choose_policy(rule.nonfinite, needs, self._way_to_skip)
 
     def _change_rule(self, rule: Rule) -> None:
-        refuse_schedules(rule)
+        self._check_rule(rule)
         self._adopt(rule, self.state_dict())
 
     def _adopt(self, rule: Rule, saved: Mapping[str, Any]) -> None:

@@ -40,9 +40,12 @@ from clipcore._recovery._damage import Extent, have_weights_leapt, is_buffer_rui
 from clipcore._recovery._guard_state import SavedGuard, rule_for_guard
 from clipcore._recovery._journal import BadStep, Journal
 from clipcore._recovery._origin import MOST_ROWS, Origin, Where, first_among_ranks
-from clipcore._recovery._policy import Reading, RecoveryPolicy
+from clipcore._recovery._policy import RecoveryPolicy
 from clipcore._recovery._record import Record, describe_rollback
 from clipcore._recovery._recovery import checked_recovery
+from clipcore._recovery._room import Folder, on_disk, require_memory
+from clipcore._recovery._shelf import Shelf
+from clipcore._recovery._signs import Signs
 from clipcore._replay import check_norms_suffice
 from clipcore._report import report_as_text
 from clipcore._rules._monitor import monitor
@@ -67,11 +70,13 @@ __all__ = [  # noqa: RUF022
     # Noticing that a run has stopped learning
     "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
     # Guarding a run
-    "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Reading", "Record", "Extent",
+    "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Record", "Extent",
     "describe_rollback", "SavedGuard", "is_buffer_ruined", "have_weights_leapt",
     # Saying what happened
     "Journal", "BadStep", "Origin", "Where", "MOST_ROWS", "first_among_ranks", "Budget",
     "report_as_text",
+    # Keeping snapshots, and reading a step
+    "Shelf", "Folder", "on_disk", "require_memory", "Signs",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

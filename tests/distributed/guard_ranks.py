@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
 import clipcore
+from clipcore._recovery import _room
 from clipcore_torch._params._sharding import own_part
-from clipcore_torch._recovery import _copies
 from guarded import Run, adamw, make_model, rollbacks_of
 from torch_training import fully_shard
 
@@ -92,7 +92,7 @@ def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
 @pytest.mark.filterwarnings("ignore:the guard's snapshots do not fit")
 def test_if_one_rank_has_no_room_neither_goes_back(monkeypatch):
     if dist.get_rank() == 1:
-        monkeypatch.setattr(_copies, "_free_memory", lambda: 1)
+        monkeypatch.setattr(_room, "_free_memory", lambda: 1)
     run = Run(model=DDP(make_model(batch_norm=False)), recover=OFTEN).train(25, own_half)
     largest_shard(run).fill_(30)
     assert run.train(20, own_half).guard.metrics()["rollbacks"] == 0

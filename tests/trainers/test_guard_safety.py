@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import clipcore
-from clipcore_torch._recovery import _copies
+from clipcore._recovery import _room
 from guarded import Run, loss_of, rollbacks_of, set_a_weight, weights_of
 from interrupts import interrupted_at
 from sweeps import sampled
@@ -142,7 +142,7 @@ def test_a_full_disk_costs_only_the_new_snapshots(fill_the_disk, tmp_path):
 
 @pytest.mark.parametrize("free", [100, 2000], ids=["for the weights", "for the moments"])
 def test_snapshots_that_would_not_fit_are_given_up_at_the_start(free, monkeypatch, tmp_path):
-    monkeypatch.setattr(_copies, "_free_memory", lambda: free)
+    monkeypatch.setattr(_room, "_free_memory", lambda: free)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder") as caught:
         run = Run().train(2)
     assert len(caught) == 1
@@ -156,14 +156,14 @@ def test_snapshots_that_would_not_fit_are_given_up_at_the_start(free, monkeypatc
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only on Linux")
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(_copies, "_CGROUP", tmp_path)
+    monkeypatch.setattr(_room, "_CGROUP", tmp_path)
     (tmp_path / "memory.stat").write_text("anon_thp 5\nanon 3000\nfile 6000\n")
     (tmp_path / "memory.max").write_text("max\n")
-    _copies.require_memory(4000)
+    _room.require_memory(4000)
     (tmp_path / "memory.max").write_text("10000\n")
-    _copies.require_memory(3500)
+    _room.require_memory(3500)
     with pytest.raises(MemoryError):
-        _copies.require_memory(3501)
+        _room.require_memory(3501)
 
 
 def test_a_healthy_run_holds_two_snapshots():

@@ -23,6 +23,7 @@ from clipcore._engine._policy import (
     Reporter,
     choose_policy,
 )
+from clipcore._engine._recording import Recording
 from clipcore._engine._stalls import SCHEDULE_FREE_MESSAGE, Run, Runs, Stalls, looks_at
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
@@ -38,14 +39,20 @@ from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
 from clipcore._recovery._damage import Extent, have_weights_leapt, is_buffer_ruined
 from clipcore._recovery._guard_state import SavedGuard, rule_for_guard
+from clipcore._recovery._jax_arrays import JaxArrays
 from clipcore._recovery._journal import BadStep, Journal
+from clipcore._recovery._lookout import Sight
+from clipcore._recovery._news import News, OnEvent, guards_events, guards_metrics
 from clipcore._recovery._origin import MOST_ROWS, Origin, Where, first_among_ranks
+from clipcore._recovery._overseer import Overseen, Overseer
 from clipcore._recovery._policy import RecoveryPolicy
 from clipcore._recovery._record import Record, describe_rollback
 from clipcore._recovery._recovery import checked_recovery
-from clipcore._recovery._room import Folder, on_disk, require_memory
+from clipcore._recovery._room import Folder, on_disk, prepare_folder, require_memory
+from clipcore._recovery._rounds import AnotherRunError
 from clipcore._recovery._shelf import Shelf
 from clipcore._recovery._signs import Signs
+from clipcore._recovery._tensors import Places
 from clipcore._replay import check_norms_suffice
 from clipcore._report import report_as_text
 from clipcore._rules._monitor import monitor
@@ -77,6 +84,9 @@ __all__ = [  # noqa: RUF022
     "report_as_text",
     # Keeping snapshots, and reading a step
     "Shelf", "Folder", "on_disk", "require_memory", "Signs",
+    # Guarding compiled steps
+    "Overseer", "Overseen", "AnotherRunError", "Sight", "Places", "JaxArrays", "prepare_folder",
+    "News", "OnEvent", "Recording", "guards_events", "guards_metrics",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

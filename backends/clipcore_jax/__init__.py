@@ -5,6 +5,7 @@ from clipcore._adapter import native, require
 
 require("clipcore_jax", "jax", "jax", "optax")
 
+from clipcore_jax._guard import Guard
 from clipcore_jax._per_example import per_example
 from clipcore_jax._state import events, load_state_dict, metrics, state_dict
 from clipcore_jax._transform import transform
@@ -31,6 +32,7 @@ step_guard = native(clipcore.step_guard, transform)
 monitor = native(clipcore.monitor, transform)
 
 __all__ = [
+    "Guard",
     "adagc",
     "agc",
     "autoclip",

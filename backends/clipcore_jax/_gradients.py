@@ -24,11 +24,11 @@ def _key_name(key: object) -> str:
     return str(key)
 
 
-def _name(path: tuple[object, ...]) -> str:
+def path_names(path: tuple[object, ...]) -> tuple[str, ...]:
     # A flax variable wraps its array in an attribute that is no part of the parameter's name.
     if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]
-    return ".".join(map(_key_name, path))
+    return tuple(map(_key_name, path))
 
 
 def layout_of(tree: Any) -> Layout:
@@ -36,7 +36,7 @@ def layout_of(tree: Any) -> Layout:
     positional = (jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey)
     return Layout(
         tuple(None if leaf is None else tuple(jnp.shape(leaf)) for _, leaf in leaves),
-        tuple(_name(path) for path, _ in leaves),
+        tuple(".".join(path_names(path)) for path, _ in leaves),
         stable_names=any(not isinstance(key, positional) for path, _ in leaves for key in path),
         output_axes=_equinox_output_axes(tree),
     )

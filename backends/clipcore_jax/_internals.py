@@ -1,5 +1,7 @@
 """Every use of a part of JAX that is not public or that differs between releases."""
 
+import contextlib
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -12,6 +14,12 @@ def varying_axes(array: object) -> frozenset[Hashable]:
     if (kind := getattr(aval, "manual_axis_type", None)) is not None:
         return frozenset(kind.varying)
     return frozenset(getattr(aval, "vma", ()))
+
+
+def outside_any_mesh() -> contextlib.AbstractContextManager[object]:
+    """Under `jax.set_mesh`, nothing can be computed on one device's shard."""
+    is_set = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
 class Stepped(NamedTuple):
@@ -65,3 +73,32 @@ def _is_costly(program: Any) -> bool:
         if eqn.primitive.name in ("dot_general", "scan", "while") or any(map(_is_costly, inner)):
             return True
     return False
+
+
+def first_schedule_in(optimizer: object) -> Callable[[Any], Any] | None:
+    """optax keeps a schedule only in the closure of `scale_by_schedule`'s `update`."""
+    waiting = [getattr(optimizer, "update", None)]
+    seen = set()
+    for node in waiting:
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if inspect.isfunction(node):
+            inner = _closed_over(node)
+            if node.__qualname__.startswith("scale_by_schedule.") and "step_size_fn" in inner:
+                schedule: Callable[[Any], Any] = inner["step_size_fn"]
+                return schedule
+            waiting += inner.values()
+        elif inspect.ismethod(node):  # As of MultiSteps.
+            waiting += getattr(node.__self__, "__dict__", {}).values()
+        elif isinstance(node, tuple | list | dict):
+            waiting += node.values() if isinstance(node, dict) else node
+    return None
+
+
+def _closed_over(function: Any) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has not been set.
+            found[name] = cell.cell_contents
+    return found

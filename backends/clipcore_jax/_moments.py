@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-_FIELDS = {"mu", "nu", "trace", "sum_of_squares", "e_g", "e_x", "v", "v_row", "v_col"}
+from clipcore_jax._internals import outside_any_mesh
+
+MOMENT_FIELDS = {"mu", "nu", "trace", "sum_of_squares", "e_g", "e_x", "v", "v_row", "v_col"}
 """Others may rightly hold inf or NaN: a schedule's best loss, or gradients being summed."""
 
 
@@ -17,7 +19,7 @@ def nonfinite_moments(opt_state: optax.OptState) -> list[str]:
     flags = [
         (jax.tree_util.keystr(path), _is_finite(part))
         for path, leaf in jax.tree_util.tree_leaves_with_path(opt_state)
-        if any(getattr(key, "name", None) in _FIELDS for key in path)
+        if any(getattr(key, "name", None) in MOMENT_FIELDS for key in path)
         for part in _own_parts(leaf)
         if jnp.issubdtype(part.dtype, jnp.floating)
     ]
@@ -26,7 +28,8 @@ def nonfinite_moments(opt_state: optax.OptState) -> list[str]:
 
 def _is_finite(part: Any) -> Any:
     xp: Any = np if isinstance(part, np.ndarray) else jnp
-    return xp.isfinite(part).all()
+    with outside_any_mesh():
+        return xp.isfinite(part).all()
 
 
 def _own_parts(leaf: Any) -> Iterator[Any]:

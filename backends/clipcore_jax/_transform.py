@@ -84,7 +84,7 @@ class Clipping:
         **extra_args: object,
     ) -> tuple[optax.Updates, ClipState]:
         clipped, state, _ = self.clip(self._policy_without_optimizer(), updates, state, params)
-        return self.bound(clipped, None, state, params, is_skipped=False)
+        return self.bound(clipped, None, state, params, is_skipped=False)[:2]
 
     def policy(self, way_to_skip: str | None) -> Policy:
         return policy_of(self.rule, bind(self.rule, UNKNOWN).needs, way_to_skip)
@@ -119,15 +119,16 @@ class Clipping:
         state: ClipState,
         params: optax.Params | None,
         is_skipped: Any,
-    ) -> tuple[optax.Updates, ClipState]:
-        """The second half of a step. `updates_again` is as in `Stepped`."""
+        rate_factor: Any = 1.0,
+    ) -> tuple[optax.Updates, ClipState, Array | None]:
+        """The second half of a step, and the weights' norms. `updates_again` is as in `Stepped`."""
         if not self.bounds_updates():
-            return updates, state
+            return updates, state, None
         step = self._tensors_of(updates, state, params, is_counted=True)
         assert step.weights is not None
         pairs = zip(step.weights, step.tensors, strict=True)
         weights = [w if u is not None and is_float(w) else None for w, u in pairs]
-        update = Update(step.ops, step.rule, step.state, weights)
+        update = Update(step.ops, step.rule, step.state, weights, rate_factor)
 
         def own(leaves: Sequence[Any]) -> list[jax.Array | None]:
             pairs = zip(weights, leaves, strict=False)
@@ -138,7 +139,7 @@ class Clipping:
         if updates_again is not None:
             changes, measured = own(jax.tree.leaves(updates_again, is_none) or [None]), changes
         bounded = _with_leaves(updates, update.scale(changes, measured, is_skipped))
-        return bounded, repacked(step.rule, update.finish().state, state)
+        return bounded, repacked(step.rule, update.finish().state, state), update.weight_norms
 
     def _policy_without_optimizer(self) -> Policy:
         bound = bind(self.rule, UNKNOWN)

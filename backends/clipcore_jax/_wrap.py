@@ -1,8 +1,9 @@
 """Clipping around an optimizer, which lets a step be skipped whole."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import optax
 
 from clipcore import Rule
 from clipcore._adapter import SCHEDULE_FREE_MESSAGE, warn
+from clipcore_jax._gradients import is_float
 from clipcore_jax._internals import step_with_state_replaced
 from clipcore_jax._state import ClipState
 from clipcore_jax._transform import AxisName, Clipping
@@ -20,6 +22,24 @@ class WrappedState(NamedTuple):
 
     clip_state: ClipState
     inner_state: optax.OptState
+
+    @staticmethod
+    def start(
+        clipping: Clipping, optimizer: optax.GradientTransformation, params: optax.Params
+    ) -> "WrappedState":
+        inner = optimizer.init(params)
+        nodes = jax.tree.leaves(inner, is_leaf=_is_schedule_free)
+        if clipping.bounds_updates() and any(map(_is_schedule_free, nodes)):
+            warn(SCHEDULE_FREE_MESSAGE)
+        return WrappedState(clipping.start(params), inner)
+
+
+class WrappedStep(NamedTuple):
+    updates: optax.Updates
+    state: WrappedState
+    is_skipped: jax.Array
+    weight_norms: Any
+    """None unless the rule bounds updates."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +54,7 @@ class _Wrapping:
         return self.clipping.rule
 
     def init(self, params: optax.Params) -> WrappedState:
-        inner = self.optimizer.init(params)
-        nodes = jax.tree.leaves(inner, is_leaf=_is_schedule_free)
-        if self.clipping.bounds_updates() and any(map(_is_schedule_free, nodes)):
-            warn(SCHEDULE_FREE_MESSAGE)
-        return WrappedState(self.clipping.start(params), inner)
+        return WrappedState.start(self.clipping, self.optimizer, params)
 
     def update(
         self,
@@ -47,30 +63,53 @@ class _Wrapping:
         params: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, WrappedState]:
-        policy = self.clipping.policy(None)
-        grads, clip_state, outcome = self.clipping.clip(
-            policy, updates, state.clip_state, params, extra_args.get("value")
-        )
-        optimizer = optax.with_extra_args_support(self.optimizer)
-        step = functools.partial(optimizer.update, grads, state.inner_state, params, **extra_args)
-        skip = jnp.asarray(outcome.skip[0])
+        return step_around(self.clipping, self.optimizer, updates, state, params, extra_args)[:2]
 
-        def unless_skipped(new: optax.OptState) -> optax.OptState:
-            if not policy.may_skip:
-                return new
-            return jax.tree.map(functools.partial(jnp.where, skip), state.inner_state, new)
 
-        twice = self.clipping.bounds_updates()
-        if isinstance(skip, jax.core.Tracer) and (policy.may_skip or twice):
-            updates, inner, again = step_with_state_replaced(step, unless_skipped, twice=twice)
-        else:
-            updates, inner = step()
-            inner = unless_skipped(inner)
-            again = None
-        updates, clip_state = self.clipping.bound(updates, again, clip_state, params, skip)
-        if policy.may_skip:
-            updates = jax.tree.map(functools.partial(_unless, skip), updates)
-        return updates, WrappedState(clip_state, inner)
+def step_around(
+    clipping: Clipping,
+    optimizer: optax.GradientTransformation,
+    grads: optax.Updates,
+    state: WrappedState,
+    params: optax.Params | None,
+    extra_args: Mapping[str, object],
+    rate_factor: jax.Array | None = None,
+) -> WrappedStep:
+    """Clip, run the optimizer, and bound. `rate_factor` scales the updates and their bound."""
+    policy = clipping.policy(None)
+    grads, clip_state, outcome = clipping.clip(
+        policy, grads, state.clip_state, params, extra_args.get("value")
+    )
+    update = optax.with_extra_args_support(optimizer).update
+    skip = jnp.asarray(outcome.skip[0])
+
+    def step() -> tuple[optax.Updates, optax.OptState]:
+        updates, inner = update(grads, state.inner_state, params, **extra_args)
+        if rate_factor is not None:
+            updates = jax.tree.map(functools.partial(_times, rate_factor), updates)
+        return updates, inner
+
+    def unless_skipped(new: optax.OptState) -> optax.OptState:
+        if not policy.may_skip:
+            return new
+        return jax.tree.map(functools.partial(jnp.where, skip), state.inner_state, new)
+
+    twice = clipping.bounds_updates()
+    if isinstance(skip, jax.core.Tracer) and (policy.may_skip or twice):
+        updates, inner, again = step_with_state_replaced(step, unless_skipped, twice=twice)
+    else:
+        updates, inner = step()
+        inner = unless_skipped(inner)
+        again = None
+    factor = 1.0 if rate_factor is None else rate_factor
+    updates, clip_state, norms = clipping.bound(updates, again, clip_state, params, skip, factor)
+    if policy.may_skip:
+        updates = jax.tree.map(functools.partial(_unless, skip), updates)
+    return WrappedStep(updates, WrappedState(clip_state, inner), skip, norms)
+
+
+def _times(factor: jax.Array, update: jax.Array) -> jax.Array:
+    return update * factor.astype(update.dtype) if is_float(update) else update
 
 
 def _is_schedule_free(node: object) -> bool:

@@ -192,3 +192,11 @@ def test_summed_replicas_are_clipped_and_observed_once():
     updates, state = jax.jit(step)(jnp.array([10.0, -9.0]), tx.init(jnp.zeros(1)))
     assert updates.tolist() == [-1]
     assert clipcore_jax.state_dict(tx, state)["history"]["norms"] == [[1]]
+
+
+@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="only on releases with set_mesh")
+def test_the_state_can_be_saved_while_a_mesh_is_set():
+    tx = clipcore_jax.wrap(optax.adam(0.1), clipcore.no_op())
+    with jax.set_mesh(on := mesh(AxisType.Explicit)):
+        state = tx.init(placed(arrays(0), on))
+        assert clipcore_jax.state_dict(tx, state)["metrics"]["steps"] == 0

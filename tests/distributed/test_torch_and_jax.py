@@ -8,7 +8,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 import clipcore_torch
-from launch import run_cases, run_python, torch_ranks
+from launch import free_ports, run_cases, run_python, torch_ranks
 
 HERE = Path(__file__).parent
 
@@ -31,7 +31,15 @@ def test_trainers_and_deepspeed_on_two_ranks(tmp_path, subtests):
 
 def test_jax_on_four_devices(tmp_path, subtests):
     flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"
-    run_cases([HERE / "jax_devices.py"], [{"XLA_FLAGS": flags}], tmp_path, subtests)
+    cases = [HERE / "jax_devices.py", HERE / "jax_guard_cases.py"]
+    run_cases(cases, [{"XLA_FLAGS": flags}], tmp_path, subtests)
+
+
+@pytest.mark.sweep
+def test_the_jax_guard_on_two_hosts(tmp_path, subtests):
+    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=2"
+    environment = {"XLA_FLAGS": flags, "COORDINATOR": f"127.0.0.1:{free_ports(1)[0]}"}
+    run_cases([HERE / "jax_guard_cases.py"], [environment] * 2, tmp_path, subtests)
 
 
 def test_the_torchrun_example(tmp_path):

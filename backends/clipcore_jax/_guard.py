@@ -1,0 +1,178 @@
+"""The guard for JAX."""
+
+import operator
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import optax
+
+from clipcore import Recovery, Rule, StateError
+from clipcore._adapter import (
+    JaxArrays,
+    News,
+    Notices,
+    OnEvent,
+    SavedGuard,
+    checked_recovery,
+    guards_events,
+    guards_metrics,
+    prepare_folder,
+    report_as_text,
+    rule_for_guard,
+)
+from clipcore_jax._guarded import Guarding
+from clipcore_jax._last_state import LastState
+from clipcore_jax._stretch import Stretch
+
+T = TypeVar("T")
+
+
+class Guard:
+    """Cuts spikes, bounds updates, and takes a failing run back to a state in which it was well.
+
+    Train with `guard.optimizer`, and pass the run's state through `check` after each step. With
+    several processes, each needs a guard, and all make the same calls of `check`.
+
+    Args:
+        optimizer: Any optax transformation.
+        rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
+            `step_guard(adaptive=True)`, and may improve between releases.
+        recover: A `clipcore.Recovery`, or whether to use the default one.
+        on_event: `check` calls it with each event. The host then waits for every step.
+
+    Attributes:
+        optimizer: The optax transformation to train with. Its `update` needs `params`.
+
+    >>> import jax, jax.numpy as jnp, optax, clipcore_jax
+    >>> guard = clipcore_jax.Guard(optax.adam(1e-3))
+    >>> params = jnp.ones(3)
+    >>> opt_state = guard.optimizer.init(params)
+    >>> loss, grads = jax.value_and_grad(jnp.sum)(params)
+    >>> updates, opt_state = jax.jit(guard.optimizer.update)(grads, opt_state, params)
+    >>> params, opt_state = guard.check((optax.apply_updates(params, updates), opt_state), loss)
+    >>> guard.metrics()["steps"], guard.metrics()["rollbacks"]
+    (1, 0)
+    """
+
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        rule: Rule | optax.GradientTransformation | str | None = None,
+        *,
+        recover: Recovery | bool = True,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise TypeError(f"optimizer must be an optax transformation, got {optimizer!r}")
+        self._guarding = guarding = Guarding(optimizer, rule_for_guard(rule))
+        self._has_own_rule = rule is not None
+        self._settings = checked_recovery(recover)
+        self._news = News(on_event)
+        if self._settings is not None:
+            prepare_folder(self._settings.folder)
+        self.optimizer = optax.GradientTransformationExtraArgs(guarding.init, guarding.update)
+
+        self._arrays = JaxArrays(jax)
+        """It holds a tree's leaves only during a call."""
+        self._notices = Notices()
+        self._stretch: Stretch | None = None
+
+    def check(self, tree: T, loss: Any = None) -> T:
+        """Call it outside `jit` after each step, and train on from the tree that it returns.
+
+        It waits for the device only to take a snapshot, or in trouble. The first call trusts the
+        tree that it gets, so one more call before the first step covers that step too.
+
+        Args:
+            tree: Any pytree with the weights and the `opt_state`. Other float arrays in it, such
+                as `batch_stats`, go back with them. Integers, keys and lone numbers do not.
+            loss: That of the step. Of an array it takes the mean. With none, the run goes back
+                only after NaN or inf.
+        """
+        leaves, structure = jax.tree.flatten(tree)
+        if any(isinstance(each, jax.core.Tracer) for each in (*leaves, loss)):
+            raise TypeError("guard.check runs on the host: call it outside jit, scan and grad")
+        self._arrays.arrays = leaves
+        stretch = None
+        try:
+            if self._stretch is not None and self._stretch.fits(tree, structure):
+                stretch = self._stretch
+            if stretch is None or not stretch.after_step(loss):
+                stretch = None
+                stretch = self._start(tree, has_stepped=loss is not None)
+            if self._news.is_wanted:
+                recording = stretch.last_state.recording()
+                self._news.tell(recording, stretch.saved, stretch.last_step_in_journal())
+            return _with_leaves(tree, structure, leaves, self._arrays.arrays)
+        except BaseException:
+            if stretch is not None:
+                stretch.keep_unreturned(leaves)
+            raise
+        finally:
+            self._arrays.arrays = []
+
+    def for_saving(self, tree: T) -> T:
+        """The tree to save, to evaluate, or to keep at the end: `tree` with the run's own weights.
+
+        That is nearly always `tree` itself. But to tell damage from harder data, `check` hands out
+        a snapshot for a few single steps. And if `check` has raised, this gives what it would have
+        returned.
+
+        Args:
+            tree: What the last `check` returned, or was given if it raised.
+        """
+        leaves, structure = jax.tree.flatten(tree)
+        arrays = JaxArrays(jax, leaves)
+        if self._stretch is not None:
+            self._stretch.show_own_state(arrays, structure)
+        return _with_leaves(tree, structure, leaves, arrays.arrays)
+
+    def metrics(self) -> dict[str, Any]:
+        """Those of `metrics`, with `rollbacks` and `rate_factor`, as of the last `check`."""
+        last_state, saved = self._as_of_last_check()
+        return guards_metrics(last_state.metrics(), saved)
+
+    def events(self) -> list[dict[str, Any]]:
+        """Spikes, rollbacks, and steps with NaN or inf, up to the last `check`. Oldest first."""
+        last_state, saved = self._as_of_last_check()
+        return guards_events(last_state.events(), saved)
+
+    def report(self) -> str:
+        """What `clipcore report` prints: what happened, what was done, and what to change."""
+        last_state, saved = self._as_of_last_check()
+        return report_as_text(saved._replace(clipper=last_state.state_dict()).dump())
+
+    def __repr__(self) -> str:
+        return f"Guard({self._guarding.rule!r}, recover={self._settings or False!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a guard cannot be pickled or copied: the opt_state holds all to be saved")
+
+    def _as_of_last_check(self) -> tuple[LastState, SavedGuard]:
+        if self._stretch is None:
+            return LastState(self._guarding.rule, self._arrays), self._guarding.unused()
+        return self._stretch.last_state, self._stretch.saved
+
+    def _start(self, tree: Any, *, has_stepped: bool) -> Stretch:
+        """A new run, or one from a checkpoint: no earlier weights may come back."""
+        ended = self._stretch
+        self._stretch = None
+        if ended is not None:
+            ended.close()
+        stretch = Stretch(self._guarding, tree, self._arrays, self._notices)
+        notes = stretch.first_notes
+        if not (self._has_own_rule or notes.is_of(self._guarding.rule)):
+            raise StateError(
+                f"the saved guard ran {notes.saved.rule_text}, and an optax state cannot change "
+                "its optimizer's rule: pass that rule, or the one that you want, to Guard"
+            )
+        stretch.begin(self._settings)
+        last_step = stretch.last_state.recording().last_step
+        self._news.start_after(last_step - has_stepped)
+        self._stretch = stretch
+        return stretch
+
+
+def _with_leaves(tree: T, structure: Any, old: list[Any], new: list[Any]) -> T:
+    """`tree` itself, if nothing has changed."""
+    return tree if all(map(operator.is_, old, new)) else jax.tree.unflatten(structure, new)

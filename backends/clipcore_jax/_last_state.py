@@ -1,0 +1,75 @@
+"""The clipper's state as of the last `check`. The tree's own arrays may be donated by then."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clipcore import Array, Rule
+from clipcore._adapter import (
+    BoundRule,
+    JaxArrays,
+    Layout,
+    Policy,
+    Recording,
+    Sight,
+    State,
+    StatefulClipper,
+    Tensor,
+)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    positions: tuple[int, ...]
+
+    def reads(self) -> Sequence[int]:
+        return self.positions
+
+    def __call__(
+        self, xp: Any, values: Mapping[int, Tensor], given: Any
+    ) -> tuple[dict[int, Tensor], Any]:
+        return {}, {position: xp.copy(values[position]) for position in self.positions}
+
+
+class LastState(StatefulClipper):
+    """It gives the metrics and the events, and the warnings that no compiled step can give."""
+
+    def __init__(self, rule: Rule, arrays: JaxArrays) -> None:
+        super().__init__(rule)
+        self._arrays = arrays
+        self._copies: Mapping[int, Tensor] = {}
+
+    def bind(self, layout: Layout) -> tuple[BoundRule, Policy]:
+        self._bind(layout)
+        return self._bound, self._policy
+
+    def follow(self, positions: State) -> None:
+        self._positions = positions
+        self._copy = _Copy(tuple(positions.arrays()))
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._copies = self._arrays.run(self._copy, None)
+
+    def recording(self) -> Recording:
+        return self._recording()
+
+    def report(self, sight: Sight) -> None:
+        policy = self._policy
+        has_bad_update = sight.steps > 0 and sight.update_ratio < 0 <= sight.norm
+        bad = 0 if has_bad_update else sight.bad_steps
+        self._reporter.report_update(policy, has_bad_update)
+        self._reporter.report_counts(
+            policy, steps=sight.steps, bad=bad, skipped=sight.skipped_steps
+        )
+
+    def _native_state(self) -> State:
+        return self._positions.map(self._copies.__getitem__)
+
+    def _store(self, state: State) -> None:
+        self._positions = state.map(lambda array: id(array))
+        self._copies = {id(array): array for array in state.arrays()}
+
+    def _to_numpy(self, array: Any) -> Array:
+        converted: Array = self._arrays.to_host(array) if hasattr(array, "sharding") else array
+        return converted

@@ -1,0 +1,414 @@
+"""`clipcore_jax.Guard`. The steps donate their state."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from numpy.testing import assert_allclose
+
+import clipcore
+import clipcore_jax
+from clipcore._adapter import BadStep, Journal, Origin, Record, SavedGuard
+from clipcore._recovery import _room
+from clipcore_jax._guarded import Notes
+from guarded_jax import (
+    Run,
+    adam,
+    has_learned,
+    new_state,
+    rollbacks_of,
+    rows,
+    train_step,
+    trained_part,
+)
+from interrupts import interrupted_at
+from sweeps import sampled
+
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
+HARMS = {
+    "NaN weight": (lambda run: run.set_a_weight(math.nan), "nonfinite"),
+    "large weight": (lambda run: run.set_a_weight(20), "loss"),
+    "huge weight": (lambda run: run.set_a_weight(1e4), "state"),
+    "NaN moment": (lambda run: run.set_a_moment("mu", math.nan), "state"),
+    "inf second moment": (lambda run: run.set_a_moment("nu", math.inf), "state"),
+}
+
+
+def on_trial():
+    """A run whose last check has handed out the snapshot of step 20, and its own state."""
+    run = Run()
+    snapshot = trained_part(run.train(20).state)
+    run.train(25).set_a_weight(20)
+    for _ in range(10):
+        run.step()
+        own = trained_part(run.state)
+        run.state = run.guard.check(run.state, run.loss)
+        if trained_part(run.state) == snapshot:
+            return run, own
+    raise AssertionError("no trial came")
+
+
+@pytest.mark.parametrize("harm", sampled(HARMS, ["large weight", "inf second moment"]))
+def test_it_goes_back_to_exactly_the_state_of_a_good_step(harm, caplog, tmp_path):
+    seen = []
+    recover = clipcore.Recovery(folder=tmp_path) if harm == "large weight" else True
+    run = Run(on_event=seen.append, recover=recover)
+    states = {run.train(20).steps: trained_part(run.state) for _ in range(3)}
+    do_harm, cause = HARMS[harm]
+    event = do_harm(run.train(5)).train_until_rollback()
+    assert (event["cause"], event["step"]) == (cause, run.steps)
+    assert trained_part(run.state) == states[event["to_step"]]
+    assert f"step {run.steps} rolled back to step {event['to_step']}: " in caplog.text
+    assert repr(seen) == repr(run.guard.events())
+    metrics = run.train(60).guard.metrics()
+    assert (metrics["steps"], metrics["rollbacks"], metrics["rate_factor"]) == (run.steps, 1, 1)
+    assert has_learned(run)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_the_step_count_the_schedule_and_the_keys_never_go_back():
+    run = Run().train(45).set_a_weight(20)
+    run.train_until_rollback()
+    assert run.state.step == run.state.opt_state.inner_state[1].count == run.steps
+    assert run.state.key == Run().train(run.steps).state.key
+
+
+def test_a_healthy_run_is_one_that_only_has_its_spikes_cut(caplog):
+    run = Run(optax.adam(3e-4)).train(150)
+    plain = new_state(clipcore_jax.wrap(optax.adam(3e-4), clipcore.spike_guard()))
+    for step in range(1, 151):
+        plain, _ = train_step(plain, rows(step))
+    for ours, theirs in zip(*map(jax.tree.leaves, (run.state.params, plain.params)), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-5, atol=1e-7)
+    assert (run.guard.events(), caplog.text) == ([], "")
+
+
+@pytest.mark.sweep
+def test_data_that_changes_for_good_is_learned():
+    run = Run().train(80).train(250, lambda batch: batch * np.float32([1, 1, 1, 1, -1]))
+    assert rollbacks_of(run.guard) == []
+    assert run.loss < 0.1
+
+
+def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
+    run = Run()
+    for good_steps in (0, 30):
+        before = trained_part(run.train(good_steps).state)
+        assert trained_part(run.train(1, lambda batch: batch * math.nan).state) == before
+    before = jax.tree.map(np.array, run.state.batch_stats)
+    run.train(1, lambda batch: batch * np.float32([1e6] * 4 + [1]))
+    np.testing.assert_equal(jax.tree.map(np.array, run.state.batch_stats), before)
+    with pytest.warns(UserWarning, match="so the guard put them back"):
+        run.train(1)
+
+
+@pytest.mark.parametrize("arrangement", ["lists", "taken apart"])
+def test_buffers_are_told_from_weights_of_their_shape(arrangement):
+    guard = clipcore_jax.Guard(optax.sgd(0.1), "no_op")
+    params = [jnp.ones(2), jnp.ones(3)] if arrangement == "lists" else {"a": {"w": jnp.ones(2)}}
+    weights = params if arrangement == "lists" else params["a"]
+    _, state, _ = guard.check((weights, guard.optimizer.init(params), [jnp.ones(2)]))
+    moved = jax.tree.map(lambda weight: weight * math.inf, weights)
+    weights, _, (buffer,) = guard.check((moved, state, [jnp.full(2, math.inf)]), 1.0)
+    assert (buffer.tolist(), jax.tree.leaves(weights)[0].tolist()) == ([1, 1], [math.inf] * 2)
+
+
+def test_events_and_the_report_have_what_is_known_of_the_origin():
+    run = Run().train(4).train(1, lambda batch: batch * math.nan).train(20)
+    run.set_a_moment("mu", math.nan).train_until_rollback()
+    run.train(20).set_a_weight(math.nan).train_until_rollback()
+    origins = {event["step"]: event["origin"] for event in run.guard.events() if "origin" in event}
+    unknown = dict.fromkeys(["where", "module", "rank", "micro_batch", "rows"])
+    assert origins[5] == unknown  # The input, the forward pass or the loss.
+    assert origins[26] == {**unknown, "where": "optimizer"}
+    assert origins[48] == {**unknown, "where": "weights", "module": "head"}
+    assert "in the weights of head" in " ".join(run.guard.report().split())
+
+
+def test_bad_gradients_of_a_finite_loss_began_in_the_backward_pass():
+    run = Run()
+    run.step(lambda batch: batch * math.nan)
+    run.state = run.guard.check(run.state, 1.0)
+    assert [event["origin"]["where"] for event in run.train(1).guard.events()] == ["backward"]
+
+
+def test_a_full_record_and_journal_fit_into_the_state():
+    saved = SavedGuard("r" * 5000, None, Record(), Journal())
+    large = 10**9
+    for number in range(199):
+        awkward = {"share_far_over": 1e-7 / 3, "update_ratio": 1e-7 / 3}
+        saved.journal.curve.add(large + number, -1e-7 / 3, is_lost=True, is_bounded=True, **awkward)
+        saved.journal.note(BadStep(large + number, True, Origin("weights", "layer." * 20)))
+        settings = clipcore.Recovery()
+        record = saved.record.after_rollback(settings, large, large, "nonfinite", is_too_fast=True)
+        saved = saved._replace(record=record)
+    found = Notes.decoded(Notes(saved).encoded()).saved
+    assert (found.record, found.journal.dump()) == (saved.record, saved.journal.dump())
+
+
+def test_it_warns_if_the_first_check_comes_too_late_for_the_batch_stats():
+    run = Run()
+    run.guard = clipcore_jax.Guard(adam())
+    run.state = new_state(run.guard.optimizer).replace(tx=run.state.tx)
+    with pytest.warns(UserWarning, match="once before the first step"):
+        run.train(1, lambda batch: batch * math.nan)
+
+
+def test_check_does_not_wait_for_a_healthy_step():
+    """The loss comes from a computation that takes far longer than a check."""
+
+    @jax.jit
+    def slowly(loss, count):
+        matrix = jax.lax.fori_loop(0, count, lambda _, m: jnp.tanh(m @ m), loss * jnp.eye(300))
+        return loss + 0 * matrix[0, 0]
+
+    run = Run().train(3)
+    for count in (1, 300):
+        run.step()
+        loss = slowly(run.loss, count)
+        run.state = run.guard.check(run.state, loss)
+    assert not loss.is_ready()
+
+
+def test_what_is_saved_during_a_trial_is_the_runs_own_state():
+    run, own = on_trial()
+    assert trained_part(run.guard.for_saving(run.state)) == own
+    assert run.train_until_rollback()["to_step"] == 20
+    assert run.guard.for_saving(run.state) is run.state
+
+
+def test_training_on_from_what_was_saved_only_delays_the_trial():
+    undisturbed = on_trial()[0].train_until_rollback()
+    run, _ = on_trial()
+    run.state = run.guard.for_saving(run.state)
+    assert run.train_until_rollback() == {**undisturbed, "step": undisturbed["step"] + 1}
+
+
+@pytest.mark.parametrize("is_careless", [False, True])
+def test_a_checkpoint_of_weights_on_trial_says_so_when_it_is_resumed(is_careless, caplog):
+    run, _ = on_trial()
+    Run().guard.check(run.state if is_careless else run.guard.for_saving(run.state))
+    assert ("saved while step 20 was on trial" in caplog.text) == is_careless
+
+
+def test_an_orbax_resume_keeps_the_record_and_trusts_its_checkpoint(tmp_path):
+    run = Run()
+    for _ in range(2):
+        run.train(25).set_a_weight(math.nan).train_until_rollback()
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", run.guard.for_saving(run.state))
+        checkpointer.wait_until_finished()
+        resumed = Run()
+        resumed.state = checkpointer.restore(tmp_path / "saved", resumed.state)
+    resumed.guard = clipcore_jax.Guard(adam())
+    resumed.guard.optimizer.init(resumed.state.params)
+    resumed.state = resumed.guard.check(resumed.state)
+    resumed.steps = saved_step = run.steps
+    assert repr(resumed.guard.events()) == repr(run.guard.events())
+    assert resumed.guard.metrics()["rate_factor"] == 0.3
+    saved = trained_part(resumed.state)
+    assert trained_part(resumed.train(5).state) == trained_part(run.train(5).state)
+    assert resumed.set_a_weight(math.nan).train_until_rollback()["to_step"] == saved_step
+    assert trained_part(resumed.state) == saved
+
+
+def test_a_checkpoint_that_is_loaded_in_the_same_process_drops_the_snapshots():
+    def to_bytes(state):
+        return serialization.to_bytes(state.replace(key=None))
+
+    run = Run().train(10)
+    early = to_bytes(run.state)
+    loaded = serialization.from_bytes(run.train(60).state.replace(key=None), early)
+    run.state = loaded.replace(key=run.state.key)
+    assert run.train(4).set_a_weight(math.nan).train_until_rollback()["to_step"] == 12
+
+
+def test_a_saved_rule_is_not_replaced_by_the_default_unasked():
+    state = new_state(clipcore_jax.Guard(adam(), "step_guard(0.001, adaptive=True)").optimizer)
+    with pytest.raises(clipcore.StateError, match=r"saved guard ran .*0\.001.*pass that rule"):
+        Run().guard.check(state)
+
+
+@pytest.mark.parametrize("rule", sampled([None, "spike_guard"], [None]))
+@pytest.mark.parametrize("rate", [1e-3, 10], ids=["under the bound", "at the bound"])
+def test_the_rate_factor_multiplies_the_final_update(rule, rate):
+    optimizer = clipcore_jax.Guard(optax.sgd(rate), rule).optimizer
+    params = jnp.array([3.0, 4.0])
+    state = optimizer.init(params)._replace(guard_rate_factor=jnp.float32(0.3))
+    updates, _ = jax.jit(optimizer.update)(params, state, params)
+    share = min(rate, 0.02) if rule is None else rate
+    assert_allclose(updates, -0.3 * share * params, rtol=1e-5)
+
+
+def test_the_learning_rate_is_found_in_schedules_and_injected_settings():
+    schedule = optax.linear_schedule(0.5, 0, 5)
+    parts = {"a": optax.adamw(schedule), "b": optax.set_to_zero()}
+    for optimizer in [
+        optax.chain(optax.zero_nans(), optax.partition(parts, {"x": "a", "y": "b"})),
+        optax.inject_hyperparams(optax.sgd)(schedule),
+    ]:
+        guarded = clipcore_jax.Guard(optimizer, "no_op").optimizer
+        params = {"x": jnp.ones(2), "y": jnp.ones(2)}
+        update = jax.jit(guarded.update)
+        state = update(params, update(params, guarded.init(params), params)[1], params)[1]
+        assert state.guard_rate == pytest.approx(0.4)
+
+
+def test_trouble_that_always_returns_ends_in_an_error_with_the_run_restored():
+    run = Run(recover=clipcore.Recovery(max_rollbacks=2))
+    start = trained_part(run.state)
+
+    def keep_harming():
+        for _ in range(40):
+            run.set_a_moment("mu", math.nan).train(1)
+
+    with pytest.raises(FloatingPointError, match=r"each of 2 rollbacks.*back at step 0\."):
+        keep_harming()
+    assert trained_part(run.guard.for_saving(run.state)) == start
+
+
+def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored():
+    def just_before_the_rollback():
+        run = Run()
+        start = trained_part(run.state)
+        run.train(2).set_a_moment("mu", math.nan).train(1).step()
+        return run, start
+
+    run, _ = just_before_the_rollback()
+    places = interrupted_at(-1, lambda: run.guard.check(run.state, run.loss))
+    outcomes = set()
+    for place in range(0, places, places // sampled(300, 12)):
+        run, start = just_before_the_rollback()
+        damaged = trained_part(run.state)
+        interrupted_at(place, lambda run=run: run.guard.check(run.state, run.loss))
+        saved = trained_part(run.guard.for_saving(run.state))
+        assert saved == (start if rollbacks_of(run.guard) else damaged), place
+        outcomes.add(saved == start)
+        assert len(rollbacks_of(run.train(5).guard)) == 1, place
+        assert np.isfinite(run.state.opt_state.inner_state[0].mu["head"]["kernel"]).all()
+    assert outcomes == {False, True}
+
+
+def test_snapshots_that_would_not_fit_are_given_up_at_the_start(monkeypatch):
+    monkeypatch.setattr(_room, "_free_memory", lambda: 2000)
+    with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder") as caught:
+        run = Run().set_a_moment("mu", math.nan).train(45)
+    assert sum("do not fit" in str(each.message) for each in caught) == 1
+    assert run.guard.metrics()["rollbacks"] == 0
+
+
+def test_without_recovery_it_only_clips_and_reports():
+    seen = []
+    run = Run(recover=False, on_event=seen.append).train(25).set_a_weight(math.nan).train(15)
+    run.step()  # The last tree that the guard saw is now donated.
+    assert (run.guard.metrics()["skipped_steps"], run.guard.metrics()["rollbacks"]) == (15, 0)
+    assert [event["step"] for event in seen] == list(range(26, 40))  # The last awaits its origin.
+    assert "head.kernel" in [tensor["name"] for tensor in seen[0]["tensors"]]
+
+
+def test_without_a_loss_it_says_so_and_still_recovers_from_nan():
+    run = Run().set_a_weight(1.0)
+    with pytest.warns(UserWarning, match="sees no loss.*check"):  # noqa: PT031
+        for step in range(20):
+            (run.set_a_weight(math.nan) if step == 3 else run).step()
+            run.state = run.guard.check(run.state)
+    assert [event["to_step"] for event in rollbacks_of(run.guard)] == [0]
+
+
+@pytest.mark.parametrize("as_state", sampled([True, False], [True]))
+def test_nnx(as_state):
+    rngs = nnx.Rngs(0)
+    layers = [nnx.Linear(4, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)]
+    model = nnx.Sequential(*layers, nnx.Linear(8, 1, rngs=rngs))
+    guard = clipcore_jax.Guard(adam())
+    optimizer = nnx.Optimizer(model, guard.optimizer, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, batch):
+        loss, grads = nnx.value_and_grad(
+            lambda m: ((m(batch[:, :-1]) - batch[:, -1:]) ** 2).mean()
+        )(model)
+        optimizer.update(model, grads)
+        return loss
+
+    for number in range(1, 61):
+        if number == 45:
+            model.layers[0].kernel[...] *= math.nan
+        loss = step(model, optimizer, rows(number))
+        if as_state:
+            nnx.update((model, optimizer), guard.check(nnx.state((model, optimizer)), loss))
+        else:
+            model, optimizer = guard.check((model, optimizer), loss)
+    assert [event["to_step"] for event in rollbacks_of(guard)] == [20]
+    assert np.isfinite([loss, *model.layers[1].var[...]]).all()
+    assert optimizer.step[...] == model.layers[2].rngs.count[...] == guard.metrics()["steps"] == 60
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["scan", "accumulation"])
+def test_a_check_may_follow_several_steps_or_a_part_of_one(kind):
+    """The tree also has a count of its own, and a loss scale, which must not go back."""
+    guard = clipcore_jax.Guard(optax.sgd(0.01))
+    optimizer = guard.optimizer if kind == "scan" else optax.MultiSteps(guard.optimizer, 2)
+
+    def step(tree, batch):
+        weights, state, scale = tree
+        loss, grads = jax.value_and_grad(lambda w: jnp.mean((batch @ w) ** 2))(weights)
+        updates, state = optimizer.update(grads, state, weights)
+        return (weights + updates, state, scale + 1), loss
+
+    count = 4 if kind == "scan" else 1
+    steps = jax.jit(lambda tree, batches: jax.lax.scan(step, tree, batches))
+    tree = guard.check((jnp.ones(5), optimizer.init(jnp.ones(5)), jnp.float32(0)))
+    numbers = itertools.count()
+    for call in range(1, 61):
+        batches = np.stack([rows(next(numbers)) for _ in range(count)])
+        if call == 45:
+            tree = (tree[0] * math.nan, *tree[1:])
+        tree = guard.check(*steps(tree, batches))
+    (event,) = rollbacks_of(guard)
+    assert event["to_step"] == (80 if kind == "scan" else 10)
+    assert np.isfinite(tree[0]).all()
+    assert tree[2] == 60 * count
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    for arguments, error, message in [
+        ({"optimizer": "adam"}, TypeError, "optimizer must be"),
+        ({"recover": 20}, TypeError, "recover must be"),
+        ({"on_event": "print"}, TypeError, "on_event must be"),
+        ({"recover": clipcore.Recovery(folder=tmp_path / "file")}, ValueError, "folder must be"),
+        ({"rule": clipcore.step_guard(nonfinite="raise")}, ValueError, "nonfinite='raise'"),
+    ]:
+        with pytest.raises(error, match=message):
+            clipcore_jax.Guard(**{"optimizer": adam(), **arguments})
+    run = Run()
+    state = run.state
+    for tree, message in [
+        (state.params, "holds 0 states"),
+        (state.opt_state, "lacks the weight 'BatchNorm_0.bias'"),
+        (jax.tree.map(lambda a: a[None], (state.params, state.opt_state)), "pmap or vmap"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run.guard.check(tree, 1.0)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(run.guard.check)(state, 1.0)
+
+
+def test_a_loop_that_drops_what_check_returns_is_told_at_once():
+    run = Run()
+    run.state = new_state(run.guard.optimizer).replace(tx=run.state.tx)
+    run.guard = clipcore_jax.Guard(adam())
+    run.guard.optimizer.init(run.state.params)
+    for _ in range(2):
+        run.step()
+        run.guard.check(run.state, run.loss)
+    with pytest.raises(ValueError, match=r"write tree = guard\.check"):
+        run.train(1)

@@ -1,0 +1,75 @@
+"""`Guard` on a mesh of four logical CPUs: in one process, or two in each of two processes."""
+
+import math
+import os
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+if COORDINATOR := os.environ.get("COORDINATOR"):
+    number = int(os.environ["PROCESS_NUMBER"])
+    only_here = {"coordinator_bind_address": COORDINATOR, "cluster_detection_method": "deactivate"}
+    jax.distributed.initialize(COORDINATOR, 2, number, **only_here)
+
+from clipcore._recovery import _room
+from guarded_jax import Run, rollbacks_of, train_step, trained_part
+
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
+on_two_hosts = pytest.mark.skipif(not COORDINATOR, reason="only on two processes")
+MESH = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
+
+
+def sharded(state):
+    """As FSDP does it: each array along its first axis of 8 elements."""
+
+    def place(array):
+        axes = [None] * array.shape.index(8) + ["x"] if 8 in array.shape else []
+        return NamedSharding(MESH, P(*axes))
+
+    return jax.jit(lambda same: same, out_shardings=jax.tree.map(place, state))(state)
+
+
+def test_each_shard_goes_back_to_its_place_and_the_step_is_not_compiled_anew():
+    run = Run(place=sharded)
+    good = trained_part(run.train(20).state)
+    run.train(25).set_a_weight(20).train(1)
+    compiled = train_step._cache_size()
+    assert run.train_until_rollback()["to_step"] == 20
+    assert trained_part(run.state) == good
+    assert run.state.params["head"]["kernel"].addressable_shards[0].data.shape == (2, 1)
+    assert trained_part(run.train(1, lambda batch: batch * math.nan).state) == good
+    assert train_step._cache_size() == compiled
+
+
+def test_damage_that_only_one_shard_shows_takes_all_back():
+    run = Run(place=sharded).train(45).set_a_moment("nu", math.inf)
+    assert run.train_until_rollback()["cause"] == "state"
+
+
+def test_the_first_snapshot_may_be_from_before_the_state_was_sharded():
+    run = Run()
+    start = np.array(run.state.params["head"]["kernel"])
+    run.state = sharded(run.state)
+    assert run.train(2).set_a_moment("mu", math.nan).train_until_rollback()["to_step"] == 0
+    for shard in run.state.params["head"]["kernel"].addressable_shards:
+        assert np.array(shard.data).tolist() == start[shard.index].tolist()
+
+
+@on_two_hosts
+@pytest.mark.filterwarnings("ignore:the guard's snapshots")
+def test_if_one_host_lacks_memory_none_goes_back(monkeypatch):
+    if jax.process_index():
+        monkeypatch.setattr(_room, "_free_memory", lambda: 1)
+    assert rollbacks_of(Run(place=sharded).set_a_moment("mu", math.nan).train(5).guard) == []
+
+
+@on_two_hosts
+def test_hosts_with_losses_of_their_own_decide_alike():
+    run = Run(place=sharded).train(45).set_a_weight(20)
+    for _ in range(15):
+        run.step()
+        run.state = run.guard.check(run.state, float(run.loss) * 2 * jax.process_index())
+    assert [event["to_step"] for event in rollbacks_of(run.guard)] == [20]

@@ -52,7 +52,7 @@ from clipcore._recovery._room import Folder, on_disk, prepare_folder, require_me
 from clipcore._recovery._rounds import AnotherRunError
 from clipcore._recovery._shelf import Shelf
 from clipcore._recovery._signs import Signs
-from clipcore._recovery._tensors import Places
+from clipcore._recovery._tensors import Pieces, Places, Program, Tensors
 from clipcore._replay import check_norms_suffice
 from clipcore._report import report_as_text
 from clipcore._rules._monitor import monitor
@@ -87,6 +87,7 @@ __all__ = [  # noqa: RUF022
     # Guarding compiled steps
     "Overseer", "Overseen", "AnotherRunError", "Sight", "Places", "JaxArrays", "prepare_folder",
     "News", "OnEvent", "Recording", "guards_events", "guards_metrics",
+    "Tensors", "Pieces", "Program",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     # The three interfaces, ready-made forms of them, and help with writing others

@@ -6,6 +6,7 @@ from clipcore._adapter import native, require
 require("clipcore_keras", "keras", "keras")
 
 from clipcore_keras._callback import ClipMetrics
+from clipcore_keras._guard import Guard
 from clipcore_keras._optimizer import ClippedOptimizer
 from clipcore_keras._transformer import GradientTransformer
 
@@ -33,6 +34,7 @@ __all__ = [
     "ClipMetrics",
     "ClippedOptimizer",
     "GradientTransformer",
+    "Guard",
     "adagc",
     "agc",
     "autoclip",

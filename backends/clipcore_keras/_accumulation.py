@@ -42,7 +42,7 @@ class Accumulation:
                 "because ClippedOptimizer takes the accumulation over: pass a new one"
             )
         self._optimizer = optimizer
-        self._steps = optimizer.gradient_accumulation_steps
+        self.steps = optimizer.gradient_accumulation_steps
         self.variables: list[keras.Variable] = []
         optimizer.gradient_accumulation_steps = None
         self.adapt_schedule()
@@ -50,11 +50,11 @@ class Accumulation:
     def adapt_schedule(self) -> None:
         rate = rate_or_schedule(self._optimizer)
         if isinstance(rate, Schedule) and not isinstance(rate, _ByMicroBatch):
-            self._optimizer.learning_rate = _ByMicroBatch(rate, self._steps)
+            self._optimizer.learning_rate = _ByMicroBatch(rate, self.steps)
 
     def restore_settings(self, config: dict[str, Any]) -> None:
         """Make the stock optimizer's config what it was before the takeover."""
-        config["gradient_accumulation_steps"] = self._steps
+        config["gradient_accumulation_steps"] = self.steps
         if isinstance(rate := rate_or_schedule(self._optimizer), _ByMicroBatch):
             config["learning_rate"] = keras.saving.serialize_keras_object(rate.schedule)
 
@@ -77,17 +77,17 @@ class Accumulation:
             combine = ops.maximum if is_overwritten(self._weights[i]) else ops.add
             self._sums[i].assign(combine(self._sums[i], grads[i]))
         count = self._count + 1
-        self._count.assign(count % self._steps)
+        self._count.assign(count % self.steps)
 
         def finish() -> None:
             means = list(grads)
             for i in present:
-                means[i] = self._sums[i] / (1 if is_overwritten(self._weights[i]) else self._steps)
+                means[i] = self._sums[i] / (1 if is_overwritten(self._weights[i]) else self.steps)
             for total in self._sums:
                 total.assign(ops.zeros(total.shape, total.dtype))
             step(means)
 
         if self._optimizer.use_ema:  # It acts also on micro-batches that it no longer sees.
             average = functools.partial(average_weights, self._optimizer, steps_since=0)
-            engine.when(count < self._steps, average, touched)
-        engine.when(count >= self._steps, finish, touched)
+            engine.when(count < self.steps, average, touched)
+        engine.when(count >= self.steps, finish, touched)

@@ -36,7 +36,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         self._last = [clipper.metrics() for clipper in self._clippers()]
         self._epoch_starts = [metrics["steps"] for metrics in self._last]
         self._event_logs = self._event_logs or [
-            EventLog(_prefix(i), start) for i, start in enumerate(self._epoch_starts)
+            EventLog(self._prefix(i), start) for i, start in enumerate(self._epoch_starts)
         ]
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
@@ -55,7 +55,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         for i, clipper in enumerate(self._clippers()):
             before = self._last[i]
             self._last[i] = clipper.metrics()
-            prefix = _prefix(i)
+            prefix = self._prefix(i)
             found = dict(self._last[i])
             if clipper._bound.is_monitor:
                 recording = clipper._recording()
@@ -81,6 +81,9 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         if hasattr(optimizer, "dynamic_scale"):
             self._stalls.check_loss_scale(float(optimizer.dynamic_scale.numpy()))
 
+    def _prefix(self, position: int) -> str:
+        return f"clip_{position + 1}" if position else "clip"
+
     def _clippers(self) -> list[GradientTransformer]:
         # On JAX, it is reading `self.model` that brings the variables up to date.
         if clippers := _clippers_in(self.model.optimizer):
@@ -96,10 +99,6 @@ def _names_and_sizes(variables: list[keras.Variable]) -> tuple[list[str], list[f
     floats = [v for v in variables if keras.backend.is_float_dtype(v.dtype) and math.prod(v.shape)]
     sizes = [keras.ops.max(keras.ops.abs(v)) + keras.ops.sum(v * 0) for v in floats]
     return [v.path for v in floats], [float(keras.ops.stop_gradient(size)) for size in sizes]
-
-
-def _prefix(position: int) -> str:
-    return f"clip_{position + 1}" if position else "clip"
 
 
 def _clippers_in(optimizer: keras.optimizers.Optimizer) -> list[GradientTransformer]:

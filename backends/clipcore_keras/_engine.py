@@ -9,6 +9,7 @@ import keras
 
 from clipcore import Array
 from clipcore._adapter import BoundRule, Ops, Policy, Reporter, State, Tensor, Update, UpdateOutcome
+from clipcore_keras._tensors import ModelTensors
 
 Action: TypeAlias = Callable[[], None]
 Variables: TypeAlias = Sequence[keras.Variable]
@@ -67,17 +68,39 @@ class Engine(abc.ABC):
         """Like `when`, for a flag that is nearly always set."""
         self.when(flag, action, touched)
 
-    def bound(self, job: Job, variables: Variables, before: list[Tensor]) -> None:
-        """Bound the moves that `variables` have made since their `snapshot`s, which may be None."""
+    def bound(
+        self, job: Job, variables: Variables, before: list[Tensor], factor: Array | float = 1.0
+    ) -> Array:
+        """Bound the moves that `variables` have made since their `snapshot`s, which may be None.
+
+        `factor` is a guard's, on the rate. Returns the norms of the snapshots.
+        """
         ops, state = self.opened(job)
-        update = Update(ops, job.rule, state, before)
-        before = update.among(before)
+        update = Update(ops, job.rule, state, before, factor)
+        bounded = update.among(before)
+        self.move_back(variables, bounded, lambda new: update.bound(new, bounded))
+        self.keep_update(job, update.finish())
+        return update.weight_norms
+
+    def move_back(
+        self,
+        variables: Variables,
+        before: list[Tensor],
+        move: Callable[[list[Tensor]], list[Tensor]],
+    ) -> None:
+        """Give each variable that has a snapshot the value that `move` makes of its present one."""
         pairs = list(zip(variables, before, strict=True))
-        held = update.bound([None if old is None else self.read(v) for v, old in pairs], before)
+        held = move([None if old is None else self.read(v) for v, old in pairs])
         for (variable, old), value in zip(pairs, held, strict=True):
             if old is not None:
                 self.write(variable, value)
-        self.keep_update(job, update.finish())
+
+    def outside_graphs_of_torch(self, action: Callable[[], object]) -> None:
+        """Run what `torch.compile` must leave alone."""
+        action()
+
+    @abc.abstractmethod
+    def tensors_of(self, model: keras.Model) -> ModelTensors: ...
 
     def read(self, variable: keras.Variable) -> Tensor:
         return keras.ops.convert_to_tensor(variable)

@@ -37,3 +37,18 @@ class ShowsInnerAverages:
     @property
     def _model_variables_moving_average(self) -> list[keras.Variable | None]:
         return moving_averages(self.inner_optimizer)
+
+
+def variables_never_trained(model: keras.Model) -> list[keras.Variable]:
+    """Such as batch norm's statistics. The public list mixes them with frozen weights."""
+    return [v for layer in model._flatten_layers() for v in layer._non_trainable_variables]
+
+
+def are_all_layers_built(model: keras.Model) -> bool:
+    return all(layer.built for layer in model._flatten_layers())
+
+
+def hand_over_jax_state(model: keras.Model, state: Sequence[Sequence[object]]) -> None:
+    """As `fit` does once a step has returned. Without it, an error would leave donated arrays."""
+    kinds = ("trainable", "non_trainable", "optimizer", "metrics")
+    model._jax_state = {f"{kind}_variables": each for kind, each in zip(kinds, state, strict=True)}

@@ -1,21 +1,63 @@
 """Keras on JAX, where a step is a pure function and the compiler handles sharding."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import keras
 
 from clipcore import Array
-from clipcore._adapter import Ops, Policy, State, Tensor, UpdateOutcome, clip_step, xla_ops
+from clipcore._adapter import (
+    JaxArrays,
+    Ops,
+    Policy,
+    State,
+    Tensor,
+    UpdateOutcome,
+    clip_step,
+    xla_ops,
+)
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
+from clipcore_keras._internals import hand_over_jax_state
+from clipcore_keras._tensors import Around, Logs, ModelTensors
 
 Values: TypeAlias = list[jax.Array]
 Change: TypeAlias = Callable[[Values], Values]
 
 
+class _JaxTensors(JaxArrays, ModelTensors):
+    """During an epoch the variables are empty, and the values pass through the train function."""
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(jax)
+        self._model = model
+
+    def train(self, around: Around, train_function: Callable[..., Any], *arguments: Any) -> Any:
+        state, iterator = arguments
+        lengths = [len(each) for each in state]
+
+        def present_state() -> tuple[Values, ...]:
+            arrays = iter(self.arrays)
+            return tuple([next(arrays) for _ in range(length)] for length in lengths)
+
+        def run_steps() -> Logs:
+            logs, new = train_function(present_state(), iterator)
+            self.arrays = [array for each in new for array in each]
+            return cast(Logs, logs)
+
+        self.arrays = [array for each in state for array in each]
+        try:
+            return around(run_steps), present_state()
+        finally:
+            hand_over_jax_state(self._model, present_state())
+            self.arrays = []
+
+
 class JaxEngine(Engine):
+    def tensors_of(self, model: keras.Model) -> ModelTensors:
+        return _JaxTensors(model)
+
     def check_policy(self, policy: Policy) -> None:
         if policy.raises:
             raise ValueError(

@@ -1,5 +1,6 @@
 """The optimizer that clips before a stock optimizer steps."""
 
+import functools
 import json
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,7 @@ from clipcore._adapter import SCHEDULE_FREE_MESSAGE, Tensor, warn
 from clipcore_keras._accumulation import Accumulation, is_overwritten
 from clipcore_keras._averages import averaging_afterwards
 from clipcore_keras._config import from_json, to_json
-from clipcore_keras._engine import Variables
+from clipcore_keras._engine import Action, Job, Variables
 from clipcore_keras._internals import Optimizer, ShowsInnerAverages, built_variables, positions_of
 from clipcore_keras._transformer import GradientTransformer, current_engine
 
@@ -38,6 +39,9 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
     >>> weight.numpy().tolist(), clip.metrics()["norm"]
     ([-1.5, -2.0], 5.0)
     """
+
+    _needs_old_weights = False
+    """Whether `_update_and_bound` does, even if no rule bounds updates."""
 
     def __init__(
         self,
@@ -80,7 +84,15 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
                 clipper._build(variables, self.add_variable, f"clipper_{i}")
             if self._accumulation:
                 self._accumulation.build(self, variables)
+            self._build_own(variables)
             super().build(variables)
+
+    def _build_own(self, variables: Variables) -> None:
+        """For a subclass that has variables."""
+
+    def _variables_of_update(self) -> Variables:
+        """Those that a subclass uses in `_update_and_bound`."""
+        return []
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         """Clip `grads` and update the variables, which default to those of `build`."""
@@ -143,20 +155,29 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
         def update() -> None:
             clipped = clipped_grads()
             final = [grads[i] if clipped[i] is None else clipped[i] for i in positions]
-            if not jobs:
-                return engine.update(inner, final, [weights[i] for i in positions])
+            step = functools.partial(engine.update, inner, final, [weights[i] for i in positions])
+            if not (jobs or self._needs_old_weights):
+                return step()
             before = [None if g is None else engine.snapshot(weights[i]) for i, g in enumerate(own)]
             with averaging_afterwards(inner):
-                engine.update(inner, final, [weights[i] for i in positions])
-                for job in jobs:
-                    engine.bound(job, weights, before)
+                self._update_and_bound(step, jobs, weights, before)
 
         jobs = [clipper._job() for clipper in self._clippers if clipper._needs.update]
         if proceed is None:
             update()
         else:
             states = [variable for job in jobs for variable in job.variables.arrays()]
+            states += self._variables_of_update()
             engine.usually(proceed, update, [*weights, *inner.variables, *states])
+
+    def _update_and_bound(
+        self, update: Action, jobs: Sequence[Job], weights: Variables, before: list[Tensor]
+    ) -> None:
+        update()
+        for job in jobs:
+            self._engine.outside_graphs_of_torch(
+                functools.partial(self._engine.bound, job, weights, before)
+            )
 
     # What Keras's trainers and callbacks ask of an optimizer is the stock optimizer's.
 
@@ -214,10 +235,10 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
             raise StateError(
                 "the file holds no ClippedOptimizer's state: load the weights before compile()"
             )
-        states = _read_json(store, "clippers")
+        states = read_json(store, "clippers")
         if not isinstance(states, list) or len(states) != len(self._clippers):
             raise StateError(f"the file's state is not that of {len(self._clippers)} clipper(s)")
-        variables = _read_json(store, "variables") if "variables" in keys else None
+        variables = read_json(store, "variables") if "variables" in keys else None
         for clipper, saved in zip(self._clippers, states, strict=True):
             clipper._load_from_file(saved, variables)
         accumulated = self._accumulated()
@@ -260,7 +281,7 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
         return f"{type(self).__name__}({inner}, {list(self._clippers)!r})"
 
 
-def _read_json(store: Any, key: str) -> Any:
+def read_json(store: Any, key: str) -> Any:
     try:
         return json.loads(np.asarray(store[key]).tobytes())
     except ValueError as error:

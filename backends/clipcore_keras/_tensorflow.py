@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from clipcore import Array
 from clipcore._adapter import BAD_UPDATE_MESSAGE, Ops, State, Tensor, UpdateOutcome
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
+from clipcore_keras._tensors import ModelTensors, StatefulTensors
 from clipcore_tensorflow._step import (
     among_replicas,
     announce,
@@ -39,7 +41,16 @@ class _AlreadySummed(tf.distribute.ReplicaContext):  # type: ignore[misc]
             return self._real.merge_call(merge_fn, args, kwargs)
 
 
+class _TensorFlowTensors(StatefulTensors):
+    def _compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        compiled: Callable[[Any], Any] = tf.function(function, autograph=False)
+        return compiled
+
+
 class TensorFlowEngine(Engine):
+    def tensors_of(self, model: keras.Model) -> ModelTensors:
+        return _TensorFlowTensors(model, keras.ops, self.read)
+
     def check_variables(self, variables: Variables) -> None:
         strategy = tf.distribute.get_strategy()
         experimental = tf.distribute.experimental

@@ -1,5 +1,8 @@
 """Keras on PyTorch, where gradients are clipped in place and the host takes the decision."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import keras
 import numpy as np
 import torch
@@ -7,12 +10,39 @@ import torch
 from clipcore import Array
 from clipcore._adapter import Ops, State, Tensor, UpdateOutcome, clip_step
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
+from clipcore_keras._tensors import ModelTensors, StatefulTensors
 from clipcore_torch._compute._ops import (
     ops_for,
     statistics_dtype,
     uses_numpy,
     without_numpy_warnings,
 )
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+class _TorchTensors(StatefulTensors):
+    def summed_over_processes(self, numbers: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not _has_ranks():
+            return numbers
+        sums = torch.stack([*numbers])
+        torch.distributed.all_reduce(sums)
+        return sums.unbind()
+
+    def agreed(self, most: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
+        if _has_ranks():
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+            torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+        return most, least
+
+    def in_any_process(self, flag: bool) -> bool:
+        (count,) = self.summed_over_processes([keras.ops.convert_to_tensor(float(flag))])
+        return bool(count)
+
+    def _compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return torch.no_grad()(function)
 
 
 class TorchEngine(Engine):
@@ -25,8 +55,7 @@ class TorchEngine(Engine):
                 )
 
     def is_first_process(self) -> bool:
-        dist = torch.distributed
-        return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+        return not _has_ranks() or torch.distributed.get_rank() == 0
 
     def state_dtype(self, variables: Variables) -> str:
         device = variables[0].value.device if variables else torch.device("cpu")
@@ -60,9 +89,12 @@ class TorchEngine(Engine):
         return self.read(variable).clone()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def bound(self, job: Job, variables: Variables, before: list[Tensor]) -> None:
+    def outside_graphs_of_torch(self, action: Callable[[], object]) -> None:
         with np.errstate(all="ignore"):
-            super().bound(job, variables, before)
+            action()
+
+    def tensors_of(self, model: keras.Model) -> ModelTensors:
+        return _TorchTensors(model, torch, self.read)
 
     def keep_update(self, job: Job, outcome: UpdateOutcome) -> None:
         job.keep(outcome.state)

@@ -1,5 +1,7 @@
 """Keras's DataParallel and ModelParallel on four logical CPUs in JAX."""
 
+import math
+
 import jax
 import keras
 import pytest
@@ -7,7 +9,7 @@ from keras import distribution
 
 import clipcore
 from clipcore_keras import ClippedOptimizer
-from keras_ import by_hand
+from keras_ import by_hand, guarded
 from keras_.by_hand import BATCH, RULES, STEPS, assert_same, poisoned
 from keras_.models import compiled, fit, sgd
 from sweeps import sampled
@@ -62,3 +64,15 @@ def test_sharded_gradients_are_not_gathered():
         program = jax.jit(model.optimizer.stateless_apply).lower(state, weights, weights).compile()
     assert "all-reduce" in program.as_text()
     assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.filterwarnings("ignore:a gradient holds")
+@pytest.mark.sweep
+def test_a_guard_takes_sharded_variables_back():
+    with model_parallel().scope():
+        model, guard = guarded.guarded(steps_per_execution=2)
+        start = guarded.trained_part(model)
+        guarded.fit(model, 8, [guard, guarded.Harm(4, "head_kernel_velocity", math.nan)])
+    assert [event["to_step"] for event in guarded.rollbacks_of(guard)] == [0]
+    assert guarded.trained_part(model)[: len(start)] == start
+    assert not model.weights[0].value.sharding.is_fully_replicated

@@ -1,6 +1,7 @@
 """Keras on two PyTorch processes, which `fit` joins with DDP."""
 
 import datetime
+import math
 
 import keras
 import numpy as np
@@ -11,7 +12,7 @@ from keras import distribution
 
 import clipcore
 from clipcore_keras import ClippedOptimizer
-from keras_ import by_hand
+from keras_ import by_hand, guarded
 from keras_.by_hand import RULES, X, assert_same, poisoned
 from keras_.models import compiled, sgd
 
@@ -44,3 +45,17 @@ def test_sharded_variables_are_refused_on_every_rank():
         kernel = keras.Variable(np.zeros((2, 2), "f"), name="kernel")
         with pytest.raises(ValueError, match="'kernel' is sharded"):
             ClippedOptimizer(sgd(), [clipcore.autoclip()]).build([kernel])
+
+
+@pytest.mark.filterwarnings("ignore:the optimizer made NaN", "ignore:a gradient holds")
+def test_guards_go_back_together_after_damage_on_one_rank():
+    x, y = (torch.tensor(a).reshape(60, 2, 16, -1)[:, dist.get_rank()] for a in guarded.rows(60))
+    with distribution.DataParallel(auto_shard_dataset=False).scope():
+        model, guard = guarded.guarded()
+        harms = [guarded.Harm(2, "kernel_momentum", math.nan), guarded.Harm(45, "head/kernel", 20)]
+        batches = (batch for batch in zip(x, y, strict=True))
+        model.fit(batches, shuffle=False, verbose=0, callbacks=[guard, *harms * dist.get_rank()])
+    found = [None, None]
+    dist.all_gather_object(found, (guarded.rollbacks_of(guard), model.get_weights()[-2].tolist()))
+    assert found[0] == found[1]
+    assert [event["to_step"] for event in found[0][0]] == [0, 20]

@@ -13,7 +13,7 @@ import clipcore
 import clipcore_keras
 import clipcore_tensorflow
 from clipcore_keras import ClippedOptimizer
-from keras_ import by_hand, models
+from keras_ import by_hand, guarded, models
 from keras_.by_hand import BATCH, MOMENTUM, RATE, RULES, STEPS, X, Y, assert_same, poisoned
 from sweeps import sampled
 
@@ -265,3 +265,15 @@ def test_central_storage_is_refused():
         optimizer = ClippedOptimizer(models.sgd(), [clipcore.autoclip()])
         with pytest.raises(ValueError, match="use MirroredStrategy"):
             optimizer.build([keras.Variable([0.0])])
+
+
+@in_one_process
+@pytest.mark.sweep
+def test_a_guard_takes_every_replica_back():
+    with STRATEGY.scope():
+        model, guard = guarded.guarded()
+    states = guarded.Recorder()
+    guarded.fit(model, 60, [guard, states, guarded.Harm(45, "head/kernel", 20)])
+    (event,) = guarded.rollbacks_of(guard)
+    assert states.at[event["step"]] == states.at[20]
+    assert_replicas_agree([variable.value for variable in model.trainable_variables])

@@ -12,7 +12,7 @@ BACKENDS = ["tensorflow", "jax", "torch"]
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_keras_with_only_this_framework(backend, tmp_path, subtests):
     """In CI the back ends share the cases out, and each also takes those that are for it alone."""
-    arguments = [Path(__file__).with_name("cases.py")]
+    arguments = [Path(__file__).with_name(name) for name in ("cases.py", "guard_cases.py")]
     if backend != drivers.Keras.backend:  # That one has run in this process.
         every = [TESTS / "conformance"]
         some = [every[0] / f"test_{name}.py" for name in ("bad_steps", "monitor", "updates")]

@@ -1,0 +1,191 @@
+"""The guard for Keras."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import keras
+
+from clipcore import Recovery, Rule
+from clipcore._adapter import (
+    News,
+    Notices,
+    OnEvent,
+    checked_recovery,
+    guards_events,
+    guards_metrics,
+    prepare_folder,
+    report_as_text,
+    rule_for_guard,
+)
+from clipcore_keras._callback import ClipMetrics
+from clipcore_keras._fit import GuardedFit, identity_of
+from clipcore_keras._guarded_optimizer import GuardedOptimizer
+from clipcore_keras._internals import Optimizer, are_all_layers_built
+from clipcore_keras._optimizer import ClippedOptimizer
+from clipcore_keras._transformer import GradientTransformer
+
+
+class Guard(ClipMetrics):
+    """Cuts spikes, bounds updates, and takes a failing run back to a state in which it was well.
+
+    Compile the model with `guard.optimizer`, and list the guard among `fit`'s callbacks. It does
+    all that `ClipMetrics` does, under the prefix `guard/`, and adds `rollbacks` and `rate_factor`.
+
+    Args:
+        optimizer: A stock optimizer. Or that of a loaded model which had a guard, to go on with it.
+        rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
+            `step_guard(adaptive=True)`, and may improve between releases.
+        recover: A `clipcore.Recovery`, or whether to use the default one.
+        on_event: It is called with each event. The host then waits for every step.
+
+    Attributes:
+        optimizer: The `ClippedOptimizer` to compile the model with.
+
+    >>> import keras, numpy as np, clipcore_keras
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> guard = clipcore_keras.Guard(keras.optimizers.Adam())
+    >>> model.compile(guard.optimizer, "mse")
+    >>> _ = model.fit(np.ones((4, 1)), np.ones((4, 1)), verbose=0, callbacks=[guard])
+    >>> guard.metrics()["steps"], guard.metrics()["rollbacks"]
+    (1, 0)
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        rule: Rule | GradientTransformer | str | None = None,
+        *,
+        recover: Recovery | bool = True,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        super().__init__()
+        self._settings = checked_recovery(recover)
+        self._news = News(on_event)
+        if self._settings is not None:
+            prepare_folder(self._settings.folder)
+        self._guarded = _guarded(optimizer, rule)
+        self._guarded._needs_its_guard = self._settings is not None
+        self.optimizer = optimizer if _unscaled(optimizer) is self._guarded else self._guarded
+        (self._clipper,) = self._guarded.gradient_transformers
+        self._notices = Notices()
+        self._fit: GuardedFit | None = None
+        self._fitted: keras.Model = None
+        """The model. On JAX, each use of `self.model` would write to all of its variables."""
+        self._is_fit_checked = False
+
+    def metrics(self) -> dict[str, Any]:
+        """Those of the clipper, the count of `rollbacks`, and the `rate_factor`."""
+        return guards_metrics(self._current_clipper().metrics(), self._guarded._saved)
+
+    def events(self) -> list[dict[str, Any]]:
+        """Spikes, rollbacks, and steps with NaN or inf. Oldest first."""
+        return guards_events(self._current_clipper().events(), self._guarded._saved)
+
+    def report(self) -> str:
+        """What `clipcore report` prints: what happened, what was done, and what to change."""
+        return report_as_text(self._guarded._dump(self._current_clipper().state_dict()))
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self._fitted = self.model
+        if _unscaled(self._fitted.optimizer) is not self._guarded:
+            raise ValueError(
+                "the model does not train with this guard's optimizer, so nothing is guarded: call "
+                "model.compile(guard.optimizer, ...), or use Guard(model.optimizer) after loading"
+            )
+        super().on_train_begin(logs)
+        self._guarded._is_watched = True
+        self._is_fit_checked = self._has_begun_epoch = False
+        if self._fit is not None:
+            self._fit.forget()
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        super().on_epoch_begin(epoch, logs)
+        if not self._has_begun_epoch:  # By now, BackupAndRestore has loaded its counts.
+            self._has_begun_epoch = True
+            self._news.start_after(self._epoch_starts[0])
+
+    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        """No callback runs right after a step, before all others. So it wraps the next one."""
+        model = self._fitted
+        train_function = model.train_function
+
+        def train_once(*arguments: Any) -> Any:
+            model.train_function = train_function
+            try:
+                return self._train(train_function, arguments)
+            finally:
+                self._tell(0 if self._fit is None else self._fit.last_step_in_journal())
+
+        model.train_function = train_once
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if logs is not None:
+            own = guards_metrics({}, self._guarded._saved)
+            logs.update({f"guard/{name}": value for name, value in own.items()})
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        super().on_train_end(logs)
+        self._tell(self.metrics()["steps"])
+        if self._fit is not None:
+            self._fit.forget()
+
+    def __repr__(self) -> str:
+        return f"Guard({self._clipper.rule!r}, recover={self._settings or False!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a guard cannot be pickled or copied: the model's file holds all of it")
+
+    def _prefix(self, position: int) -> str:
+        return "guard"
+
+    def _train(self, train_function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if not self._is_fit_checked:
+            self._prepare_fit()
+        if self._fit is None:
+            return train_function(*arguments)
+        return self._fit.tensors.train(self._fit.around, train_function, *arguments)
+
+    def _prepare_fit(self) -> None:
+        """TensorFlow builds in the first step. If it builds layers too, it is not watched."""
+        model = self._fitted
+        if not self._guarded.built and are_all_layers_built(model):
+            model.optimizer.build(model.trainable_variables)
+        if not self._guarded.built:
+            return
+        if self._fit is None or self._fit.identity != identity_of(model):
+            self._fit = GuardedFit(model, self._guarded, self._settings, self._notices)
+        self._is_fit_checked = True
+
+    def _tell(self, last_step_in_journal: int) -> None:
+        if self._news.is_wanted:
+            recording = self._current_clipper()._recording()
+            self._news.tell(recording, self._guarded._saved, last_step_in_journal)
+
+    def _current_clipper(self) -> GradientTransformer:
+        _ = self.model  # On JAX, this brings the variables up to date.
+        return self._clipper
+
+
+def _unscaled(optimizer: Optimizer) -> Optimizer:
+    is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if is_scaler else optimizer
+
+
+def _guarded(
+    optimizer: Optimizer, rule: Rule | GradientTransformer | str | None
+) -> GuardedOptimizer:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(f"optimizer must be a Keras 3 optimizer such as Adam(), got {optimizer!r}")
+    if isinstance(loaded := _unscaled(optimizer), GuardedOptimizer):
+        if rule is not None:
+            loaded.gradient_transformers[0].rule = rule_for_guard(rule)
+        return loaded
+    if isinstance(optimizer, ClippedOptimizer | keras.optimizers.LossScaleOptimizer):
+        raise ValueError(
+            f"Guard takes a stock optimizer and a rule, not a {type(optimizer).__name__}. A loss "
+            "scaler goes outside, as in LossScaleOptimizer(guard.optimizer)"
+        )
+    guarded = GuardedOptimizer(optimizer, [rule_for_guard(rule)])
+    guarded._has_own_rule = rule is not None
+    return guarded

@@ -1,0 +1,118 @@
+"""The guard's optimizer: it obeys a factor on the rate, and saves the record of rollbacks."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from clipcore import Rule, StateError
+from clipcore._adapter import Journal, Record, SavedGuard, State, Tensor, have_weights_leapt, warn
+from clipcore_keras._engine import Action, Job, Variables
+from clipcore_keras._internals import Optimizer
+from clipcore_keras._optimizer import ClippedOptimizer, read_json
+from clipcore_keras._transformer import GradientTransformer
+
+
+@keras.saving.register_keras_serializable("clipcore")
+class GuardedOptimizer(ClippedOptimizer):
+    """What `Guard.optimizer` is. Users' `.keras` files name it."""
+
+    _needs_old_weights = True
+
+    def __init__(
+        self,
+        inner_optimizer: Optimizer,
+        gradient_transformers: Sequence[GradientTransformer | Rule],
+        name: str | None = None,
+    ) -> None:
+        super().__init__(inner_optimizer, gradient_transformers, name)
+        self._saved = SavedGuard(None, None, Record(), Journal())
+        """All but the rule and the clipper."""
+        self._loads = 0
+        self._has_own_rule = True
+        self._needs_its_guard = True
+        self._is_watched = False
+
+    def _build_own(self, variables: Variables) -> None:
+        def variable(name: str, shape: tuple[int, ...], start: str, dtype: str) -> keras.Variable:
+            return self.add_variable(shape, start, dtype, aggregation="none", name=f"guard_{name}")
+
+        dtype = self._engine.state_dtype(variables)
+        self._rate = variable("rate", (), "zeros", "float32")
+        self._rate_factor = variable("rate_factor", (), "ones", dtype)
+        self._weight_norms = variable("weight_norms", (len(variables),), "zeros", dtype)
+        self._leaps = variable("leaps", (), "zeros", "int")
+
+    def _variables_of_update(self) -> Variables:
+        return [self._rate, self._rate_factor, self._weight_norms, self._leaps]
+
+    def _update_and_bound(
+        self, update: Action, jobs: Sequence[Job], weights: Variables, before: list[Tensor]
+    ) -> None:
+        inner = self.inner_optimizer
+        first = getattr(inner, "optimizers", [inner])[0]
+        self._rate.assign(keras.ops.cast(first.learning_rate, "float32"))
+        update()
+        self._engine.outside_graphs_of_torch(lambda: self._slow_and_bound(jobs, weights, before))
+
+    def _slow_and_bound(
+        self, jobs: Sequence[Job], weights: Variables, before: list[Tensor]
+    ) -> None:
+        engine = self._engine
+        own = State(self._leaps, self._rate_factor, {"norms": self._weight_norms})
+        ops, (leaps, factor, history, *_) = engine.opened(
+            self._clippers[0]._job()._replace(variables=own)
+        )
+        xp = ops.xp
+        norms_before = history["norms"]
+        factors = xp.zeros_like(norms_before) + factor
+        engine.move_back(
+            weights, before, lambda new: ops.kernels.shrink_changes(new, before, factors)
+        )
+        for job in jobs:
+            norms = engine.bound(job, weights, before, factor)
+            norms = xp.where(xp.isfinite(norms), norms, norms_before)
+            has_leapt = ops.any(have_weights_leapt(norms_before, norms))
+            self._leaps.assign(leaps + xp.astype(has_leapt, leaps.dtype)[0])
+            self._weight_norms.assign(norms)
+
+    def finalize_variable_values(self, var_list: Variables) -> None:
+        super().finalize_variable_values(var_list)
+        was_watched = self._is_watched
+        self._is_watched = False
+        if self._needs_its_guard and not was_watched:
+            warn(
+                "the guard was not among fit's callbacks, so the run could not go back: pass "
+                "callbacks=[guard]. For a loaded model, that is Guard(model.optimizer)"
+            )
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["guard"] = np.frombuffer(json.dumps(self._dump(None)).encode(), np.uint8)
+
+    def _dump(self, of_clipper: object) -> dict[str, Any]:
+        return self._saved._replace(
+            rule_text=repr(self._clippers[0].rule), clipper=of_clipper
+        ).dump()
+
+    def load_own_variables(self, store: Any) -> None:
+        saved = SavedGuard.load(read_json(store, "guard") if "guard" in set(store.keys()) else None)
+        if not self._has_own_rule and saved.rule_text not in (None, repr(self._clippers[0].rule)):
+            raise StateError(
+                f"the saved guard ran {saved.rule_text}, and a file of weights cannot change its "
+                "optimizer's rule: pass that rule, or the one that you want, to Guard"
+            )
+        super().load_own_variables(store)
+        self._saved = saved
+        self._loads += 1
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "recovers": self._needs_its_guard}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> ClippedOptimizer:
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._needs_its_guard = config["recovers"]
+        return optimizer

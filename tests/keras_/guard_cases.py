@@ -1,0 +1,199 @@
+"""`Guard` on whichever back end Keras has. test_back_ends.py runs this on each."""
+
+import math
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import clipcore
+import scripted_run
+from clipcore_keras import ClippedOptimizer, Guard
+from keras_.guarded import Harm, Recorder, fit, guarded, network, rollbacks_of, rows, trained_part
+from sweeps import sampled
+
+pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
+optimizers = keras.optimizers
+on_every_back_end = pytest.mark.skipif(False, reason="so that it is not shared out")
+
+
+@on_every_back_end
+def test_it_goes_back_to_exactly_a_good_step_and_no_callback_sees_a_trial(caplog, tmp_path):
+    seen = []
+    model, guard = guarded(on_event=seen.append, recover=clipcore.Recovery(folder=tmp_path))
+    harms = [Harm(45, "head/kernel", 20), Harm(105, "head_kernel_velocity", math.inf)]
+    states = Recorder()
+    history = fit(model, 130, [states, guard, *harms])
+
+    first, second = rollbacks_of(guard)
+    assert (first["cause"], first["to_step"], second["cause"]) == ("loss", 20, "state")
+    for event in (first, second):
+        assert states.at[event["step"]] == states.at[event["to_step"]]
+        assert f"step {event['step']} rolled back to step {event['to_step']}: " in caplog.text
+    assert all(states.largest_weight[step] > 10 for step in range(46, first["step"]))
+    assert repr(seen) == repr(guard.events())
+    assert (history["guard/steps"], history["guard/rollbacks"]) == ([130], [2])
+    assert not [*tmp_path.iterdir()]
+
+
+@on_every_back_end
+def test_several_steps_in_an_execution():
+    model, guard = guarded(steps_per_execution=4, recover=clipcore.Recovery(every=40))
+    states = Recorder()
+    with pytest.warns(UserWarning, match="so the guard put them back"):
+        fit(model, 170, [guard, states, Harm(100, "head/kernel", math.nan)], spoil={6: math.nan})
+    (event,) = rollbacks_of(guard)
+    assert (event["cause"], event["to_step"]) == ("nonfinite", 40)
+    assert states.at[event["step"]] == states.at[40]
+    assert guard.metrics()["steps"] == 170
+    origins = {event["step"]: event["origin"] for event in guard.events() if "origin" in event}
+    assert [origins[step]["where"] for step in (6, 104)] == [None, "weights"]
+    assert "in the weights of network.head" in " ".join(guard.report().split())
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@pytest.mark.sweep
+@on_every_back_end
+def test_a_scripted_run_gets_the_decisions_that_pytorch_takes():
+    assert scripted_run.in_keras().decisions == scripted_run.DECISIONS
+
+
+def test_a_healthy_run_and_its_logs_are_the_unguarded_ones(caplog):
+    model, guard = guarded(optimizers.SGD(1e-3), rule="clip_update(adaptive=True)")
+    plain = network()
+    plain.compile(optimizers.SGD(1e-3), "mse")
+    records = Recorder(), Recorder()
+    history = fit(model, 30, [guard, records[0]], epochs=2)
+    assert_allclose(history["loss"], fit(plain, 30, [records[1]], epochs=2)["loss"], rtol=1e-5)
+    assert_allclose(*(record.losses for record in records), rtol=1e-5)
+    for ours, theirs in zip(model.get_weights(), plain.get_weights(), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-5, atol=1e-7)
+    assert (guard.events(), caplog.text) == ([], "")
+
+
+@pytest.mark.sweep
+def test_a_bad_batch_leaves_no_trace_in_batch_norm_and_hides_no_later_loss():
+    model, guard = guarded()
+    start = trained_part(model)
+    states = Recorder()
+    with pytest.warns(UserWarning, match="so the guard put them back"):
+        fit(model, 70, [guard, states, Harm(45, "head/kernel", 20)], spoil={1: math.nan, 9: 1e6})
+    assert states.at[1][: len(start)] == start
+    assert states.statistics[9] == states.statistics[8] != states.statistics[7]
+    assert [event["cause"] for event in rollbacks_of(guard)] == ["loss"]
+
+
+def test_a_file_keeps_the_rule_and_the_record_and_the_resumed_run_trusts_it(tmp_path):
+    model, guard = guarded(rule="step_guard(0.05)")
+    fit(model, 12, [guard, *(Harm(step, "head_kernel_momentum", math.nan) for step in (2, 7))])
+    assert guard.metrics()["rate_factor"] == 0.3
+    model.save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    resumed = Guard(loaded.optimizer)
+    assert (repr(resumed), repr(resumed.events())) == (repr(guard), repr(guard.events()))
+    fit(loaded, 4, [resumed, Harm(2, "head_kernel_momentum", math.nan)])
+    assert rollbacks_of(resumed)[-1]["to_step"] == 12
+    assert trained_part(loaded) == trained_part(model)
+    with pytest.warns(UserWarning, match="not among fit's callbacks"):
+        fit(loaded, 1, [])
+
+    other, _ = guarded()
+    other.optimizer.build(other.trainable_variables)
+    with pytest.raises(ValueError, match=r"saved guard ran .*0\.05.*pass that rule"):
+        other.load_weights(tmp_path / "model.weights.h5")
+
+
+@on_every_back_end
+@pytest.mark.parametrize("rule", sampled([None, "spike_guard"], [None]))
+def test_the_rate_factor_multiplies_the_final_update(rule):
+    for rate in (1e-2, 10.0):
+        optimizer = Guard(optimizers.SGD(rate), rule).optimizer
+        weight = keras.Variable([3.0, 4.0])
+        optimizer.build([weight])
+        (factor,) = [v for v in optimizer.variables if v.name == "guard_rate_factor"]
+        factor.assign(0.3)
+        optimizer.apply([keras.ops.array([3.0, 4.0])], [weight])
+        share = min(rate, 0.02) if rule is None else rate
+        assert_allclose(weight.numpy(), np.array([3, 4]) * (1 - 0.3 * share), rtol=1e-6)
+
+
+def test_trouble_that_always_returns_ends_in_an_error_with_the_model_restored():
+    model, guard = guarded(recover=clipcore.Recovery(max_rollbacks=2))
+    start = [weight.tobytes() for weight in model.get_weights()]
+    harms = [Harm(step, "head_kernel_momentum", math.nan) for step in range(1, 30)]
+    with pytest.raises(FloatingPointError, match=r"each of 2 rollbacks.*back at step 0\."):
+        fit(model, 30, [guard, *harms])
+    assert [weight.tobytes() for weight in model.get_weights()] == start
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["both", "accumulation", "loss scale"])
+def test_with_accumulation_and_a_loss_scaler(kind):
+    calls = 1 if kind == "loss scale" else 2
+    inner = optimizers.Adam(0.01, gradient_accumulation_steps=None if calls == 1 else calls)
+    guard = Guard(inner)
+    model = network()
+    scaled = optimizers.LossScaleOptimizer(guard.optimizer)
+    model.compile(guard.optimizer if kind == "accumulation" else scaled, "mse")
+    harms = [Harm(45 * calls, "head/kernel", 20), Harm(65 * calls, "head/kernel", math.nan)]
+    fit(model, 85 * calls, [guard, *harms])
+    found = [(event["cause"], event["to_step"]) for event in rollbacks_of(guard)]
+    assert found == [("loss", 20), ("nonfinite", 20)]
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@pytest.mark.sweep
+def test_frozen_weights_and_the_learning_rate_do_not_go_back():
+    model = network()
+    model.get_layer("body").trainable = False
+    guard = Guard(optimizers.Adam(0.01))
+    model.compile(guard.optimizer, "mse")
+    changes = [Harm(2, "body/kernel", 0.25), Harm(2, "learning_rate", 0.125)]
+    fit(model, 6, [guard, *changes, Harm(3, "head_kernel_momentum", math.nan)])
+    assert [event["to_step"] for event in rollbacks_of(guard)] == [0]
+    assert model.get_weights()[0][0, 0] == 0.25
+    assert model.optimizer.learning_rate.numpy() == 0.125
+
+
+@pytest.mark.sweep
+def test_a_train_step_that_tracks_no_loss_is_told_so_and_still_recovers():
+    class Untracked(keras.Sequential):
+        @property
+        def metrics(self):
+            return [each for each in super().metrics if each.name != "loss"]
+
+    model = Untracked([keras.Input((4,)), keras.layers.Dense(1, name="head")])
+    guard = Guard(optimizers.Adam())
+    model.compile(guard.optimizer, "mse")
+    with pytest.warns(UserWarning, match="sees no loss.*Mean"):
+        fit(model, 20, [guard, Harm(3, "head/kernel", math.nan)])
+    assert [event["to_step"] for event in rollbacks_of(guard)] == [0]
+
+
+@pytest.mark.sweep
+def test_without_recovery_it_only_clips_and_reports():
+    model, guard = guarded(recover=False)
+    with pytest.warns(UserWarning, match="evaluation is wrong"):
+        fit(model, 25, [guard, Harm(5, "body/kernel", math.nan)])
+    assert (guard.metrics()["skipped_steps"], guard.metrics()["rollbacks"]) == (20, 0)
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    clipped = ClippedOptimizer(optimizers.SGD(), [clipcore.no_op()])
+    for arguments, error, message in [
+        ({"optimizer": "adam"}, TypeError, "optimizer must be"),
+        ({"optimizer": clipped}, ValueError, "takes a stock optimizer"),
+        ({"recover": 20}, TypeError, "recover must be"),
+        ({"on_event": "print"}, TypeError, "on_event must be"),
+        ({"recover": clipcore.Recovery(folder=tmp_path / "file")}, ValueError, "folder must be"),
+    ]:
+        with pytest.raises(error, match=message):
+            Guard(**{"optimizer": optimizers.SGD(), **arguments})
+    model = network()
+    model.compile(optimizers.SGD(), "mse")
+    with pytest.raises(ValueError, match="nothing is guarded"):
+        model.fit(*rows(1), verbose=0, callbacks=[Guard(optimizers.SGD())])

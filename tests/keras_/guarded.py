@@ -1,0 +1,83 @@
+"""A small regression through batch norm in Keras, and ways to damage it."""
+
+import keras
+import numpy as np
+
+from clipcore_keras import Guard
+from keras_.models import values
+
+BATCH = 32
+
+
+def network():
+    keras.utils.set_random_seed(0)
+    body = keras.layers.Dense(8, use_bias=False, name="body")
+    middle = [keras.layers.BatchNormalization(momentum=0.9), keras.layers.Activation("tanh")]
+    layers = [keras.Input((4,)), body, *middle, keras.layers.Dense(1, name="head")]
+    return keras.Sequential(layers, name="network")
+
+
+def guarded(optimizer=None, steps_per_execution=1, **options):
+    """`options` go to `Guard`."""
+    model = network()
+    guard = Guard(optimizer or keras.optimizers.Adam(0.01), **options)
+    model.compile(guard.optimizer, "mse", steps_per_execution=steps_per_execution)
+    return model, guard
+
+
+def rows(steps):
+    x = np.random.default_rng(0).normal(size=(steps * BATCH, 4)).astype("f")
+    return x, x[:, :1] - 0.5 * x[:, 1:2]
+
+
+def fit(model, steps, callbacks, spoil=(), **options):
+    """`spoil` has a factor for the inputs of some steps. Returns the history."""
+    x, y = rows(steps)
+    for step, factor in dict(spoil).items():
+        x[(step - 1) * BATCH : step * BATCH] *= factor
+    return model.fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=callbacks, **options).history
+
+
+def rollbacks_of(guard):
+    return [event for event in guard.events() if event["action"] == "rolled_back"]
+
+
+def trained_part(model):
+    """All that a snapshot is to hold."""
+    moments = [v for v in model.optimizer.variables if v.name.endswith(("momentum", "velocity"))]
+    return [value.tobytes() for value in values([*model.weights, *moments])]
+
+
+class Harm(keras.callbacks.Callback):
+    """After `step` batches, it sets the first element of the variable whose path ends so."""
+
+    def __init__(self, step, ending, value):
+        super().__init__()
+        self.step = step
+        self.ending = ending
+        self.value = value
+
+    def on_train_batch_end(self, batch, logs=None):
+        if batch + 1 == self.step:
+            variables = [*self.model.weights, *self.model.optimizer.variables]
+            variable = [each for each in variables if each.path.endswith(self.ending)][-1]
+            (array,) = values([variable])
+            array.flat[0] = self.value
+            variable.assign(array)
+
+
+class Recorder(keras.callbacks.Callback):
+    """What a checkpoint would hold after each batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.at = {}
+        self.statistics = {}
+        self.largest_weight = {}
+        self.losses = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.at[batch + 1] = trained_part(self.model)
+        self.statistics[batch + 1] = self.at[batch + 1][3:5]
+        self.largest_weight[batch + 1] = np.abs(self.model.get_weights()[-2]).max()
+        self.losses.append(logs["loss"])

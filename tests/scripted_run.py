@@ -1,0 +1,123 @@
+"""One run with given losses and gradient norms, under each framework's guard.
+
+The model is two weights. The first gets the script's gradient, and the second is added to the
+script's loss. That one is damaged now and then, so that only going back brings the loss down.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+STEPS = 330
+START = np.float32([3, 0])
+RATES = np.float32([0.002 if step < 150 else 0.0005 for step in range(STEPS)])
+HARMS = {50: 5.0, 190: math.nan, 250: 1e4}
+"""What the second weight is set to, after so many steps."""
+DECISIONS = [
+    (15, "clipped"),
+    (30, "skipped"),
+    (62, "rolled_back", 20, "loss"),
+    *((step, "skipped") for step in (191, 192, 193, 194, 196, 197, 200, 201)),
+    (201, "rolled_back", 160, "nonfinite"),
+    (252, "rolled_back", 220, "state"),
+]
+"""PyTorch's, for the processes that lack it. The harder data from step 101 on is not among them."""
+
+
+def batches():
+    """For each step, a loss and a norm."""
+    generator = np.random.default_rng(0)
+    losses = 1 + np.exp(-np.arange(STEPS) / 20) + 0.02 * generator.normal(size=STEPS)
+    losses[100:] += 1
+    norms = generator.uniform(0.9, 1.1, STEPS) * (-1) ** np.arange(STEPS).clip(0, 40)
+    norms[14] = 500
+    losses[29] = norms[29] = math.nan
+    return np.stack([losses, norms], 1).astype("f")
+
+
+def loss_of(weights, batch, constant):
+    damage = constant(weights[1])
+    slope = batch[1] + 0 * damage  # A NaN weight gives a NaN gradient, as in any network.
+    return batch[0] + damage + slope * (weights[0] - constant(weights[0]))
+
+
+class Outcome(NamedTuple):
+    decisions: list
+    metrics: dict
+    weights: np.ndarray
+
+
+def _outcome(guard, weights):
+    keys = ("step", "action", "to_step", "cause")
+    decisions = [tuple(event[key] for key in keys if key in event) for event in guard.events()]
+    return Outcome(decisions, guard.metrics(), np.array(weights))
+
+
+def in_pytorch():
+    import torch
+
+    import clipcore_torch
+
+    model = torch.nn.ParameterList([torch.tensor(START)])
+    optimizer = torch.optim.SGD(model.parameters())
+    guard = clipcore_torch.Guard(optimizer, model)
+    for step, batch in enumerate(torch.tensor(batches())):
+        if step in HARMS:
+            model[0].data[1] = HARMS[step]
+        optimizer.param_groups[0]["lr"] = float(RATES[step])
+        optimizer.zero_grad()
+        loss = loss_of(model[0], batch, torch.Tensor.detach)
+        guard.observe_loss(loss)
+        loss.backward()
+        optimizer.step()
+    return _outcome(guard, model[0].detach().numpy())
+
+
+def in_jax():
+    import jax
+    import optax
+
+    import clipcore_jax
+
+    guard = clipcore_jax.Guard(optax.inject_hyperparams(optax.sgd)(0.0))
+
+    @jax.jit
+    def train(weights, state, batch, rate):
+        state.inner_state.hyperparams["learning_rate"] = rate
+        loss, grads = jax.value_and_grad(loss_of)(weights, batch, jax.lax.stop_gradient)
+        updates, state = guard.optimizer.update(grads, state, weights)
+        return (weights + updates, state), loss
+
+    weights, state = guard.check((jax.numpy.array(START), guard.optimizer.init(START)))
+    for step, batch in enumerate(batches()):
+        if step in HARMS:
+            weights = weights.at[1].set(HARMS[step])
+        weights, state = guard.check(*train(weights, state, batch, RATES[step]))
+    return _outcome(guard, weights)
+
+
+def in_keras():
+    import keras
+
+    import clipcore_keras
+
+    class Scripted(keras.layers.Layer):
+        def build(self, shape):
+            self.both = self.add_weight((2,), keras.initializers.Constant(START))
+
+        def call(self, rows):
+            both = keras.ops.convert_to_tensor(self.both)
+            return keras.ops.reshape(loss_of(both, rows[0], keras.ops.stop_gradient), (1, 1))
+
+    class Script(keras.callbacks.Callback):
+        def on_train_batch_begin(self, step, logs=None):
+            self.model.optimizer.learning_rate = float(RATES[step])
+            if step in HARMS:
+                self.model.set_weights([np.float32([model.get_weights()[0][0], HARMS[step]])])
+
+    model = keras.Sequential([keras.Input((2,)), Scripted()])
+    guard = clipcore_keras.Guard(keras.optimizers.SGD())
+    model.compile(guard.optimizer, lambda _, output: output)
+    model.fit(batches(), np.zeros(STEPS), 1, 1, 0, [guard, Script()], shuffle=False)
+    return _outcome(guard, model.get_weights()[0])

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from clipcore import Array, Rule
 from clipcore._adapter import (
     BoundRule,
@@ -15,6 +17,7 @@ from clipcore._adapter import (
     State,
     StatefulClipper,
     Tensor,
+    at_step,
 )
 
 
@@ -35,7 +38,9 @@ class LastState(StatefulClipper):
     """It gives the metrics and the events, and the warnings that no compiled step can give."""
 
     def __init__(self, rule: Rule, arrays: JaxArrays) -> None:
-        super().__init__(rule)
+        # The host runs the rule only on steps without gradients, for which any limit will do.
+        xp: Any = np
+        super().__init__(at_step(rule, xp, lambda: xp.int32(0)))
         self._arrays = arrays
         self._copies: Mapping[int, Tensor] = {}
 

@@ -260,6 +260,12 @@ def test_the_learning_rate_is_found_in_schedules_and_injected_settings():
         assert state.guard_rate == pytest.approx(0.4)
 
 
+def test_a_rule_with_a_schedule_goes_through_a_trial():
+    run = Run(rule=clipcore.clip_norm(optax.linear_schedule(100, 0, 100)))
+    assert run.train(3).set_a_weight(math.nan).train_until_rollback()["to_step"] == 0
+    assert run.train(1).guard.metrics()["limit"] == pytest.approx(100 - (run.steps - 1))
+
+
 def test_trouble_that_always_returns_ends_in_an_error_with_the_run_restored():
     run = Run(recover=clipcore.Recovery(max_rollbacks=2))
     start = trained_part(run.state)

@@ -220,8 +220,7 @@ class Overseer:
         self.settle()
         if answer == "give up":
             step = self._steps_of_snapshots[policy.trusted_step]
-            words = policy.last_words()
-            raise FloatingPointError(words.replace(f"step {policy.trusted_step}.", f"step {step}."))
+            raise FloatingPointError(policy.last_words(step))
         if answer == "snapshot":
             self._take_snapshot(are_two_to_fit=False)
             is_damaged = self._shelf.is_damaged(self.rounds, policy.trusted_step)

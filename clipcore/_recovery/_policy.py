@@ -114,14 +114,14 @@ class RecoveryPolicy:
         self._answers = self._answers[1], answer
         return answer
 
-    def last_words(self) -> str:
-        """For the error after `"give up"`."""
+    def last_words(self, step: int) -> str:
+        """For the error after `"give up"`. `step` is that of the trusted snapshot."""
         record = self.record
         return (
             f"the guard gave up, because the trouble came back after each of "
             f"{self.settings.max_rollbacks} rollbacks, even with the learning rate multiplied by "
             f"{record.rate_factor:.3g}. The last time, {CAUSES[record.events[-1]['cause']]}. The "
-            f"run is back at step {self.trusted_step}. Look for the cause in the model, the "
+            f"run is back at step {step}. Look for the cause in the model, the "
             "optimizer's settings or the data; a weight that holds inf on purpose has to be "
             "excluded from the rule"
         )

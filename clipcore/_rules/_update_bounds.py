@@ -34,6 +34,8 @@ _FADING = 0.98
 _MOST_SLACK = 1e4
 _MOST_OVERSHOOTING = 0.25
 """If this share of the tensors has overshot, the rate is too high, and none gains any slack."""
+_FEWEST_OVERSHOOTING = 3
+"""In a small model, one or two noisy tensors must not hold back one that has far to go."""
 _LEAST_COSINE = 1e-4
 """Below it, the sign of a cosine may be that of a rounding error."""
 
@@ -222,6 +224,6 @@ def _next_slack(xp: Namespace, history: History, norms: Array) -> Array:
     agrees = ((outward_step > 0) == (pull > 0)) & (xp.abs(pull) > _LEAST_COSINE * norms)
     slack = history["slack"]
     overshot = xp.astype((cut_to > 0) & ~agrees, slack.dtype)
-    is_calm = xp.sum(overshot) < _MOST_OVERSHOOTING * overshot.shape[0]
+    is_calm = xp.sum(overshot) < max(_MOST_OVERSHOOTING * overshot.shape[0], _FEWEST_OVERSHOOTING)
     if_cut = xp.where(agrees, xp.where(is_calm, slack * _GROWTH, slack), slack * _SHRINKAGE)
     return xp.clip(xp.where(cut_to > 0, if_cut, slack * _FADING), 1.0, _MOST_SLACK)

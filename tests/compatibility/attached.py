@@ -8,6 +8,7 @@ import torch
 
 import clipcore_torch
 from compatibility import runs
+from compatibility.guards import GuardCallbacks, GuardState
 from compatibility.runs import AFTER_SAVING, BEFORE_SAVING, build, sizes
 from compatibility.scenarios import HuggingFace, Lightning, dump, linear_loss, torch_model, undump
 
@@ -170,4 +171,6 @@ class DeepSpeedCheckpoint:
 
 def of_format(version):
     """Release 0.1 could pickle no handle, and attach to no engine."""
-    return [] if version == 1 else [Handles, UsedCallbacks, DeepSpeedCheckpoint]
+    return {2: [Handles, UsedCallbacks, DeepSpeedCheckpoint], 3: [GuardState, GuardCallbacks]}.get(
+        version, []
+    )

@@ -39,6 +39,7 @@ _NESTED = (
     "skip_spikes(9, window=4, warmup_steps=3))"
 )
 _WATCHED = "monitor(step_guard(), keep=2, window=4)"
+_YIELDING = "monitor(step_guard(adaptive=True), keep=2, window=4)"
 
 
 class Rules(NamedTuple):
@@ -89,6 +90,10 @@ FORMATS = {
             "monitor(no_op(), keep=3, window=8)",
         ],
         stacked=[_NESTED, "skip_above(1.9)", "adagc(0.5, warmup_steps=3)", _WATCHED],
+    ),
+    3: Rules(
+        every=[_YIELDING, "step_guard(0.01, adaptive=True, exclude='*.bias')", "clip_rms(0.5)"],
+        stacked=[_YIELDING, "clip_rms(0.5)"],
     ),
 }
 

@@ -590,4 +590,14 @@ ALL = [
 
 
 def of_format(version):
+    if version == 3:  # It adds rules, and no way of saving them.
+        return [
+            CorePickles,
+            TorchPickles,
+            JsonStates,
+            OptaxPickles,
+            Flax,
+            KerasFile,
+            AdapterExports,
+        ]
     return ALL if version == 1 else [*ALL, LossRules, SeveralOptimizers]

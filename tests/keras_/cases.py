@@ -495,8 +495,11 @@ def test_format_1_in_a_keras_file_still_loads():
 
 
 @pytest.mark.filterwarnings("ignore:a gradient holds")
-@pytest.mark.parametrize("version", runs.FORMATS)
-@pytest.mark.parametrize("kind", scenarios.KERAS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    ("kind", "version"),
+    [(k, v) for v in runs.FORMATS for k in scenarios.of_format(v) if k in scenarios.KERAS],
+    ids=lambda value: getattr(value, "__name__", value),
+)
 def test_a_releases_files_resume_on_this_back_end(kind, version):
     check_resumes(kind, version)
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from clipcore._adapter import BadStep, Budget, Journal
+from clipcore._adapter import BadStep, Budget, Journal, Signs
 from clipcore_torch._origin._inspector import Evidence, Inspector, agreed
-from clipcore_torch._recovery._readings import Signs
 from clipcore_torch._recovery._trained import Trained
 from clipcore_torch._runtime._runtime import OnEvent, Runtime
 

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from clipcore._adapter import Folder, on_disk, require_memory
 
-__all__ = ["Folder", "copies_of", "size_of"]
-
 
 def copies_of(tensors: Sequence[Tensor], folder: Folder) -> list[Tensor]:
     """It raises `OSError` if the disk is full, and `MemoryError` if the host's memory would be."""

@@ -1,12 +1,20 @@
 """What `Guard` and the trainers' guards share: recovery's settings and record, beside a clipper."""
 
-import os
-import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from clipcore import Recovery
-from clipcore._adapter import Journal, Record, SavedGuard, checked_recovery, report_as_text, warn
+from clipcore._adapter import (
+    Journal,
+    Record,
+    SavedGuard,
+    checked_recovery,
+    guards_events,
+    guards_metrics,
+    prepare_folder,
+    report_as_text,
+    warn,
+)
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._recovery._recoverer import Recoverer
 from clipcore_torch._recovery._trained import Trained
@@ -72,12 +80,10 @@ class Guardian:
             self._recoverer.show_own_weights()
 
     def metrics(self, of_clipper: Mapping[str, Any]) -> dict[str, Any]:
-        record = self.record
-        return {**of_clipper, "rollbacks": record.rollbacks, "rate_factor": record.rate_factor}
+        return guards_metrics(of_clipper, self._without_clipper())
 
     def events(self, of_clipper: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        events = [*self.journal.with_origins(of_clipper), *map(dict, self.record.events)]
-        return sorted(events, key=lambda event: event["step"])
+        return guards_events(of_clipper, self._without_clipper())
 
     def report(self, of_clipper: object) -> str:
         return report_as_text(self.state_dict(of_clipper))
@@ -116,20 +122,14 @@ class Guardian:
         if run is not None:
             self.start(run.attachment, run.trained, run.set_up)
 
+    def _without_clipper(self) -> SavedGuard:
+        return SavedGuard(None, None, self.record, self.journal)
+
     def _recoverer_of(self, trained: Trained) -> Recoverer | None:
         if self.settings is None:
             return None
         if (problem := trained.why_it_cannot_go_back()) is not None:
             warn(f"{problem}: recovery is off, and steps are still clipped and bounded")
             return None
-        if self.settings.folder is not None:
-            _prepare(self.settings.folder)
+        prepare_folder(self.settings.folder)
         return Recoverer(self._runtime, trained, self.settings, self._record, self._on_event)
-
-
-def _prepare(folder: str | os.PathLike[str]) -> None:
-    try:
-        os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ValueError(f"folder must be one that can be written to, but {error}") from None

@@ -9,8 +9,6 @@ from torch import Tensor
 from clipcore._adapter import Signs
 from clipcore_torch._compute._ops import all_reduce
 
-__all__ = ["Signs", "SignsOnTheirWay"]
-
 
 class SignsOnTheirWay:
     """If `is_shared`, making one is a collective."""

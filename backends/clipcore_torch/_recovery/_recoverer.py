@@ -14,6 +14,7 @@ from clipcore._adapter import (
     Notices,
     Record,
     RecoveryPolicy,
+    Signs,
     describe_rollback,
     have_weights_leapt,
 )
@@ -21,7 +22,6 @@ from clipcore_torch._attach._patching import Undo
 from clipcore_torch._recovery._buffers import Buffers
 from clipcore_torch._recovery._chronicler import is_first_rank
 from clipcore_torch._recovery._rate import scale_rates
-from clipcore_torch._recovery._readings import Signs
 from clipcore_torch._recovery._snapshots import Snapshots
 from clipcore_torch._recovery._trained import Trained
 from clipcore_torch._runtime._runtime import OnEvent, Runtime
@@ -139,7 +139,7 @@ class Recoverer:
         self._snapshots.keep_only(policy.steps_to_keep())
         self.show_own_weights()
         if answer == "give up":
-            raise FloatingPointError(policy.last_words())
+            raise FloatingPointError(policy.last_words(policy.trusted_step))
         if answer == "snapshot":
             self._snapshots.take(step)
             self._has_damaged_snapshot = self._snapshots.is_damaged(step, policy.trusted_step)
@@ -147,7 +147,7 @@ class Recoverer:
             self._snapshots.put_on_trial(policy.chosen_step)
         self._sees_forward_passes = False
         if late is not None:
-            self._tell_of(late)
+            late.tell(self._notices, "call guard.observe_loss(loss) for each micro-batch")
 
     def _have_weights_leapt(self) -> Tensor | float:
         before = self._weight_norms
@@ -155,20 +155,6 @@ class Recoverer:
         if before is None or now is None or now is before or now.shape != before.shape:
             return 0.0
         return torch.as_tensor(have_weights_leapt(before, now)).any()
-
-    def _tell_of(self, late: Signs) -> None:
-        if late.has_ruined_buffers:
-            self._notices.warn_once(
-                "buffers",
-                "a batch left NaN, inf or huge values in the model's buffers, such as batch norm's "
-                "statistics, so the guard put them back: look for bad data",
-            )
-        if not late.loss_count:
-            self._notices.warn_once(
-                "no loss",
-                "the guard sees no loss, so it goes back only after NaN or inf, and not when the "
-                "loss rises: call guard.observe_loss(loss) for each micro-batch",
-            )
 
     def _note_state_in_groups(self, groups: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
         for group, before in groups:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from clipcore._adapter import Extent
+from clipcore._adapter import Extent, Folder
 from clipcore_torch._compute._ops import ops_for, without_numpy_warnings
 from clipcore_torch._params._sharding import is_dtensor
 from clipcore_torch._recovery import _internals
-from clipcore_torch._recovery._copies import Folder, copies_of
+from clipcore_torch._recovery._copies import copies_of
 from clipcore_torch._recovery._trained import Trained, values_of
 
 

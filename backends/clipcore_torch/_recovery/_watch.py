@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from clipcore._adapter import Gradients, Journal, Notices
+from clipcore._adapter import Gradients, Journal, Notices, Signs
 from clipcore_torch._attach._patching import Undo, undo_all
 from clipcore_torch._attach._supervisor import Supervisor
 from clipcore_torch._compute._kernels import is_capturing
@@ -18,7 +18,7 @@ from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._recovery import _internals
 from clipcore_torch._recovery._chronicler import Chronicler
 from clipcore_torch._recovery._hooks import OutputLosses, hook_into, watch_calls
-from clipcore_torch._recovery._readings import Signs, SignsOnTheirWay
+from clipcore_torch._recovery._readings import SignsOnTheirWay
 from clipcore_torch._recovery._recoverer import Recoverer
 from clipcore_torch._recovery._trained import Trained
 from clipcore_torch._runtime._runtime import OnEvent, Runtime

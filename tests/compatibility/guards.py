@@ -1,0 +1,80 @@
+"""Scenarios in which a guard is saved. What it decides later may change, and what it knew not."""
+
+import json
+import math
+import shutil
+import tempfile
+
+import torch
+
+import clipcore
+import clipcore_torch
+from compatibility.scenarios import HuggingFace, Lightning, dump, linear_loss, torch_model, undump
+
+
+def known_to(guard):
+    return {"metrics": guard.metrics(), "events": guard.events(), "state": guard.state_dict()}
+
+
+class GuardState:
+    """After a rollback, as JSON."""
+
+    def fresh(self):
+        model = torch_model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return model, optimizer, clipcore_torch.Guard(optimizer, model)
+
+    def save(self, folder, rules):
+        model, optimizer, guard = self.fresh()
+        for step in range(14):
+            model.zero_grad()
+            if step == 3:
+                model.head.bias.data.fill_(math.nan)
+            loss = linear_loss(model, step % 3) * (1 + 0 * model.head.bias.sum())
+            guard.observe_loss(loss)
+            loss.backward()
+            optimizer.step()
+        assert guard.metrics()["rollbacks"] == 1
+        (folder / "guard.json").write_text(json.dumps(guard.state_dict()) + "\n")
+        return guard
+
+    def load(self, folder, rules):
+        guard = self.fresh()[2]
+        guard.load_state_dict(json.loads((folder / "guard.json").read_text()))
+        return guard
+
+    def resume(self, guard):
+        return known_to(guard)
+
+
+class GuardCallbacks:
+    """Each trainer's checkpoint, and its callback in a pickle."""
+
+    def fresh(self):
+        from clipcore_torch import lightning, transformers
+
+        settings = clipcore.Recovery(every=50, rate_cut=0.5)
+        kinds = [(Lightning(), lightning), (HuggingFace(), transformers)]
+        return [(trainer, module.GuardCallback(recover=settings)) for trainer, module in kinds]
+
+    def save(self, folder, rules):
+        unused = {}
+        for (trainer, guard), (_, twin) in zip(self.fresh(), self.fresh(), strict=True):
+            with tempfile.TemporaryDirectory() as scratch:
+                trainer.train([guard], 6, save_in=type(folder)(scratch))
+                shutil.copytree(scratch, folder / "guarded", dirs_exist_ok=True)
+            twin.load_state_dict(guard.state_dict())
+            unused[trainer.name] = twin
+        dump(folder / "guard_callbacks.pickle", unused)
+        return folder
+
+    def load(self, folder, rules):
+        return folder
+
+    def resume(self, folder):
+        found = {}
+        for trainer, guard in self.fresh():
+            trainer.train([guard], 7, resume_from=folder / "guarded")
+            unpickled = undump(folder / "guard_callbacks.pickle")[trainer.name]
+            found[trainer.name] = [known_to(unpickled), guard.metrics()["steps"], guard.events()]
+        return found

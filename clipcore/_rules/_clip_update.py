@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from clipcore import _settings
 from clipcore._engine._bound import BoundRule
@@ -92,6 +92,12 @@ class ClipUpdate(Rule):
     adaptive: bool
 
     _name: ClassVar[str] = "clip_update"
+
+    def _call(self) -> tuple[str, dict[str, Any]]:
+        name, settings = super()._call()
+        if not self.adaptive:  # So that a fixed bound's files stay readable by release 0.2.
+            del settings["adaptive"]
+        return name, settings
 
     def _bind(self, layout: Layout) -> BoundRule:
         kind = YieldingBound if self.adaptive else FixedBound

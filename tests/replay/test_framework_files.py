@@ -269,7 +269,7 @@ def test_a_guards_record_joins_the_monitor_beside_it(states):
         file["optimizer/vars/guard"] = in_bytes(guard)
     for path in ("saved", "model.weights.h5"):
         (monitor,) = read_monitors(path).monitors
-        assert (monitor.counts["steps"], monitor.record.rate_factor) == (4, 0.3)
+        assert (monitor.recording.last_step, monitor.record.rate_factor) == (4, 0.3)
 
 
 def test_what_is_wrong_with_a_keras_file_is_said(keras_run, error):

@@ -74,7 +74,7 @@ def _lines(monitor: dict[str, Any]) -> Iterator[str]:
         yield from _table("<>>>", [("Layer to blame", "Events", "First in", "Worst step"), *rows])
     if len(layers) > _MOST_LAYERS:
         yield f"and {len(layers) - _MOST_LAYERS:,} more, which --json lists"
-    if widespread := sum(event["widespread"] for event in events):
+    if widespread := sum(event["widespread"] and "origin" not in event for event in events):
         yield ""
         yield f"Events that are spread over many layers, and blame none: {widespread:,}."
 

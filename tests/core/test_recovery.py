@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcore import Recovery, StateError
-from clipcore._adapter import Reading, Record, RecoveryPolicy
+from clipcore._recovery._policy import Reading, RecoveryPolicy
+from clipcore._recovery._record import Record
 
 
 class World:

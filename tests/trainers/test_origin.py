@@ -157,7 +157,9 @@ def test_a_corrupt_weight_is_told_of_once(caplog):
     assert origins_of(loop.step().step().guard) == dict.fromkeys(
         [2, 3], origin("weights", "1.linear")
     )
-    assert len(caplog.messages) == 1
+    while not loop.guard.metrics()["rollbacks"]:
+        loop.step()
+    assert ["rolled back" in line for line in caplog.messages] == [False, True]
 
 
 def test_a_corrupt_moment():

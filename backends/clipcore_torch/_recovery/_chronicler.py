@@ -15,6 +15,8 @@ from clipcore_torch._runtime._runtime import OnEvent, Runtime
 _LOGGER = logging.getLogger("clipcore")
 _LOOKS_IN_A_BURST = 10
 _LINES_IN_A_BURST = 10
+_TRIAL_GAP = 3
+"""Two turns of the trusted weights may lie between the bad steps."""
 
 
 class Chronicler:
@@ -85,7 +87,8 @@ class Chronicler:
         self._held = {}
         # A damaged weight spoils every step until the rollback, and one line says it all.
         goes_on = any(
-            each.origin == bad_step.origin and each.step >= bad_step.step - 1 for each in earlier
+            each.origin == bad_step.origin and bad_step.step - each.step <= _TRIAL_GAP
+            for each in earlier
         )
         is_news = not (goes_on or bad_step.origin.is_from_loss_scale())
         if is_news and self._lines.take(1, self._tries) and is_first_rank():

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from clipcore._engine._bound import BoundRule, Needs
-from clipcore._engine._event_log import Budget, EventLog
+from clipcore._engine._event_log import EventLog
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout, Shape, first_listings, unwrapped
 from clipcore._engine._metrics import MetricNames, metrics
@@ -37,10 +37,16 @@ from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS
 from clipcore._ops._ranks import Ranks, Reduction, ShardedRanks, Sharding, Split
 from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
-from clipcore._recovery._damage import Extent, have_weights_leapt, is_buffer_ruined
+from clipcore._recovery._chronicle import Chronicle
+from clipcore._recovery._damage import (
+    LARGEST_WATCHED_BUFFER,
+    Extent,
+    have_weights_leapt,
+    is_buffer_ruined,
+)
 from clipcore._recovery._guard_state import SavedGuard, rule_for_guard
 from clipcore._recovery._jax_arrays import JaxArrays
-from clipcore._recovery._journal import BadStep, Journal
+from clipcore._recovery._journal import Journal
 from clipcore._recovery._lookout import Sight
 from clipcore._recovery._news import News, OnEvent, guards_events, guards_metrics
 from clipcore._recovery._origin import MOST_ROWS, Origin, Where, first_among_ranks
@@ -53,6 +59,7 @@ from clipcore._recovery._rounds import AnotherRunError
 from clipcore._recovery._shelf import Shelf
 from clipcore._recovery._signs import Signs
 from clipcore._recovery._tensors import Pieces, Places, Program, Tensors
+from clipcore._recovery._witness import CannotRepeat, Witness, origin_of
 from clipcore._replay import check_norms_suffice
 from clipcore._report import report_as_text
 from clipcore._rules._monitor import monitor
@@ -79,9 +86,10 @@ __all__ = [  # noqa: RUF022
     # Guarding a run
     "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Record", "Extent",
     "describe_rollback", "SavedGuard", "is_buffer_ruined", "have_weights_leapt",
+    "LARGEST_WATCHED_BUFFER",
     # Saying what happened
-    "Journal", "BadStep", "Origin", "Where", "MOST_ROWS", "first_among_ranks", "Budget",
-    "report_as_text",
+    "Journal", "Chronicle", "Origin", "Where", "MOST_ROWS", "first_among_ranks", "Witness",
+    "origin_of", "CannotRepeat", "report_as_text",
     # Keeping snapshots, and reading a step
     "Shelf", "Folder", "on_disk", "require_memory", "Signs",
     # Guarding compiled steps

@@ -1,9 +1,11 @@
-"""The project's own error and warning."""
+"""The project's own error and warning, and help with the wording of messages."""
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+MOST_LISTED = 4
 _PACKAGES = ("clipcore", "clipcore_torch", "clipcore_jax", "clipcore_tensorflow", "clipcore_keras")
 _CALLERS = ("torch", "deepspeed", "keras", "contextlib")
 """Their frames lie between the user's line and a step that is attached or wrapped."""
@@ -31,6 +33,14 @@ def warn(message: str) -> None:
         frame = frame.f_back
         level = level + 1
     warnings.warn(message, ClipWarning, stacklevel=level)
+
+
+def listed(names: Sequence[str], total: int | None = None) -> str:
+    """Such as "a, b and c". `total` is how many there are, if `names` are only the first."""
+    shown = list(names[:MOST_LISTED])
+    if more := (len(names) if total is None else total) - len(shown):
+        shown.append(f"{more:,} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,6 @@
 """The clipper's state as of the last `check`. The tree's own arrays may be donated by then."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,15 +23,12 @@ from clipcore._adapter import (
 
 @dataclass(frozen=True)
 class _Copy:
-    positions: tuple[int, ...]
-
-    def reads(self) -> Sequence[int]:
-        return self.positions
+    reads: tuple[int, ...]
 
     def __call__(
         self, xp: Any, values: Mapping[int, Tensor], given: Any
     ) -> tuple[dict[int, Tensor], Any]:
-        return {}, {position: xp.copy(values[position]) for position in self.positions}
+        return {}, {position: xp.copy(values[position]) for position in self.reads}
 
 
 class LastState(StatefulClipper):

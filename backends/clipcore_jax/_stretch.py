@@ -94,7 +94,7 @@ class Stretch:
         del self._overseer
 
     def last_step_in_journal(self) -> int:
-        return self._overseer.chronicle.last_step
+        return self._overseer.last_step_in_journal
 
     def fits(self, whole: Any, structure: Any) -> bool:
         """A structure may change with a static field, while the arrays stay what they were."""

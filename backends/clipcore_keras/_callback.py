@@ -1,6 +1,7 @@
 """The clippers' metrics in `fit`'s logs."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import keras
@@ -63,7 +64,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
                 peak = recording.peak(peaks_after[i]) or (math.nan, recording.last_step)
                 found["peak_norm"], found["peak_step"] = peak
                 if current_engine().is_first_process():
-                    self._event_logs[i].log_new(recording)
+                    self._event_logs[i].log_new(recording, self._steps_told_elsewhere())
             if logs is not None:
                 logs.update({f"{prefix}/{key}": value for key, value in found.items()})
             clipper._report_since(before, self._last[i])
@@ -80,6 +81,10 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         self._stalls.check_moments(*_names_and_sizes([v for v in inner.variables if v.shape]))
         if hasattr(optimizer, "dynamic_scale"):
             self._stalls.check_loss_scale(float(optimizer.dynamic_scale.numpy()))
+
+    def _steps_told_elsewhere(self) -> Container[int]:
+        """Those whose events need no line in the log."""
+        return ()
 
     def _prefix(self, position: int) -> str:
         return f"clip_{position + 1}" if position else "clip"

@@ -49,7 +49,7 @@ class GuardedFit:
         self._loads = 0
 
     def last_step_in_journal(self) -> int:
-        return 0 if self._overseer is None else self._overseer.chronicle.last_step
+        return 0 if self._overseer is None else self._overseer.last_step_in_journal
 
     def forget(self) -> None:
         """Free the snapshots. The next call trusts the weights that it finds."""

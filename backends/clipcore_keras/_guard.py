@@ -1,6 +1,6 @@
 """The guard for Keras."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
 import keras
@@ -135,6 +135,9 @@ class Guard(ClipMetrics):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a guard cannot be pickled or copied: the model's file holds all of it")
+
+    def _steps_told_elsewhere(self) -> Container[int]:
+        return {bad_step.step for bad_step in self._guarded._saved.journal.bad_steps}
 
     def _prefix(self, position: int) -> str:
         return "guard"

@@ -20,6 +20,7 @@ class _Exchange:
     totals: tuple[int, ...]
     counts: tuple[int, ...]
 
+    @property
     def reads(self) -> Sequence[int]:
         return (*self.totals, *self.counts)
 

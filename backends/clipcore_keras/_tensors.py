@@ -82,7 +82,7 @@ class StatefulTensors(ModelTensors):
     def _compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]: ...
 
     def _run(self, program: Program, given: Any) -> Any:
-        values = {position: self._read(self._variables[position]) for position in program.reads()}
+        values = {position: self._read(self._variables[position]) for position in program.reads}
         written, result = program(self._xp, values, given)
         for position, value in written.items():
             self._variables[position].assign(value)

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from clipcore._cli._steps import Steps, step_name
 from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW
+from clipcore._errors import listed
 from clipcore._logs import Log
 from clipcore._replay import Replay
-from clipcore._report._norms import SPIKE, Norms, listed, recent_medians
+from clipcore._report._norms import SPIKE, Norms, recent_medians
 
 NAMED = 8
 """The most steps that the text names for a rule."""
@@ -54,7 +55,7 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
         for key, chosen in acted.items():
             rules[-1][key] = Steps(log, chosen, _ratios(log.norms, usual), NAMED)
     return {
-        "verdict": _verdict(norms, worst, warming_up),
+        "verdict": _verdict(log, norms, worst, warming_up),
         "source": log.source,
         "format": log.form,
         "column": log.column,
@@ -70,9 +71,12 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
     }
 
 
-def _verdict(norms: Norms, worst: dict[str, Any] | None, warming_up: list[str]) -> list[str]:
+def _verdict(
+    log: Log, norms: Norms, worst: dict[str, Any] | None, warming_up: list[str]
+) -> list[str]:
     """`warming_up` are the rules that had no limit yet at the worst spike."""
-    findings = [norms.nonfinite(), norms.growth(), norms.crowded_spikes() or norms.single_spikes()]
+    findings = [norms.nonfinite(), norms.growth(log.rates)]
+    findings.append(norms.crowded_spikes() or norms.single_spikes())
     if worst and worst["ratio"] > SPIKE and warming_up:
         findings.append(
             f"The worst spike, at {norms.name_of(worst['index'])}, fell inside the warm-up of "

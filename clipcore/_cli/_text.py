@@ -5,7 +5,7 @@ from typing import Any
 from clipcore._cli._steps import Steps, step_name
 from clipcore._errors import printable
 from clipcore._logs import Log
-from clipcore._report._norms import RECENT
+from clipcore._report._norms import RECENT, for_a_list
 from clipcore._report._text import wrapped
 
 
@@ -65,9 +65,7 @@ def _lists_of_steps(rules: list[dict[str, Any]]) -> list[str]:
 
 
 def _listing(steps: Steps) -> str:
-    # Commas set off the steps here, and so cannot set off thousands.
-    first, *rest = (name.replace(",", "") for name in steps.largest)
-    names = ", ".join([first, *(name.removeprefix("step ") for name in rest)])
+    names = ", ".join(for_a_list(steps.largest))
     more = steps.count - len(steps.largest)
     return f"{names} and {more:,} smaller" if more else names
 

@@ -20,6 +20,7 @@ import numpy as np
 
 from clipcore._engine._layout import Layout
 from clipcore._engine._notices import STEPS_PER_CHECK, WarnsOnce
+from clipcore._errors import listed
 
 WINDOW = 200
 """Of this many steps, over half must be lost."""
@@ -38,7 +39,6 @@ _VARIANCE_FALL = 100
 _FEWEST_FALLS = 3
 _FALLS_AGREE_WITHIN = 0.05
 _DEAD_LOSS_SCALE = 2.0**-24
-_MOST_NAMED = 3
 _MOST_RUNS = 64
 _FEW_LOST_STEPS = 10
 
@@ -151,7 +151,7 @@ class Stalls(WarnsOnce):
         if held := [tensors.describe(i) for i, share in enumerate(shares) if share > _HELD_SHARE]:
             self.warn_once(
                 "held",
-                f"the bound holds back {_listed(held)} on nearly every step, to a small part of "
+                f"the bound holds back {listed(held)} on nearly every step, to a small part of "
                 "the optimizer's update. If the loss is unstable without the bound, lower the "
                 "learning rate. If the tensor has far to go, as a bias toward unscaled targets "
                 "has, the bound keeps it from learning: exclude it, or raise the ratio",
@@ -167,7 +167,7 @@ class Stalls(WarnsOnce):
         if bad:
             self.warn_once(
                 "moments",
-                f"the optimizer's state holds NaN or inf, in {_listed(bad)}, so those weights no "
+                f"the optimizer's state holds NaN or inf, in {listed(bad)}, so those weights no "
                 "longer learn: load an earlier checkpoint, or start with a new optimizer",
             )
 
@@ -196,7 +196,7 @@ class Stalls(WarnsOnce):
         if ruined:
             self.warn_once(
                 "variances",
-                f"a bad batch has left NaN, inf or huge values in {_listed(ruined)}, which "
+                f"a bad batch has left NaN, inf or huge values in {listed(ruined)}, which "
                 "skipping or clipping its step does not undo. Training looks well, but evaluation "
                 "is wrong: reset those layers' running statistics, or load an earlier checkpoint",
             )
@@ -311,8 +311,3 @@ def _stretch_between(
         now[key] - before.get(key, 0) for key in ("steps", "nonfinite_steps", "skipped_steps")
     )
     return steps, Counter[Cause]({"nonfinite": bad, "spike": max(skipped - bad, 0)})
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

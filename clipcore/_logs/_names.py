@@ -17,6 +17,7 @@ _DERIVED = re.compile(
     r"|(?:post)?clip(?:ped|ping)?)\b"
 )
 BEFORE_CLIPPING = re.compile(r"\b(?:pre|before|no|non|un) clip(?:ped|ping)?\b")
+_RATE = re.compile(r"^(?:(?:train|trainer|optimizer|optim|charts) )?(?:lr|learning rate)\b")
 _OUT_OF = re.compile(r" ?/ ?(?:max|total|num)[ _]?(?:step|iter|iteration)s$", re.IGNORECASE)
 # The most trustworthy come first: W&B's own `_step` counts calls of `log`.
 _STEPS = (
@@ -77,6 +78,10 @@ def is_heading(rank: int) -> bool:
 
 def is_epoch(name: str) -> bool:
     return words(name) in ("epoch", "ep", "epch", "train epoch", "training epoch")
+
+
+def is_rate(name: str) -> bool:
+    return bool(_RATE.search(metric(name)))
 
 
 def is_wanted(name: str, column: str | None) -> bool:

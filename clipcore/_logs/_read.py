@@ -37,6 +37,8 @@ class Log(NamedTuple):
     """What was left out or assumed."""
     in_epochs: tuple[NDArray[np.float64], NDArray[np.int64]] | None = None
     """The epoch and step of each norm, in place of `steps` where those start over each epoch."""
+    rates: NDArray[np.float64] = np.empty(0)
+    """The learning rate at evenly spaced points of the run, if the log has one."""
 
 
 def read_log(path: str, column: str | None = None) -> Log:
@@ -92,6 +94,7 @@ def _in_order(
         even=even,
         notes=[*notes, *_notes_on_order(series, order, records.unit)],
         in_epochs=in_epochs,
+        rates=column.rates.along(series.positions, order.kept),
     )
 
 

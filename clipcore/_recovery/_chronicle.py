@@ -1,105 +1,68 @@
-"""Writing compiled steps into the journal, with what shows of a NaN's origin without hooks."""
+"""Writing each step into the journal, and telling the user where a bad one began."""
 
+import logging
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 from clipcore._engine._event_log import Budget
 from clipcore._recovery._journal import BadStep, Journal
 from clipcore._recovery._origin import Origin
-from clipcore._recovery._rounds import Seen
-from clipcore._recovery._tensors import Tensors
-from clipcore._types import Tensor
+from clipcore._recovery._signs import Signs
 
+_LOGGER = logging.getLogger("clipcore")
 _LOOKS_IN_A_BURST = 10
-
-
-@dataclass(frozen=True)
-class _FindNonfinite:
-    positions: tuple[int, ...]
-
-    def reads(self) -> Sequence[int]:
-        return self.positions
-
-    def __call__(
-        self, xp: Any, values: Mapping[int, Tensor], given: Any
-    ) -> tuple[dict[int, Tensor], Any]:
-        tests = (xp.isnan, xp.isinf)
-        return {}, [xp.stack([xp.any(test(values[i])) for i in self.positions]) for test in tests]
+_LINES_IN_A_BURST = 10
+_TRIAL_GAP = 3
+"""Two turns of the trusted weights may lie between the bad steps."""
 
 
 class Chronicle:
-    """`names` are those of the weights, by position.
+    """One stretch of a run, from a start or a resume."""
 
-    `are_weights_kept` says that no bad step writes NaN to them, so that they show its cause later.
-    """
-
-    def __init__(
-        self,
-        journal: Journal,
-        tensors: Tensors,
-        names: Mapping[int, str],
-        *,
-        are_weights_kept: bool,
-    ) -> None:
-        self.journal = journal
-        self.last_step = 0
-        self._tensors = tensors
-        self._names = names
-        self._are_weights_kept = are_weights_kept and bool(names)
+    def __init__(self, journal: Journal, *, is_first_process: bool) -> None:
+        self._journal = journal
+        self._is_first_process = is_first_process
         self._looks = Budget(_LOOKS_IN_A_BURST, 0)
-        self._rounds = 0
-        self._may_accumulate = False
+        self._lines = Budget(_LINES_IN_A_BURST, 0)
+        self._tries = 0
+        """Unlike the steps, it goes on while a loss scaler drops them all."""
 
-    def see(self, seen: Seen) -> BadStep | None:
-        """Call it before the weights go back. It may wait, and all processes must call it alike."""
-        signs = seen.signs
-        last = seen.sights[-1]
-        steps = sum(sight.steps for sight in seen.sights)
-        skipped = sum(sight.skipped_steps for sight in seen.sights)
-        bounded = sum(sight.bounded_steps for sight in seen.sights)
-        self._rounds += 1
-        self._may_accumulate |= len(seen.sights) > 1 or not (steps or signs.was_dropped)
-        self.last_step = last.last_step
-        step = last.last_step + bool(signs.was_dropped)
-        loss = signs.reading().loss
-        for back in reversed(range(steps + bool(signs.was_dropped))):
-            self.journal.curve.add(
-                step - back,
-                loss,
-                is_lost=back < skipped or bool(signs.was_dropped) or seen.round.was_trial,
-                is_bounded=back < bounded and not seen.round.was_trial,
-                share_far_over=signs.share_far_over,
-                update_ratio=signs.update_ratio,
-            )
-
-        has_bad_loss = not math.isfinite(loss or 0.0)
-        if signs.was_dropped:  # With a finite loss, the scale is only finding its level.
-            is_bad = has_bad_loss
-        else:  # Of several steps, only the last is known.
-            is_bad = (
-                signs.has_bad_gradients or signs.has_bad_update or (has_bad_loss and steps == 1)
-            )
-        if not is_bad or seen.round.was_trial:
+    def see(self, step: int, signs: Signs, find_origin: Callable[[], Origin]) -> BadStep | None:
+        """`signs` are on the host. Returns what it has noted of a step with NaN or inf."""
+        step += bool(signs.was_dropped)
+        self._tries += 1
+        reading = signs.reading()
+        self._journal.curve.add(
+            step,
+            reading.loss,
+            is_lost=bool(signs.was_skipped),
+            is_bounded=bool(signs.was_bounded),
+            share_far_over=reading.share_far_over,
+            update_ratio=float(signs.update_ratio / signs.ranks),
+        )
+        if signs.has_ruined_buffers:
+            self._journal.note_ruined_buffers(step)
+        has_bad_loss = not math.isfinite(reading.loss or 0)
+        if not (signs.has_bad_gradients or signs.has_bad_update or has_bad_loss):
             return None
-        is_skipped = bool(signs.was_dropped or (signs.has_bad_gradients and skipped))
-        bad_step = BadStep(step, is_skipped, self._origin(seen, loss))
-        self.journal.note(bad_step)
+        origin = find_origin()
+        if signs.was_dropped and origin.is_from_loss_scale():
+            return None
+        bad_step = BadStep(step, bool(signs.was_skipped), origin)
+        is_news = self._is_news(bad_step)
+        self._journal.note(bad_step)
+        if is_news and self._lines.take(1, self._tries) and self._is_first_process:
+            _LOGGER.warning("guard: %s", bad_step.describe())
         return bad_step
 
-    def _origin(self, seen: Seen, loss: float | None) -> Origin:
-        if not (self._are_weights_kept and self._looks.take(1, self._rounds)):
-            return Origin()
-        found = self._tensors.run(_FindNonfinite(tuple(self._names)), None)
-        has_nan, has_inf = (self._tensors.to_host(flags).tolist() for flags in found)
-        for name, is_nan in zip(self._names.values(), has_nan, strict=True):
-            if is_nan:
-                return Origin("weights", name.rpartition(".")[0] or None)
-        if any(has_inf):  # A weight may hold it on purpose, or may be the cause.
-            return Origin()
-        if not seen.signs.has_bad_gradients:
-            # Finite gradients prove finite outputs.
-            return Origin("loss" if not math.isfinite(loss or 0.0) else "optimizer")
-        has_good_loss = loss is not None and math.isfinite(loss) and not self._may_accumulate
-        return Origin("backward" if has_good_loss else None)
+    def take_second_look(self) -> bool:
+        """Whether the step may be run again, which takes several times as long as it did."""
+        return self._looks.take(1, self._tries) > 0
+
+    def _is_news(self, bad_step: BadStep) -> bool:
+        """A damaged weight spoils every step until the rollback, and one line says it all."""
+        goes_on = any(
+            each.origin == bad_step.origin and bad_step.step - each.step <= _TRIAL_GAP
+            for each in self._journal.bad_steps[-1:]
+        )
+        return not (goes_on or bad_step.origin.is_from_loss_scale())

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from clipcore._types import Array
 
+LARGEST_WATCHED_BUFFER = 2**18
+"""Larger buffers are mostly masks and tables. They go back only with a snapshot."""
+
 _HUGE_RISE = 1e12
 """That of a second moment whose gradients have grown a millionfold."""
 _WEIGHT_JUMP = 30

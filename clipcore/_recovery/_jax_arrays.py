@@ -20,7 +20,7 @@ class JaxArrays(Tensors):
         self._jax = jax
 
     def run(self, program: Program, given: Any) -> Any:
-        values = {position: self.arrays[position] for position in program.reads()}
+        values = {position: self.arrays[position] for position in program.reads}
         written, result = _compiled(self._jax)(program, values, given)
         self._put(written)
         return result

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from clipcore._engine._bound import BoundRule
-from clipcore._recovery._damage import is_buffer_ruined
+from clipcore._recovery._damage import LARGEST_WATCHED_BUFFER, is_buffer_ruined
 from clipcore._recovery._tensors import Places, Tensors
 from clipcore._types import Tensor
 
-_LARGEST_WATCHED = 2**18
-"""Larger buffers are mostly masks and tables. They go back only with a snapshot."""
 _COUNTED = ("steps", "nonfinite_steps", "skipped_steps", "bounded_steps")
 _SIZE_UNKNOWN = 10**6
 """As a count of jumps in a row, it has the next jump believed."""
@@ -61,6 +59,7 @@ class _Look:
     leaps: int
     stamp: int | None
 
+    @property
     def reads(self) -> Sequence[int]:
         own = [self.counts, self.readings, self.rate, self.leaps]
         return [*self.buffers, *self.shares, *own, *([] if self.stamp is None else [self.stamp])]
@@ -138,7 +137,7 @@ class Lookout:
         sizes = {buffer: math.prod(tensors.form_of(buffer)[0]) for buffer in places.buffers}
         self._tensors = tensors
         self._look = _Look(
-            tuple(buffer for buffer, size in sizes.items() if size <= _LARGEST_WATCHED),
+            tuple(buffer for buffer, size in sizes.items() if size <= LARGEST_WATCHED_BUFFER),
             position(places.clipper.counts),
             entries(rule.metric_names.counts, *_COUNTED),
             position(places.clipper.readings),

@@ -4,6 +4,7 @@ The host acts only between two calls of a step, and one call may hold several st
 one. So the policy's clock counts rounds, each of which gives one reading, and events name steps.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,16 +18,20 @@ from clipcore._engine._state import cast_state
 from clipcore._engine._step import clip_step
 from clipcore._ops._numpy import NUMPY_OPS
 from clipcore._recovery._chronicle import Chronicle
+from clipcore._recovery._compiled_witness import CompiledWitness
 from clipcore._recovery._guard_state import SavedGuard
 from clipcore._recovery._host_copy import HostCopy, size_of
 from clipcore._recovery._lookout import Lookout, Sight, SightOnItsWay
+from clipcore._recovery._origin import Origin
 from clipcore._recovery._policy import RecoveryPolicy
 from clipcore._recovery._record import Record, describe_rollback
 from clipcore._recovery._recovery import Recovery
 from clipcore._recovery._room import require_memory
 from clipcore._recovery._rounds import Round, RoundReader, Seen, checked
 from clipcore._recovery._shelf import Shelf
+from clipcore._recovery._signs import Signs
 from clipcore._recovery._tensors import Places, Tensors
+from clipcore._recovery._witness import origin_of
 from clipcore._types import Tensor
 
 _LOGGER = logging.getLogger("clipcore")
@@ -69,20 +74,20 @@ class Overseer:
         self.rounds = rounds
         self.last_step = 0
         """As of the last time that the host waited."""
+        self.last_step_in_journal = 0
         self.step_on_trial: int | None = None
         self._run = run
         self._notices = notices
         self._saved = saved
         self._recovers = settings is not None
-        self._policy = RecoveryPolicy(settings or Recovery(), saved.record, rounds)
+        self._policy = RecoveryPolicy(
+            settings or Recovery(), saved.record, rounds, self._step_of_round
+        )
         self._shelf: Shelf[HostCopy] = Shelf(self._policy.settings.folder, notices)
         places = run.places if self._recovers else run.places._replace(buffers=())
         self._lookout = Lookout(run.tensors, places, run.rule)
         self._reader = RoundReader(has_loss_scaler=run.has_loss_scaler)
-        are_kept = run.policy.on_bad_step != "keep"
-        self.chronicle = Chronicle(
-            saved.journal, run.tensors, places.names, are_weights_kept=are_kept
-        )
+        self._chronicle = Chronicle(saved.journal, is_first_process=run.is_first_process)
         self._groups = [*run.places.weights, *run.places.buffers], run.places.moments
         self._steps_of_snapshots: dict[int, int] = {}
 
@@ -110,7 +115,7 @@ class Overseer:
 
     def begin(self) -> None:
         """Trust the tensors as they are."""
-        self.last_step = self.chronicle.last_step = self._run.steps_so_far()
+        self.last_step = self.last_step_in_journal = self._run.steps_so_far()
         if self._recovers:
             self._take_snapshot(are_two_to_fit=True)
         else:
@@ -200,9 +205,30 @@ class Overseer:
     def _see(self, ended: Round) -> Seen:
         """It goes into the journal once."""
         if self._last_seen is None or self._last_seen.round.number != ended.number:
-            self._last_seen = self._reader.read(ended)
-            self._has_news |= self.chronicle.see(self._last_seen) is not None
+            self._last_seen = seen = self._reader.read(ended)
+            self.last_step_in_journal = seen.sights[-1].last_step
+            for step, signs in seen.each_step():
+                bad_step = self._chronicle.see(step, signs, functools.partial(self._origin, signs))
+                self._has_news |= bool(bad_step or signs.has_ruined_buffers)
         return self._last_seen
+
+    def _origin(self, signs: Signs) -> Origin:
+        run = self._run
+        witness = CompiledWitness(
+            run.tensors,
+            run.places,
+            self._reader.losses_of(signs),
+            has_loss_scale=bool(signs.was_dropped),
+            keeps_bad_gradients=run.policy.on_bad_step == "keep",
+        )
+        return origin_of(witness, signs)
+
+    def _step_of_round(self, number: int) -> int:
+        """Of a snapshot's, or of the present one."""
+        if number in self._steps_of_snapshots:
+            return self._steps_of_snapshots[number]
+        self._catch_up()
+        return self.last_step
 
     def _catch_up(self) -> None:
         """Wait for the last step, as the guard must before it copies or writes anything."""
@@ -219,8 +245,7 @@ class Overseer:
         self._shelf.keep_only(policy.steps_to_keep())
         self.settle()
         if answer == "give up":
-            step = self._steps_of_snapshots[policy.trusted_step]
-            raise FloatingPointError(policy.last_words(step))
+            raise FloatingPointError(policy.last_words())
         if answer == "snapshot":
             self._take_snapshot(are_two_to_fit=False)
             is_damaged = self._shelf.is_damaged(self.rounds, policy.trusted_step)
@@ -255,9 +280,6 @@ class Overseer:
         self._is_trial_due = False
         self._catch_up()
         trusted = self._policy.trusted_step
-        self.record.events[-1].update(
-            step=self.last_step, to_step=self._steps_of_snapshots[trusted]
-        )
         self._run.tensors.restore(self._shelf.by_step[trusted].pieces)
         self._keep_record(are_sizes_known=False)
         self._rollbacks_done = self.record.rollbacks

@@ -1,6 +1,7 @@
 """The policy of recovery. It takes each step's readings, and adapters only copy and restore."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from clipcore._recovery._losses import RECENT, Band, LossHistory
@@ -64,7 +65,11 @@ class RecoveryPolicy:
     Readings come one step late, so that the host never waits for the step that it has just queued.
     """
 
-    def __init__(self, settings: Recovery, record: Record, step: int) -> None:
+    def __init__(
+        self, settings: Recovery, record: Record, step: int, runs_step: Callable[[int], int] = int
+    ) -> None:
+        """If a reading may stand for several steps, `runs_step` gives the numbers for events."""
+        self._runs_step = runs_step
         self.settings = settings
         self.record = record
         self.is_off = False
@@ -114,9 +119,10 @@ class RecoveryPolicy:
         self._answers = self._answers[1], answer
         return answer
 
-    def last_words(self, step: int) -> str:
-        """For the error after `"give up"`. `step` is that of the trusted snapshot."""
+    def last_words(self) -> str:
+        """For the error after `"give up"`."""
         record = self.record
+        step = record.events[-1]["to_step"]
         return (
             f"the guard gave up, because the trouble came back after each of "
             f"{self.settings.max_rollbacks} rollbacks, even with the learning rate multiplied by "
@@ -273,9 +279,8 @@ class RecoveryPolicy:
             return "go on"
         is_last = self.record.rollbacks_without_progress >= self.settings.max_rollbacks
         is_too_fast = self._is_held_back() or self._rate > _RATE_JUMP * old.rate > 0
-        record = self.record.after_rollback(
-            self.settings, step, old.step, cause, is_too_fast=is_too_fast
-        )
+        steps = self._runs_step(step), self._runs_step(old.step)
+        record = self.record.after_rollback(self.settings, *steps, cause, is_too_fast=is_too_fast)
         trial = self._trial
         band = self._losses.band() if trial is None else trial.band
         self._level_before_trouble = band.level

@@ -40,6 +40,30 @@ class Seen(NamedTuple):
     sights: Sequence[Sight]
     signs: Signs
 
+    def each_step(self) -> list[tuple[int, Signs]]:
+        """For the chronicle. Of several steps only the last is known, beside their counts."""
+        signs = self.signs
+        steps = sum(sight.steps for sight in self.sights)
+        skipped = sum(sight.skipped_steps for sight in self.sights)
+        bounded = sum(sight.bounded_steps for sight in self.sights)
+        is_own = not self.round.was_trial
+        plain = Signs(update_ratio=max(signs.update_ratio, 0), share_far_over=signs.share_far_over)
+        if math.isfinite(signs.loss_total):
+            plain = plain._replace(loss_total=signs.loss_total, loss_count=signs.loss_count)
+        last = signs if is_own else plain._replace(was_dropped=signs.was_dropped)
+        if steps > 1 and not (signs.has_bad_gradients or signs.has_bad_update):
+            last = last._replace(loss_total=plain.loss_total, loss_count=plain.loss_count)
+        return [
+            (
+                self.sights[-1].last_step - back,
+                (plain if back else last)._replace(
+                    was_skipped=back < skipped or signs.was_dropped or not is_own,
+                    was_bounded=back < bounded and is_own,
+                ),
+            )
+            for back in reversed(range(steps + bool(signs.was_dropped)))
+        ]
+
 
 class RoundReader:
     """With a loss scaler, a round in which the rule saw no step had gradients that were bad."""
@@ -47,6 +71,7 @@ class RoundReader:
     def __init__(self, *, has_loss_scaler: bool) -> None:
         self.last_finite_loss: float | None = None
         self._has_loss_scaler = has_loss_scaler
+        self._may_accumulate = False
 
     def read(self, ended: Round) -> Seen:
         sights = [checked(each) for each in ended.sights]
@@ -71,7 +96,13 @@ class RoundReader:
             rate=sights[-1].rate,
             share_far_over=sights[-1].share_far_over,
         )
+        self._may_accumulate |= len(sights) > 1 or not (stepped or is_dropped)
         return Seen(ended, sights, signs)
+
+    def losses_of(self, signs: Signs) -> list[float]:
+        """For a witness. A finite one proves nothing if it may be only the last micro-batch's."""
+        loss = signs.reading().loss
+        return [] if loss is None or (self._may_accumulate and math.isfinite(loss)) else [loss]
 
     def _loss(self, sights: Sequence[Sight], *, is_last_step_bad: bool) -> float | None:
         if not (count := sum(sight.loss_count for sight in sights)):

@@ -43,6 +43,7 @@ class Pieces(NamedTuple):
 class Program(Protocol):
     """A pure function, which can be compiled once for all programs that are equal."""
 
+    @property
     def reads(self) -> Sequence[int]: ...
 
     def __call__(

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from clipcore._errors import listed
 from clipcore._report._events import layer_of
 from clipcore._report._monitor import Monitor
-from clipcore._report._norms import listed
 from clipcore._rules._update_bounds import PACE
 
 _MANY_TENSORS = 0.3

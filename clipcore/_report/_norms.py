@@ -6,6 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from clipcore._errors import MOST_LISTED, listed
+
 RECENT = 50
 """A spike is measured against the median of this many norms before it."""
 SPIKE = 3
@@ -19,7 +21,7 @@ _GROWTH = 10
 _FEWEST_IN_A_CROWD = 5
 _CROWD_OVER_REST = 8
 """So many times as dense. Spikes that fall at random hardly ever are."""
-_MOST_LISTED = 4
+_RATE_ROSE = 1.2
 _LASTING = 3
 
 
@@ -40,11 +42,10 @@ def recent_medians(norms: NDArray[np.float64]) -> NDArray[np.float64]:
     return usual
 
 
-def listed(names: Sequence[str], total: int | None = None) -> str:
-    shown = list(names[:_MOST_LISTED])
-    if more := (len(names) if total is None else total) - len(shown):
-        shown.append(f"{more:,} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+def for_a_list(steps: Sequence[str]) -> list[str]:
+    """Only the first says "step". Commas set them off, and so cannot set off thousands."""
+    first, *rest = (name.replace(",", "") for name in steps)
+    return [first, *(name.removeprefix("step ") for name in rest)]
 
 
 def counted(count: int, noun: str) -> str:
@@ -106,7 +107,8 @@ class Norms:
             "loss scale that is normal. Otherwise look at the data there, or let a Guard trace it."
         )
 
-    def growth(self) -> str | None:
+    def growth(self, rates: Sequence[float] | NDArray[np.float64] = ()) -> str | None:
+        """`rates` are the learning rate's at evenly spaced points, if those are known."""
         levels = self._levels
         if len(levels) < _BLOCKS // 2:
             return None
@@ -114,12 +116,24 @@ class Norms:
         settled = levels[len(levels) // 5 : -1]
         if levels[-1] / _GROWTH < min(settled) or levels[-1] / SPIKE < max(levels[0], settled[0]):
             return None
-        return (
-            f"The norm grew from {min(settled):.3g} to {levels[-1]:.3g} and did not come back. If "
-            "the learning rate or the loss rose with it, the rate is too high, which no clipping "
-            "of gradients cures: lower its peak, or bound the updates with a Guard. While the loss "
-            "keeps falling, it may be harmless."
-        )
+        low = min(settled)
+        grew = f"The norm grew from {low:.3g} to {levels[-1]:.3g} and did not come back"
+        cure = "which no clipping cures: lower its peak, or bound the updates with a Guard"
+        harmless = "While the loss keeps falling, it may be harmless."
+        if not len(rates):
+            return (
+                f"{grew}. If the learning rate or the loss rose with it, the rate is too high, "
+                f"{cure}. {harmless}"
+            )
+        last_calm = max(i for i, level in enumerate(levels) if level / SPIKE <= low)
+        shares = (np.array([levels.index(low), last_calm, len(levels) - 1]) + 0.5) / len(levels)
+        at_low, at_onset, at_end = np.asarray(rates)[(shares * len(rates)).astype(int)]
+        if max(at_onset, at_end) > _RATE_ROSE * at_low:
+            return (
+                f"{grew}. It grew with the learning rate, once that had passed about "
+                f"{at_onset:.2g}. The rate is too high, {cure}."
+            )
+        return f"{grew}, though the learning rate did not rise. {harmless} If not, lower the rate."
 
     def crowded_spikes(self) -> str | None:
         count = len(self._norms)
@@ -151,12 +165,8 @@ class Norms:
         return spikes_at(self.steps(self._big), worst, "A rule that cuts spikes limits the harm")
 
     def steps(self, positions: NDArray[np.intp]) -> str:
-        first, *rest = (self.name_of(position) for position in positions[:_MOST_LISTED])
-        # Commas set off the steps here, and so cannot set off thousands.
-        names = [
-            name.replace(",", "") for name in [first, *(n.removeprefix("step ") for n in rest)]
-        ]
-        return listed(names, len(positions))
+        names = [self.name_of(position) for position in positions[:MOST_LISTED]]
+        return listed(for_a_list(names), len(positions))
 
 
 def spikes_at(steps: str, worst: float, outcome: str) -> str:

@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._engine._stalls import WINDOW
+from clipcore._errors import listed
 from clipcore._recovery._journal import BadStep
 from clipcore._recovery._record import CAUSES
 from clipcore._report._bound import layers_held_back, rate_too_high
 from clipcore._report._events import layer_of
 from clipcore._report._losses import Losses
 from clipcore._report._monitor import Monitor
-from clipcore._report._norms import SPIKE, Norms, counted, listed, recent_medians, spikes_at
+from clipcore._report._norms import SPIKE, Norms, counted, recent_medians, spikes_at
 
 _FEWEST_STEPS = 10
 _NEWEST_EVENTS = 50
@@ -57,21 +58,24 @@ def verdict_on(monitor: Monitor) -> list[str]:
 def _lost_steps(monitor: Monitor) -> str | None:
     recording = monitor.recording
     course = monitor.journal.curve.course()
-    is_bad = ~np.isfinite(recording.norms[-WINDOW:])
+    is_bad = ~np.isfinite(recording.norms)
     if len(course.step):
         is_recent = np.cumsum(course.tries[::-1])[::-1] - course.tries < WINDOW
         count = int(course.tries[is_recent].sum())
         lost = float((course.share_lost * course.tries)[is_recent].sum())
+        start = course.step[~is_recent].max(initial=0)
+        dropped = max(count - (recording.last_step - start), 0)  # By a loss scaler, unseen.
     else:
         kept = recording.kept
         count = min(recording.last_step, _NEWEST_EVENTS)
         lost = sum(e["action"] == "skipped" for e in recording.events(recording.last_step - count))
         lost = max(lost, is_bad[-count:].sum()) if len(kept.step) else 0
+        dropped = 0
     if count < _FEWEST_STEPS or lost <= count / 2:
         return None
-    is_for_nans = is_bad.mean() > 0.25 if len(is_bad) else False
+    with_nan = dropped + is_bad[::-1][: int(count - dropped)].sum()
     why = "held NaN or inf"
-    if not (is_for_nans or len(monitor.journal.bad_steps) >= _FEWEST_STEPS // 2):
+    if with_nan < lost / 2:
         why = "were over the rule's limit. Raise that, or use a rule that clips"
     return (
         f"The run has stopped learning: {lost / count:.0%} of its last {count:,} steps were "

@@ -14,8 +14,9 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_jax
-from clipcore._adapter import BadStep, Journal, Origin, Record, SavedGuard
+from clipcore._adapter import Journal, Origin, Record, SavedGuard
 from clipcore._recovery import _room
+from clipcore._recovery._journal import BadStep
 from clipcore_jax._guarded import Notes
 from guarded_jax import (
     Run,
@@ -106,6 +107,7 @@ def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
     np.testing.assert_equal(jax.tree.map(np.array, run.state.batch_stats), before)
     with pytest.warns(UserWarning, match="so the guard put them back"):
         run.train(1)
+    assert "At step 33 a batch left NaN, inf or huge values" in " ".join(run.guard.report().split())
 
 
 @pytest.mark.parametrize("arrangement", ["lists", "taken apart"])
@@ -119,7 +121,7 @@ def test_buffers_are_told_from_weights_of_their_shape(arrangement):
     assert (buffer.tolist(), jax.tree.leaves(weights)[0].tolist()) == ([1, 1], [math.inf] * 2)
 
 
-def test_events_and_the_report_have_what_is_known_of_the_origin():
+def test_events_and_the_report_have_what_is_known_of_the_origin(caplog):
     run = Run().train(4).train(1, lambda batch: batch * math.nan).train(20)
     run.set_a_moment("mu", math.nan).train_until_rollback()
     run.train(20).set_a_weight(math.nan).train_until_rollback()
@@ -129,6 +131,15 @@ def test_events_and_the_report_have_what_is_known_of_the_origin():
     assert origins[26] == {**unknown, "where": "optimizer"}
     assert origins[48] == {**unknown, "where": "weights", "module": "head"}
     assert "in the weights of head" in " ".join(run.guard.report().split())
+    assert caplog.text.count("NaN or inf, which began in the weights of head") == 1
+
+
+def test_nan_weights_are_blamed_only_if_they_were_the_cause():
+    run = Run(rule="spike_guard").train(2).set_a_moment("mu", math.nan).train(3)
+    assert run.guard.events()[0]["origin"]["where"] == "optimizer"
+    run = Run(rule="spike_guard(nonfinite='keep')", recover=False)
+    run.train(2, lambda batch: batch * math.nan)
+    assert run.guard.events()[0]["origin"]["where"] is None
 
 
 def test_bad_gradients_of_a_finite_loss_began_in_the_backward_pass():

@@ -48,7 +48,7 @@ class World:
             if self.answer in ("go back", "give up"):
                 self.damage = self.snapshots[self.policy.trusted_step]
             if self.answer == "give up":
-                raise FloatingPointError(self.policy.last_words(self.policy.trusted_step))
+                raise FloatingPointError(self.policy.last_words())
             kept = self.policy.steps_to_keep()
             assert len(kept) <= 3
             self.snapshots = {step: self.snapshots[step] for step in kept}

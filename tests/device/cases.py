@@ -14,6 +14,7 @@ import clipcore
 import clipcore_torch
 from clipcore_torch._attach import _optimizers
 from clipcore_torch._compute import _kernels, _ops
+from clipcore_torch._origin import _inspector
 from common import RULES, build
 from device.simulated import DEVICE, OnDevice, Simulation, hardware
 from sweeps import sampled
@@ -133,6 +134,25 @@ def test_a_guard_waits_only_for_snapshots_and_goes_back_as_on_the_cpu(is_like_cu
     assert_close(state, state_on_cpu)
     if is_like_cuda:  # Elsewhere the host reads each step's flag, to skip it.
         assert [step for step in waiting if 2 < step < 45] == [20, 40]
+
+
+def test_an_origin_that_comes_a_step_late_is_the_one_that_the_cpu_finds(monkeypatch):
+    monkeypatch.setattr(_inspector, "_readable", list)  # The device's tensors are a subclass.
+
+    def origins(place):
+        model = nn.Linear(2, 1, bias=False)
+        model.weight = nn.Parameter(place(torch.ones(1, 2)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.001, fused=True)
+        guard = clipcore_torch.Guard(optimizer, model)
+        for value in (1.0, math.nan, 1.0):
+            batch = place(torch.tensor([[1.0, 1.0], [1.0, value]]))
+            guard.observe_loss(model(batch).sum())
+            model.weight.grad = batch.sum(0, keepdim=True)
+            optimizer.step()
+        return [(event["step"], event["origin"]) for event in guard.events()]
+
+    origin = {"where": "input", "module": None, "rank": 0, "micro_batch": 0, "rows": [1]}
+    assert origins(OnDevice) == origins(torch.clone) == [(2, origin)]
 
 
 def test_a_run_that_a_fused_kernel_skips_for_good_is_stopped():

@@ -137,6 +137,14 @@ def test_a_run_whose_steps_are_skipped(rule, factor, why):
     assert why in finding
 
 
+def test_nans_of_long_ago_are_not_why_a_rule_skips_steps_now():
+    run = run_at(rule=clipcore.skip_above(30), recover=False, model=make_model(batch_norm=False))
+    run.train(8, lambda batch: batch * math.nan)
+    for _ in range(22):
+        run.train(1).train(9, lambda batch: batch * BAD_TARGETS)
+    assert "over the rule's limit" in findings_of(run)[0]
+
+
 def test_a_run_that_a_loss_scaler_has_stopped():
     run, scaler = run_at(), torch.amp.GradScaler("cpu")
     run.train(5)
@@ -212,6 +220,17 @@ def test_a_norm_that_grows_with_the_rate(tmp_path, capsys):
         norms.append(abs(weight + noise))
         weight -= 0.0058 * step * (weight + noise)
     assert "rose with it, the rate is too high" in replayed(norms, tmp_path, capsys)[0]
+
+    # The norm is 1 / sqrt(1 - rate / 2) times the noise, which triples shortly before 2.
+    for header, row in [
+        ("", "step {} | lr {} | grad_norm {}"),
+        ("Step;LR;gnorm\n", "{};{};{}"),
+    ]:
+        for slope, finding in [(0.0058, "had passed about 1."), (-0.001, "rate did not rise")]:
+            rows = [row.format(i, (slope < 0) + slope * i, norm) for i, norm in enumerate(norms)]
+            (tmp_path / "with_rate.log").write_text(header + "\n".join(rows) + "\n")
+            assert main(["replay", str(tmp_path / "with_rate.log"), "--json"]) == 0
+            assert finding in json.loads(capsys.readouterr().out)["verdict"][0]
 
 
 def test_a_spike_inside_a_warm_up(tmp_path, capsys):

@@ -168,6 +168,25 @@ def test_a_corrupt_moment():
     assert origins_of(loop.step().guard) == {2: origin("optimizer", "4")}
 
 
+def test_a_corrupt_moment_that_no_bound_holds_back():
+    loop = Loop(net(), rule="spike_guard").step()
+    loop.optimizer.state[loop.model[4].weight]["exp_avg"][0, 0] = math.nan
+    assert origins_of(loop.step().step().guard) == {3: origin("optimizer", "4")}
+
+
+def test_weights_that_a_kept_nan_has_reached_are_not_to_blame():
+    loop = Loop(net(), rule="spike_guard(nonfinite='keep')").step().step(math.nan)
+    assert loop.model[4].weight.isnan().all()
+    assert origins_of(loop.guard) == {2: origin("input", None, 1, [5])}
+
+
+def test_float16_weights_are_no_sign_of_a_loss_scale(caplog):
+    loop = Loop(nn.Linear(4, 1).half(), loss=lambda output, target: (0 * output).sqrt().sum())
+    loop.call = lambda x: loop.model(x.half())
+    assert origins_of(loop.step().guard) == {1: origin("backward")}
+    assert "began in the backward pass" in caplog.text
+
+
 def test_dropout_falls_as_it_did():
     model = net()
     model.insert(1, nn.Dropout(0.005))
@@ -201,14 +220,18 @@ def test_a_compiled_model_is_not_traced_again():
     assert len(graphs) == count > 0
 
 
-def test_a_loss_scalers_own_overflows_are_no_events_but_a_bad_batch_is(caplog):
+@pytest.mark.filterwarnings("ignore:the guard sees no loss")
+@pytest.mark.parametrize("sees_loss", [True, False])
+def test_a_loss_scalers_own_overflows_are_no_events_but_a_bad_batch_is(sees_loss, caplog):
     loop, scaler = Loop(net()), torch.amp.GradScaler("cpu", init_scale=2.0**20)
     for step in range(12):
         batch = rows(step, 8)
         batch[3, 0] += 1e5 * (step == 11)
         loop.model.zero_grad()
         with torch.autocast("cpu", torch.float16):
-            loop.guard.observe_loss(loss := mean_square(loop.model(batch[:, :4]), batch[:, 4:]))
+            loss = mean_square(loop.model(batch[:, :4]), batch[:, 4:])
+        if sees_loss:
+            loop.guard.observe_loss(loss)
         scaler.scale(loss).backward()
         scaler.step(loop.optimizer)
         scaler.update()

@@ -1,6 +1,7 @@
 """Choosing the three interfaces for a call. `clipcore_keras` imports this module, and no other."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,6 +64,23 @@ def _served_device(device: torch.device, group: Any) -> torch.device:
     # Such as "cuda:nccl". `get_backend` says only "undefined" after a bare init_process_group().
     served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     return device if "cpu" in served else torch.device(served[0])
+
+
+@torch.no_grad()
+def peaks_of(tensors: Sequence[Tensor]) -> list[float]:
+    """Each one's largest magnitude, or 0 if it holds no ordinary floats. It waits for them."""
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+    for position, tensor in enumerate(tensors):
+        if tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_meta:
+            by_device.setdefault(tensor.device, {})[position] = tensor
+    peaks = [0.0] * len(tensors)
+    for device, own in by_device.items():
+        ops = ops_for(device)
+        with without_numpy_warnings(ops):
+            found = torch.as_tensor(ops.kernels.norms(list(own.values()), math.inf)).tolist()
+        for position, peak in zip(own, found, strict=True):
+            peaks[position] = peak
+    return peaks
 
 
 def has_doubles(weights: Sequence[Tensor]) -> bool:

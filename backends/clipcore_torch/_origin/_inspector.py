@@ -1,8 +1,8 @@
-"""From a bad step to its origin: by a second look where that is safe, or else by what is left."""
+"""Answering the core's questions about a bad step, by a second look where that is safe."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clipcore._adapter import Origin, first_among_ranks
-from clipcore_torch._compute._ops import all_reduce
+from clipcore._adapter import CannotRepeat, Origin, Witness, first_among_ranks
+from clipcore_torch._compute._ops import all_reduce, peaks_of
 from clipcore_torch._origin._calls import Call
 from clipcore_torch._origin._internals import storage_of, without_wrappers
-from clipcore_torch._origin._second_look import CannotRepeat, SecondLook, is_whole, modules_of
+from clipcore_torch._origin._second_look import SecondLook, is_whole, modules_of
 from clipcore_torch._origin._values import Badness, bad_rows, badness_of, batch_size_of, tensors_in
 from clipcore_torch._params._sharding import own_part
 
@@ -22,15 +22,13 @@ _BYTES_OF_AN_ORIGIN = 1024
 
 
 class Evidence(NamedTuple):
-    """What this rank has of one step."""
+    """What this rank has kept of one step. The flags are as in `Witness`."""
 
     calls: list[Call | None]
     losses: list[Tensor]
     has_loss_scale: bool
-    has_bad_gradients: bool = False
-    has_bad_update: bool = False
+    keeps_bad_gradients: bool
     is_late: bool = False
-    """Whether another step has moved the weights since."""
 
 
 class Inspector:
@@ -42,60 +40,69 @@ class Inspector:
     def tidy_up(self) -> None:
         self._second_look.tidy_up()
 
-    def origin_of(self, step: Evidence, device: torch.device, *, may_repeat: bool) -> Origin:
-        """As this rank sees it. It waits for the device, and reaches no collective."""
-        if (module := self._module_with_nan_weights()) is not None:
-            return Origin("weights", module)
-        is_bad = [not math.isfinite(loss.item()) for loss in step.losses]
-        if not (step.has_bad_gradients or any(is_bad)):
-            return self._in_optimizer() if step.has_bad_update else Origin()
+    def witness(self, step: Evidence, device: torch.device, *, may_repeat: bool) -> Witness:
+        """It reaches no collective."""
+        look = self._second_look if may_repeat and is_whole(self.model) else None
+        return _Witness(self.model, self._optimizers, step, device, look)
 
-        has_loss_for_each = len(is_bad) == len(step.calls) or not step.calls
-        suspects = dict(enumerate(step.calls))
-        if has_loss_for_each and any(is_bad):
-            suspects = {i: call for i, call in suspects.items() if is_bad[i]}
-        may_repeat = may_repeat and is_whole(self.model)
-        were_all_repeated = bool(suspects)
-        for number, call in suspects.items():
-            try:
-                found = self._repeated(call, device, may_repeat, goes_backward=not any(is_bad))
-            except CannotRepeat:
-                were_all_repeated = False
-                found = _in_inputs(call)
-            if found is not None:
-                return found._replace(micro_batch=number)
 
-        if any(is_bad):
-            # Finite gradients prove finite outputs, and so does a second look at the same weights.
-            is_proven = not step.has_bad_gradients or (were_all_repeated and not step.is_late)
-            first = is_bad.index(True) if has_loss_for_each else None
-            return Origin("loss" if is_proven else None, micro_batch=first)
-        if not is_bad:
-            return Origin()
-        return Origin("backward", overflow="float16" if step.has_loss_scale else None)
+class _Witness(Witness):
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        step: Evidence,
+        device: torch.device,
+        second_look: SecondLook | None,
+    ) -> None:
+        self.losses = [loss.item() for loss in step.losses]
+        self.micro_batches = len(step.calls)
+        self.has_loss_scale = step.has_loss_scale
+        self.keeps_bad_gradients = step.keeps_bad_gradients
+        self.is_late = step.is_late
+        self._model = model
+        self._optimizers = optimizers
+        self._calls = step.calls
+        self._device = device
+        self._second_look = second_look
 
-    def _repeated(
-        self, call: Call | None, device: torch.device, may_repeat: bool, *, goes_backward: bool
-    ) -> Origin | None:
-        if not may_repeat or call is None or call.function is None or not call.is_intact():
-            raise CannotRepeat
-        return self._second_look.origin_in(call, device, goes_backward=goes_backward)
+    def peaks_of_weights(self) -> Mapping[str | None, float]:
+        return self._peaks(lambda param: [getattr(param, "ds_tensor", param)])
 
-    def _module_with_nan_weights(self) -> str | None:
-        """A weight may hold inf on purpose."""
-        for name, module in modules_of(self.model).items():
-            params = [p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
-            if Badness.NAN in _badnesses([getattr(p, "ds_tensor", p) for p in params]):
-                return name
+    def modules_with_bad_moments(self) -> Sequence[str | None]:
+        states = {id(p): own for each in self._optimizers for p, own in _state_of(each).items()}
+        peaks = self._peaks(lambda param: tensors_in(states.get(id(param))))
+        return [module for module, peak in peaks.items() if not math.isfinite(peak)]
+
+    def origin_in_inputs(self, micro_batch: int) -> Origin | None:
+        call = self._calls[micro_batch]
+        if call is not None and call.is_intact():
+            for tensor in _readable(call.tensors):
+                if badness_of(tensor) > Badness.MINUS_INF:
+                    return Origin("input", rows=bad_rows(tensor, batch_size_of(call.inputs)))
         return None
 
-    def _in_optimizer(self) -> Origin:
-        states = {id(p): own for each in self._optimizers for p, own in _state_of(each).items()}
-        for name, module in modules_of(self.model).items():
-            own = [states.get(id(param)) for param in module.parameters(recurse=False)]
-            if any(_badnesses(tensors_in(own))):
-                return Origin("optimizer", name)
-        return Origin("optimizer")
+    def origin_on_a_second_look(self, micro_batch: int, *, goes_backward: bool) -> Origin | None:
+        call = self._calls[micro_batch]
+        look = self._second_look
+        if look is None or call is None or call.function is None or not call.is_intact():
+            raise CannotRepeat
+        return look.origin_in(call, self._device, goes_backward=goes_backward)
+
+    def _peaks(self, tensors_of: Callable[[Tensor], list[Tensor]]) -> dict[str | None, float]:
+        """By module, with one wait for each device."""
+        owned = [
+            (name, part)
+            for name, module in modules_of(self._model).items()
+            for param in module.parameters(recurse=False)
+            if not nn.parameter.is_lazy(param)
+            for part in _readable(tensors_of(param))
+        ]
+        worst: dict[str | None, float] = {}
+        for (name, _), peak in zip(owned, peaks_of([part for _, part in owned]), strict=True):
+            if math.isnan(peak) or peak >= worst.get(name, 0.0):
+                worst[name] = peak
+        return worst
 
 
 def agreed(own: Origin, device: torch.device, *, is_shared: bool) -> Origin:
@@ -112,22 +119,10 @@ def agreed(own: Origin, device: torch.device, *, is_shared: bool) -> Origin:
     return first_among_ranks([Origin(*json.loads(bytes(row).rstrip(b"\0"))) for row in rows])
 
 
-def _in_inputs(call: Call | None) -> Origin | None:
-    if call is not None and call.is_intact():
-        for tensor in _readable(call.tensors):
-            if badness_of(tensor) > Badness.MINUS_INF:
-                return Origin("input", rows=bad_rows(tensor, batch_size_of(call.inputs)))
-    return None
-
-
 def _state_of(optimizer: Optimizer) -> dict[object, object]:
     return getattr(optimizer, "state", {})
 
 
-def _readable(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _readable(tensors: Iterable[Tensor]) -> list[Tensor]:
     parts = [own_part(tensor.detach()) for tensor in tensors]
     return [part for part in parts if storage_of(part) is not None]
-
-
-def _badnesses(tensors: Sequence[Tensor]) -> list[Badness]:
-    return [badness_of(tensor) for tensor in _readable(tensors)]

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import Origin, unwrapped
+from clipcore._adapter import CannotRepeat, Origin, unwrapped
 from clipcore_torch._attach._patching import Undo, undo_all
 from clipcore_torch._origin._calls import Call
+from clipcore_torch._origin._internals import storage_of
 from clipcore_torch._origin._tracer import Source, Tracer
 from clipcore_torch._origin._untouched import Untouched
 from clipcore_torch._origin._values import (
@@ -21,10 +22,6 @@ from clipcore_torch._origin._values import (
 )
 from clipcore_torch._params._internals import is_zero_partitioned, tensor_parallel_size
 from clipcore_torch._params._sharding import any_sharded
-
-
-class CannotRepeat(Exception):
-    """So nothing is known of that micro-batch."""
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -80,6 +77,8 @@ class SecondLook:
         tracer.look_at_output("", self._model, output)
         loss = loss_in(output)
         results = tensors_in(output) if loss is None else [loss]
+        if any(storage_of(result) is None for result in results):
+            raise CannotRepeat  # The tracer cannot see into a tensor's subclass.
         source = tracer.source_of(results)
         # Logits may hold -inf, and the loop's own loss may still be finite.
         may_be_meant = (

@@ -5,12 +5,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from clipcore._adapter import is_buffer_ruined
+from clipcore._adapter import LARGEST_WATCHED_BUFFER, is_buffer_ruined
 from clipcore_torch._compute._internals import foreach_copy_, foreach_norm
 from clipcore_torch._recovery._trained import Trained
-
-_LARGEST_WATCHED = 2**18
-"""Larger buffers are mostly masks and tables. They go back only with a snapshot."""
 
 _Kind = tuple[torch.device, torch.dtype]
 
@@ -20,9 +17,8 @@ class Buffers:
 
     def __init__(self, trained: Trained) -> None:
         found = {place: place() for place in trained.buffers()}
-        self._places = [
-            place for place, t in found.items() if t is not None and t.numel() <= _LARGEST_WATCHED
-        ]
+        sizes = {place: buffer.numel() for place, buffer in found.items() if buffer is not None}
+        self._places = [place for place, size in sizes.items() if size <= LARGEST_WATCHED_BUFFER]
         self._shapes: list[tuple[_Kind, list[torch.Size]]] = []
         self._good: dict[_Kind, Tensor] = {}
         self._good_norms: dict[_Kind, Tensor] = {}

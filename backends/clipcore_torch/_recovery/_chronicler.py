@@ -1,22 +1,15 @@
-"""Writing each step into the journal, and telling the user where a bad one began."""
+"""PyTorch's side of the core's chronicle: it finds each origin, and calls `on_event`."""
 
-import logging
 import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from clipcore._adapter import BadStep, Budget, Journal, Signs
+from clipcore._adapter import Chronicle, Journal, Origin, Signs, origin_of
 from clipcore_torch._origin._inspector import Evidence, Inspector, agreed
 from clipcore_torch._recovery._trained import Trained
 from clipcore_torch._runtime._runtime import OnEvent, Runtime
-
-_LOGGER = logging.getLogger("clipcore")
-_LOOKS_IN_A_BURST = 10
-_LINES_IN_A_BURST = 10
-_TRIAL_GAP = 3
-"""Two turns of the trusted weights may lie between the bad steps."""
 
 
 class Chronicler:
@@ -25,13 +18,8 @@ class Chronicler:
     ) -> None:
         self.inspector = Inspector(trained.model, trained.optimizers)
         self._runtime = runtime
-        self._journal = journal
+        self._chronicle = Chronicle(journal, is_first_process=is_first_rank())
         self._on_event = on_event
-        first_step = runtime.metrics()["steps"]
-        self._looks = Budget(_LOOKS_IN_A_BURST, first_step)
-        self._lines = Budget(_LINES_IN_A_BURST, first_step)
-        self._tries = first_step
-        """Unlike the steps, it goes on while a loss scaler drops them all."""
         self._held: dict[str, Any] = {}
         self._untold: list[dict[str, Any]] = []
 
@@ -56,43 +44,16 @@ class Chronicler:
         self, step: int, signs: Signs, evidence: Evidence, device: torch.device, *, is_shared: bool
     ) -> None:
         """If `is_shared`, all ranks have the same `signs`, and a bad step takes a collective."""
-        step += bool(signs.was_dropped)
-        self._tries += 1
-        reading = signs.reading()
-        self._journal.curve.add(
-            step,
-            reading.loss,
-            is_lost=bool(signs.was_skipped),
-            is_bounded=bool(signs.was_bounded),
-            share_far_over=reading.share_far_over,
-            update_ratio=float(signs.update_ratio / signs.ranks),
-        )
-        if signs.has_ruined_buffers:
-            self._journal.note_ruined_buffers(step)
-        if signs.has_bad_gradients or signs.has_bad_update or not math.isfinite(reading.loss or 0):
-            evidence = evidence._replace(
-                has_bad_gradients=bool(signs.has_bad_gradients),
-                has_bad_update=bool(signs.has_bad_update),
-            )
-            may_repeat = not self._runtime.has_groups() and self._looks.take(1, self._tries) > 0
-            own = self.inspector.origin_of(evidence, device, may_repeat=may_repeat)
-            origin = agreed(own, device, is_shared=is_shared)
-            if not (signs.was_dropped and origin.is_from_loss_scale()):
-                self._note(BadStep(step, bool(signs.was_skipped), origin))
 
-    def _note(self, bad_step: BadStep) -> None:
-        earlier = self._journal.bad_steps[-1:]
-        self._journal.note(bad_step)
-        self._untold.append({**(self._held or bad_step.event()), "origin": bad_step.origin.dump()})
-        self._held = {}
-        # A damaged weight spoils every step until the rollback, and one line says it all.
-        goes_on = any(
-            each.origin == bad_step.origin and bad_step.step - each.step <= _TRIAL_GAP
-            for each in earlier
-        )
-        is_news = not (goes_on or bad_step.origin.is_from_loss_scale())
-        if is_news and self._lines.take(1, self._tries) and is_first_rank():
-            _LOGGER.warning("guard: %s", bad_step.describe())
+        def find_origin() -> Origin:
+            may_repeat = not self._runtime.has_groups() and self._chronicle.take_second_look()
+            witness = self.inspector.witness(evidence, device, may_repeat=may_repeat)
+            return agreed(origin_of(witness, signs), device, is_shared=is_shared)
+
+        if (bad_step := self._chronicle.see(step, signs, find_origin)) is not None:
+            event = self._held or bad_step.event()
+            self._untold.append({**event, "origin": bad_step.origin.dump()})
+            self._held = {}
 
 
 def is_first_rank() -> bool:

@@ -139,7 +139,7 @@ class Recoverer:
         self._snapshots.keep_only(policy.steps_to_keep())
         self.show_own_weights()
         if answer == "give up":
-            raise FloatingPointError(policy.last_words(policy.trusted_step))
+            raise FloatingPointError(policy.last_words())
         if answer == "snapshot":
             self._snapshots.take(step)
             self._has_damaged_snapshot = self._snapshots.is_damaged(step, policy.trusted_step)

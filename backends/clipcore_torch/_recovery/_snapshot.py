@@ -1,7 +1,6 @@
 """One moment of a run, off the device. Restoring it twice is the same as restoring it once."""
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from clipcore._adapter import Extent, Folder
-from clipcore_torch._compute._ops import ops_for, without_numpy_warnings
+from clipcore_torch._compute._ops import peaks_of
 from clipcore_torch._params._sharding import is_dtensor
 from clipcore_torch._recovery import _internals
 from clipcore_torch._recovery._copies import copies_of
@@ -148,13 +147,4 @@ def _is_a_number(value: Any) -> bool:
 
 
 def _extent(tensors: Sequence[Tensor]) -> Extent:
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for tensor in tensors:
-        if type(tensor) is Tensor and tensor.is_floating_point() and tensor.itemsize > 1:
-            by_device.setdefault(tensor.device, []).append(tensor)
-    peaks: list[float] = []
-    for device, own in by_device.items():
-        ops = ops_for(device)
-        with without_numpy_warnings(ops):
-            peaks += torch.as_tensor(ops.kernels.norms(own, math.inf)).tolist()
-    return Extent.of(peaks)
+    return Extent.of(peaks_of([tensor for tensor in tensors if type(tensor) is Tensor]))

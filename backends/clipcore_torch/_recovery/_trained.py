@@ -51,6 +51,10 @@ class Trained:
         params = params_of(*self.optimizers).params
         return next((param.device for param in params if not param.is_meta), torch.device("cpu"))
 
+    def has_loss_scale(self) -> bool:
+        """A GradScaler sets this attribute on an optimizer that can skip a step by itself."""
+        return any("found_inf" in vars(optimizer) for optimizer in self.optimizers)
+
     def after_writing_weights(self) -> None:
         """For an engine that keeps further copies of them."""
 

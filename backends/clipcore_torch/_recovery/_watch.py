@@ -101,9 +101,7 @@ class Watch(Supervisor):
             self._step += 1
         if tensors is not None and is_trial:
             signs = signs._replace(has_bad_gradients=_are_bad(tensors))
-        has_loss_scale = tensors is None or _has_loss_scale(tensors, self._trained.optimizers)
-        losses = self._runtime.losses.observed()
-        self._under_way = signs, Evidence(self._calls.take(), losses, has_loss_scale)
+        self._under_way = signs, self._evidence(was_dropped=tensors is None)
         return is_trial
 
     def around_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
@@ -155,6 +153,14 @@ class Watch(Supervisor):
         is_shared = self.recoverer is not None
         self.chronicler.see(step, signs, evidence, self._device, is_shared=is_shared)
 
+    def _evidence(self, *, was_dropped: bool) -> Evidence:
+        return Evidence(
+            self._calls.take(),
+            self._runtime.losses.observed(),
+            has_loss_scale=was_dropped or self._trained.has_loss_scale(),
+            keeps_bad_gradients=self._runtime.policy.on_bad_step == "keep",
+        )
+
     def _note_call_of_model(self, inputs: Any) -> None:
         self.note_call(self.chronicler.inspector.model.forward, inputs)
 
@@ -181,9 +187,3 @@ def _are_bad(tensors: StepTensors) -> Tensor:
     """For a step on trial, whose gradients the clipper must not learn from, and so never sees."""
     with torch.no_grad(), without_numpy_warnings(tensors.ops):
         return ~torch.as_tensor(Gradients(tensors.ops, tensors.grads).total(None, 2.0)).isfinite()
-
-
-def _has_loss_scale(tensors: StepTensors, optimizers: Sequence[Optimizer]) -> bool:
-    """A GradScaler sets this attribute on an optimizer that can skip a step by itself."""
-    is_half = bool(tensors.owners) and tensors.owners[0].dtype == torch.float16
-    return is_half or any("found_inf" in vars(optimizer) for optimizer in optimizers)

@@ -26,6 +26,9 @@ class TrainedByEngine(Trained):
     def why_it_cannot_go_back(self) -> str | None:
         return _internals.why_weights_cannot_be_written(self._engine)
 
+    def has_loss_scale(self) -> bool:
+        return bool(self._engine.fp16_enabled())
+
     def after_writing_weights(self) -> None:
         if self._engine.zero_optimization_partition_weights():
             self._engine.empty_partition_cache()  # Small weights stay gathered between steps.

@@ -1,18 +1,12 @@
-"""Runs whatever is not in the results file yet, and then prints the table."""
+"""The share of a tuned run's learning that each method loses, in each task and trouble."""
 
 import argparse
-import json
-import multiprocessing
-import os
-from pathlib import Path
 from statistics import mean
 
-from tqdm import tqdm
-
-from guard_study.grid import CELLS, FOR_ALL, METHODS, run
+from guard_study.grid import CELLS, FOR_ALL, METHODS
+from guard_study.jobs import add_options, results_of
 from guard_study.runs import TROUBLES
 from guard_study.tasks import TASKS
-from study.__main__ import finished
 from study.report import markdown
 
 
@@ -39,12 +33,10 @@ def table(results, cells, methods):
 
 def main():
     parser = argparse.ArgumentParser(prog="guard_study", description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, metavar="TASK")
     parser.add_argument("--troubles", nargs="+", choices=TROUBLES, default=TROUBLES)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--output", type=Path, default=Path("build/guard_study/runs.jsonl"))
+    add_options(parser)
     options = parser.parse_args()
 
     cells = [cell for cell in CELLS if cell[0] in options.tasks and cell[1] in options.troubles]
@@ -53,15 +45,7 @@ def main():
     references = [(task, "healthy", method) for task, _ in cells for method in FOR_ALL[:2]]
     jobs = [(*key, seed) for seed in options.seeds for key in dict.fromkeys(references + asked)]
 
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    results = finished(options.output)
-    left = [job for job in jobs if job not in results]
-    context = multiprocessing.get_context("spawn")
-    with context.Pool(options.workers) as pool, options.output.open("a") as log:
-        for job, result in tqdm(pool.imap_unordered(run, left), total=len(left), disable=None):
-            results[job] = result
-            print(json.dumps([job, result]), file=log, flush=True)
-    print(table({job: results[job] for job in jobs}, cells, methods))
+    print(table(results_of(jobs, options), cells, methods))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ METHODS = {
     "fixed 1.0": attached(clipcore.clip_norm(1.0, nonfinite="keep")),
     "step_guard": attached(clipcore.step_guard()),
     "Guard": clipcore_torch.Guard,
+    "ZClip": attached(clipcore.zclip(nonfinite="keep")),
     "step_guard(0.001)": attached(clipcore.step_guard(0.001)),
     "Guard, fine-tuning": lambda optimizers, model: clipcore_torch.Guard(
         optimizers, model, clipcore.step_guard(0.001, adaptive=True)
@@ -33,7 +34,7 @@ FOR_ALL = list(METHODS)[:4]
 _FAST = ["transformer", "recurrent", "convolutional", "zero start"]
 _LONG = [name for name in TASKS if name.startswith("long")]
 CELLS = [
-    *itertools.product(TASKS, ["healthy"]),
+    *((task, "healthy") for task in TASKS if task != "language model"),
     *itertools.product([*TODAYS, "MiniLM"], ["rate x30"]),
     *itertools.product([*_FAST, "Muon"], ["rate jumps x100"]),
     *itertools.product(_LONG, ["rate x100"]),

@@ -45,7 +45,8 @@ class _Topics:
 
     def batch(self, generator, corrupt):
         rows = torch.randint(len(self.y), (16,), generator=generator)
-        return self.x[rows], self.y[rows]
+        # Corrupt: every row has one label, as from a shard whose labels were lost.
+        return self.x[rows], self.y[rows] * (not corrupt)
 
 
 topics_of_sentences = functools.cache(_Topics)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from guard_study import pretrained
+from guard_study import language_model, pretrained
 from study import data, models
 from study import tasks as earlier
 
@@ -187,4 +187,5 @@ TASKS = {
     "long zero start": replace(TODAYS["zero start"], steps=2000),
     "long convolutional": replace(_CONVOLUTIONAL, steps=3000),
     "MiniLM": Task(pretrained.Classifier, pretrained.topics_of_sentences, 1e-4, 100),
+    "language model": Task(language_model.Llama, language_model.standard_library, 1e-3, 3000),
 }

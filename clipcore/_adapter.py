@@ -24,6 +24,7 @@ from clipcore._engine._policy import (
     choose_policy,
 )
 from clipcore._engine._recording import Recording
+from clipcore._engine._stacks import NO_STACKED_PART, Stacks, checked_stacked
 from clipcore._engine._stalls import SCHEDULE_FREE_MESSAGE, Run, Runs, Stalls, looks_at
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
@@ -37,6 +38,7 @@ from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS
 from clipcore._ops._ranks import Ranks, Reduction, ShardedRanks, Sharding, Split
 from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
+from clipcore._ops._xla_stacks import Stack, StackedKernels
 from clipcore._recovery._chronicle import Chronicle
 from clipcore._recovery._damage import (
     LARGEST_WATCHED_BUFFER,
@@ -76,7 +78,8 @@ __all__ = [  # noqa: RUF022
     "Rule", "require", "native", "checked_rule", "call_behind", "built_in", "rule_for_callback",
     "warn",
     # Describing the tensors
-    "Layout", "Shape", "UNKNOWN", "PLACEHOLDER", "first_listings", "unwrapped",
+    "Layout", "Shape", "UNKNOWN", "PLACEHOLDER", "first_listings", "unwrapped", "Stacks",
+    "checked_stacked", "NO_STACKED_PART", "Stack", "StackedKernels",
     # Running a step
     "bind", "BoundRule", "Needs", "policy_of", "Policy", "NONFINITE_MESSAGE", "clip_step",
     "Outcome", "Gradients", "Reporter", "STEPS_PER_CHECK", "Update", "UpdateOutcome",

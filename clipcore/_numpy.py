@@ -9,16 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._adapter import (
+    NO_STACKED_PART,
     NUMPY_OPS,
+    UNKNOWN,
     Layout,
     Needs,
     Policy,
     Rule,
     Shape,
+    Stacks,
     State,
     StatefulClipper,
     Tensor,
     check_norms_suffice,
+    checked_stacked,
     clip_step,
     first_listings,
     policy_of,
@@ -42,6 +46,11 @@ class Decision(NamedTuple):
 class Clipper(StatefulClipper):
     """Applies a rule to a list or dict of NumPy gradients, and returns new arrays.
 
+    Args:
+        rule: A rule from `clipcore`.
+        stacked: Name patterns of arrays whose first axis counts layers or experts. Each slice is
+            then a tensor of its own, named as in `layers.w[3]`.
+
     >>> import numpy as np
     >>> import clipcore
     >>> clipper = clipcore.Clipper(clipcore.clip_norm(1.0))
@@ -52,6 +61,11 @@ class Clipper(StatefulClipper):
     """
 
     _state: State
+
+    def __init__(self, rule: Rule, *, stacked: str | Sequence[str] = ()) -> None:
+        super().__init__(rule)
+        self._stacked = checked_stacked(stacked)
+        self._stacks = Stacks(UNKNOWN, ())
 
     @overload
     def __call__(
@@ -76,11 +90,15 @@ class Clipper(StatefulClipper):
         names = tuple(str(keys[i]) for i in firsts)
         aliases = tuple((str(keys[i]), slot) for i, slot in enumerate(slots) if firsts[slot] != i)
         shapes = self._shapes(names, weights or distinct)
-        self._bind(Layout(shapes, names, aliases, stable_names=isinstance(grads, Mapping)))
+        layout = Layout(shapes, names, aliases, stable_names=isinstance(grads, Mapping))
+        stacks = self._stacks if layout == self._stacks.whole else Stacks(layout, self._stacked)
+        self._bind(stacks.layout)
+        self._stacks = stacks
 
+        tensors, weights = (each and stacks.spread(each, _rows) for each in (distinct, weights))
         with np.errstate(all="ignore"):
-            outcome = clip_step(NUMPY_OPS, self._bound, policy, self._state, distinct, weights)
-            written = outcome.gradients.written()
+            outcome = clip_step(NUMPY_OPS, self._bound, policy, self._state, tensors or [], weights)
+            written = stacks.gathered(outcome.gradients.written(), _stacked_again)
         self._state = outcome.state
         is_missing = all(array is None for array in arrays)
         self._reporter.report(policy, np.asarray(outcome.norm).item(), is_missing=is_missing)
@@ -128,15 +146,32 @@ class Clipper(StatefulClipper):
 
     def _shapes(self, names: Sequence[str], arrays: Sequence[Tensor]) -> tuple[Shape, ...]:
         """A missing gradient has the shape that it had before."""
-        known = dict(zip(self._layout.names or (), self._layout.shapes, strict=True))
+        known = dict(zip(self._stacks.whole.names or (), self._stacks.whole.shapes, strict=True))
         pairs = zip(names, arrays, strict=True)
         return tuple(known.get(name) if array is None else array.shape for name, array in pairs)
+
+    def _other_attributes(self) -> dict[str, Any]:
+        own = {"_stacked": self._stacked} if self._stacked else {}
+        return {**super()._other_attributes(), **own}
+
+    def _rule_alone(self) -> Rule:
+        if self._stacked:
+            raise ValueError(NO_STACKED_PART)
+        return super()._rule_alone()
 
     def _native_state(self) -> State:
         return self._state
 
     def _store(self, state: State) -> None:
         self._state = state
+
+
+def _rows(_: int, array: Tensor) -> list[Tensor]:
+    return [array[row, ...] for row in range(len(array))]
+
+
+def _stacked_again(rows: Sequence[Tensor]) -> Tensor:
+    return None if rows[0] is None else np.stack(rows)
 
 
 def _number(name: str, given: Any) -> float:

@@ -1,6 +1,7 @@
 """The guard for JAX."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -14,6 +15,7 @@ from clipcore._adapter import (
     OnEvent,
     SavedGuard,
     checked_recovery,
+    checked_stacked,
     guards_events,
     guards_metrics,
     prepare_folder,
@@ -23,6 +25,7 @@ from clipcore._adapter import (
 from clipcore_jax._guarded import Guarding
 from clipcore_jax._last_state import LastState
 from clipcore_jax._stretch import Stretch
+from clipcore_jax._transform import Clipping
 
 T = TypeVar("T")
 
@@ -38,6 +41,8 @@ class Guard:
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
             `step_guard(adaptive=True)`, and may improve between releases.
         recover: A `clipcore.Recovery`, or whether to use the default one.
+        stacked: Name patterns of arrays whose first axis counts layers or experts, as under
+            `scan`. Each slice is then a tensor of its own, named as in `layers.w[3]`.
         on_event: `check` calls it with each event. The host then waits for every step.
 
     Attributes:
@@ -60,11 +65,13 @@ class Guard:
         rule: Rule | optax.GradientTransformation | str | None = None,
         *,
         recover: Recovery | bool = True,
+        stacked: str | Sequence[str] = (),
         on_event: OnEvent | None = None,
     ) -> None:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise TypeError(f"optimizer must be an optax transformation, got {optimizer!r}")
-        self._guarding = guarding = Guarding(optimizer, rule_for_guard(rule))
+        clipping = Clipping(rule_for_guard(rule), stacked=checked_stacked(stacked))
+        self._guarding = guarding = Guarding(optimizer, clipping)
         self._has_own_rule = rule is not None
         self._settings = checked_recovery(recover)
         self._news = News(on_event)

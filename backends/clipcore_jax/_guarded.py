@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from clipcore import Rule, StateError
 from clipcore._adapter import Journal, Record, SavedGuard, have_weights_leapt
-from clipcore_jax._gradients import is_float
+from clipcore_jax._gradients import is_float, is_none
 from clipcore_jax._rate import RateReader
+from clipcore_jax._stacks import Leaves
 from clipcore_jax._state import ClipState
 from clipcore_jax._transform import Clipping
 from clipcore_jax._wrap import WrappedState, step_around
@@ -70,9 +71,9 @@ class Notes:
 class Guarding:
     """Its bound methods are the functions of `guard.optimizer`."""
 
-    def __init__(self, optimizer: optax.GradientTransformation, rule: Rule) -> None:
-        self.rule = rule
-        self.clipping = Clipping(rule)
+    def __init__(self, optimizer: optax.GradientTransformation, clipping: Clipping) -> None:
+        self.rule = clipping.rule
+        self.clipping = clipping
         self.params: optax.Params | None = None
         """Their shapes, by which `check` knows the weights in a tree."""
         self._optimizer = optimizer
@@ -88,7 +89,7 @@ class Guarding:
             *wrapped,
             guard_rate=jnp.zeros((), jnp.float32),
             guard_rate_factor=jnp.ones((), jnp.float32),
-            guard_weight_norms=jnp.zeros(len(_floats_in(params)) or 1, jnp.float32),
+            guard_weight_norms=jnp.zeros(len(self._floats_in(params)), jnp.float32),
             guard_leaps=jnp.zeros((), jnp.int32),
             guard_stamp=jnp.zeros((), jnp.int32),
             guard_notes=jnp.array(Notes(self.unused()).encoded()),
@@ -116,8 +117,7 @@ class Guarding:
         if step.weight_norms is None:
             return step.updates, state
 
-        leaves = jax.tree.leaves(params, is_leaf=lambda node: node is None)
-        floats = np.array([i for i, leaf in enumerate(leaves) if is_float(leaf)] or [0])
+        floats = self._floats_in(params)
         before = state.guard_weight_norms
         now: Any = jax.lax.stop_gradient(step.weight_norms[floats].astype(before.dtype))
         now = jnp.where(step.is_skipped | ~jnp.isfinite(now), before, now)
@@ -125,9 +125,11 @@ class Guarding:
         leaps = state.guard_leaps + has_leapt
         return step.updates, state._replace(guard_weight_norms=now, guard_leaps=leaps)
 
-
-def _floats_in(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+    def _floats_in(self, params: optax.Params) -> NDArray[np.intp]:
+        """Their positions among the rule's tensors. There is one at least, as Orbax asks."""
+        flags = [is_float(leaf) for leaf in jax.tree.leaves(params, is_none)] or [False]
+        found = np.flatnonzero(Leaves(params, self.clipping.stacked).repeated(flags))
+        return found if len(found) else np.zeros(1, np.intp)
 
 
 def _shapes_of(tree: Any) -> Any:

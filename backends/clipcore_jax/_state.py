@@ -24,15 +24,16 @@ from clipcore._adapter import (
     checked_rule,
 )
 from clipcore._adapter import metrics as read_metrics
-from clipcore_jax._gradients import layout_of
 from clipcore_jax._moments import nonfinite_moments
+from clipcore_jax._stacks import Leaves
 
 _PAST_RANK = -1
 _MISSING = -2
 _WHICH_PARAMS = (
     "pass the tree that the clipper's init got, which must be laid out like the gradients. With "
     "lookahead that is params.fast, and wrap goes inside it; in nnx it is the trained state alone; "
-    "under masked or multi_transform, pass only the clipper's own part"
+    "under masked or multi_transform, pass only the clipper's own part. With stacked, pass the "
+    "transformation in place of its rule"
 )
 _OWN_METRICS: dict[tuple[int, int], tuple[tuple[str, ...], tuple[str, ...]]] = {
     (4, 2): ((), ()),
@@ -231,7 +232,8 @@ def _opened(source: object, packed: ClipState, params: optax.Params) -> tuple[Bo
     rule = checked_rule(getattr(owner, "rule", source))
     bound = bind(rule, UNKNOWN)
     if params is not None and bound.has_tensor_histories:
-        bound = bind(rule, layout_of(params))
+        stacked = getattr(getattr(owner, "clipping", owner), "stacked", ())
+        bound = bind(rule, Leaves(params, stacked).layout())
     return bound, _with_tensors(bound, unpacked(rule, bound, packed), packed)
 
 

@@ -18,10 +18,10 @@ from clipcore._adapter import (
     Sight,
     Tensor,
 )
-from clipcore_jax._gradients import layout_of
 from clipcore_jax._guarded import Guarding, Notes
 from clipcore_jax._last_state import LastState
 from clipcore_jax._places import Tree
+from clipcore_jax._stacks import Leaves
 
 _LOGGER = logging.getLogger("clipcore")
 _NOT_USED = (
@@ -46,7 +46,7 @@ class Stretch:
         self.first_notes = Notes.decoded(arrays.read(self._notes))
         self.saved = self.first_notes.saved._replace(rule_text=repr(guarding.rule))
         self.last_state = LastState(guarding.rule, arrays)
-        self._layout = layout_of(guarding.params)
+        self._layout = Leaves(guarding.params, guarding.clipping.stacked).layout()
         self._rule, self._policy = self.last_state.bind(self._layout)
         self._clipper = tree.clipper(self._rule)
         self.last_state.follow(self._clipper)

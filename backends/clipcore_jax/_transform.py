@@ -10,7 +10,7 @@ import optax
 
 from clipcore import Array, Rule
 from clipcore._adapter import (
-    PLACEHOLDER,
+    NO_STACKED_PART,
     UNKNOWN,
     BoundRule,
     Ops,
@@ -21,6 +21,7 @@ from clipcore._adapter import (
     at_step,
     bind,
     checked_rule,
+    checked_stacked,
     clip_step,
     policy_of,
 )
@@ -28,11 +29,11 @@ from clipcore_jax._gradients import (
     as_gradient,
     is_float,
     is_none,
-    layout_of,
     layout_of_shards,
     ops_for,
     sharding_of,
 )
+from clipcore_jax._stacks import Leaves
 from clipcore_jax._state import ClipState, initial, repacked, steps_in, unpacked
 
 AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
@@ -48,6 +49,7 @@ class _StepTensors(NamedTuple):
     state: State
     tensors: list[jax.Array | None]
     weights: list[Any] | None
+    leaves: Leaves
 
 
 def _with_leaves(tree: optax.Updates, new: Sequence[jax.Array | None]) -> optax.Updates:
@@ -63,9 +65,15 @@ class Clipping:
 
     rule: Rule
     axis_name: AxisName = None
+    stacked: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         checked_rule(self.rule)
+        if self.stacked and self.axis_name is not None:
+            raise ValueError(
+                "stacked cannot tell which layers a shard holds under an axis_name: clip outside "
+                "shard_map, where jit shards the arrays"
+            )
         if self.policy(None).raises:
             raise ValueError(
                 "nonfinite='raise' cannot be honoured under jax.jit: use 'keep', and raise when "
@@ -90,8 +98,7 @@ class Clipping:
         return policy_of(self.rule, bind(self.rule, UNKNOWN).needs, way_to_skip)
 
     def start(self, params: optax.Params) -> ClipState:
-        layout = layout_of(params)
-        return initial(bind(self.rule, layout if layout.shapes else PLACEHOLDER))
+        return initial(bind(self.rule, Leaves(params, self.stacked).layout()))
 
     def clip(
         self,
@@ -103,10 +110,11 @@ class Clipping:
     ) -> tuple[optax.Updates, ClipState, Outcome]:
         step = self._tensors_of(grads, state, params)
         loss = self._loss(step, value) if step.rule.needs.loss else None
-        outcome = clip_step(
-            step.ops, step.rule, policy, step.state, step.tensors, step.weights, loss
-        )
-        clipped = _with_leaves(grads, outcome.gradients.written())
+        leaves = step.leaves
+        tensors = leaves.sliced(step.tensors)
+        weights = step.weights and leaves.sliced(step.weights)
+        outcome = clip_step(step.ops, step.rule, policy, step.state, tensors, weights, loss)
+        clipped = _with_leaves(grads, leaves.joined(outcome.gradients.written()))
         return clipped, repacked(step.rule, outcome.state, state), outcome
 
     def bounds_updates(self) -> bool:
@@ -128,17 +136,18 @@ class Clipping:
         assert step.weights is not None
         pairs = zip(step.weights, step.tensors, strict=True)
         weights = [w if u is not None and is_float(w) else None for w, u in pairs]
-        update = Update(step.ops, step.rule, step.state, weights, rate_factor)
+        update = Update(step.ops, step.rule, step.state, step.leaves.sliced(weights), rate_factor)
 
         def own(leaves: Sequence[Any]) -> list[jax.Array | None]:
             pairs = zip(weights, leaves, strict=False)
-            return [None if weight is None else as_gradient(leaf) for weight, leaf in pairs]
+            return step.leaves.sliced([None if w is None else as_gradient(a) for w, a in pairs])
 
         changes = own(step.tensors)
         measured = None
         if updates_again is not None:
             changes, measured = own(jax.tree.leaves(updates_again, is_none) or [None]), changes
-        bounded = _with_leaves(updates, update.scale(changes, measured, is_skipped))
+        scaled = update.scale(changes, measured, is_skipped)
+        bounded = _with_leaves(updates, step.leaves.joined(scaled))
         return bounded, repacked(step.rule, update.finish().state, state), update.weight_norms
 
     def _policy_without_optimizer(self) -> Policy:
@@ -163,16 +172,16 @@ class Clipping:
         tensors = [as_gradient(leaf) for leaf in leaves] or [None]
         sharding = None if self.axis_name is None else sharding_of(tensors, self._axes())
         bound = bind(rule, UNKNOWN)
+        own = Leaves(tree, self.stacked)
         if bound.needs.layout:
-            layout = layout_of(tree) if leaves else PLACEHOLDER
+            layout = own.layout()
             bound = bind(rule, layout_of_shards(layout, sharding) if sharding else layout)
         before = unpacked(self.rule, bound, state)
         weights = None
         if params is not None and bound.needs.weights:
             weights = structure.flatten_up_to(params) or [None]
-        return _StepTensors(
-            ops_for(before.readings.dtype, sharding), bound, before, tensors, weights
-        )
+        ops = own.ops(ops_for(before.readings.dtype, sharding))
+        return _StepTensors(ops, bound, before, tensors, weights, own)
 
     def _loss(self, step: _StepTensors, value: Any) -> Array:
         if value is None:
@@ -194,10 +203,14 @@ class _Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mi
         clipping: Clipping = self.update.__self__
         if clipping.axis_name is not None:
             raise ValueError("a part has no axis_name: give it to transform(whole_rule, axis_name)")
+        if clipping.stacked:
+            raise ValueError(NO_STACKED_PART)
         return clipping.rule
 
 
-def transform(rule: Rule, axis_name: AxisName = None) -> optax.GradientTransformationExtraArgs:
+def transform(
+    rule: Rule, axis_name: AxisName = None, *, stacked: str | Sequence[str] = ()
+) -> optax.GradientTransformationExtraArgs:
     """A rule as an optax transformation over any pytree. Chain it before the optimizer.
 
     `clip_update` is the exception: chain it after the optimizer, or pass it to `wrap`.
@@ -206,6 +219,8 @@ def transform(rule: Rule, axis_name: AxisName = None) -> optax.GradientTransform
         rule: A rule from `clipcore`.
         axis_name: Inside `shard_map` or `pmap`, the axis or axes along which the gradients are
             sharded. Gradients that were averaged, and arrays sharded under `jit`, need none.
+        stacked: Name patterns of arrays whose first axis counts layers or experts, as under
+            `scan`. Each slice is then a tensor of its own, named as in `layers.w[3]`.
 
     >>> import jax.numpy as jnp
     >>> import clipcore, clipcore_jax
@@ -215,5 +230,5 @@ def transform(rule: Rule, axis_name: AxisName = None) -> optax.GradientTransform
     >>> updates["w"].tolist(), float(clipcore_jax.metrics(state)["norm"])
     ([1.5, 2.0], 5.0)
     """
-    clipping = Clipping(rule, axis_name)
+    clipping = Clipping(rule, axis_name, checked_stacked(stacked))
     return _Transformation(clipping.init, clipping.update)

@@ -1,7 +1,7 @@
 """Clipping around an optimizer, which lets a step be skipped whole."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from clipcore import Rule
-from clipcore._adapter import SCHEDULE_FREE_MESSAGE, warn
+from clipcore._adapter import SCHEDULE_FREE_MESSAGE, checked_stacked, warn
 from clipcore_jax._gradients import is_float
 from clipcore_jax._internals import step_with_state_replaced
 from clipcore_jax._state import ClipState
@@ -127,6 +127,8 @@ def wrap(
     optimizer: optax.GradientTransformation,
     rule: Rule | optax.GradientTransformation,
     axis_name: AxisName = None,
+    *,
+    stacked: str | Sequence[str] = (),
 ) -> optax.GradientTransformationExtraArgs:
     """Like chaining the rule before `optimizer`, but able to skip a step.
 
@@ -137,6 +139,7 @@ def wrap(
         optimizer: Any optax transformation.
         rule: A rule from `clipcore`, or a transformation from this package.
         axis_name: As in `transform`.
+        stacked: As in `transform`.
 
     >>> import jax.numpy as jnp, optax
     >>> import clipcore, clipcore_jax
@@ -151,5 +154,6 @@ def wrap(
     if isinstance(given, Clipping):
         rule = given.rule
         axis_name = given.axis_name if axis_name is None else axis_name
-    wrapping = _Wrapping(Clipping(rule, axis_name), optimizer)
+        stacked = stacked or given.stacked
+    wrapping = _Wrapping(Clipping(rule, axis_name, checked_stacked(stacked)), optimizer)
     return optax.GradientTransformationExtraArgs(wrapping.init, wrapping.update)

@@ -26,6 +26,8 @@ class Clipper(BaseClipper):
             DTensors need none.
         sharded: Name patterns of plain tensors that differ between ranks, such as experts, each
             with the process group whose ranks hold them. Those count as parts of one tensor.
+        stacked: Name patterns of tensors whose first axis counts experts or layers. Each slice is
+            then a tensor of its own, named as in `experts.w[3]`.
         fused: On CUDA, take a step of a norm rule in a few Triton kernels. They check themselves on
             first use. Where they cannot serve, a warning says why and plain operations clip.
 
@@ -44,9 +46,10 @@ class Clipper(BaseClipper):
         process_group: Any = None,
         *,
         sharded: Mapping[str, Any] | None = None,
+        stacked: str | Sequence[str] = (),
         fused: bool = False,
     ) -> None:
-        super().__init__(Runtime(rule, process_group, sharded, fused))
+        super().__init__(Runtime(rule, process_group, sharded, fused, stacked))
         share_histories_after_joins()
 
     def __call__(self, parameters: Parameters) -> Tensor:
@@ -87,8 +90,9 @@ class Clipper(BaseClipper):
         if self._runtime.has_groups():
             raise TypeError("a process group cannot be pickled: save state_dict() instead")
         _, arguments, state = self._runtime.__reduce__()
-        build = functools.partial(type(self), fused=True) if self._runtime.fused else type(self)
-        return build, arguments, state
+        settings = {"fused": bool(self._runtime.fused), "stacked": self._runtime.slicer.patterns}
+        own: dict[str, Any] = {name: value for name, value in settings.items() if value}
+        return functools.partial(type(self), **own) if own else type(self), arguments, state
 
     def __setstate__(self, state: Any) -> None:
         self._runtime.__setstate__(state)
@@ -102,9 +106,14 @@ class Clipper(BaseClipper):
         return copied
 
 
-def with_settings_of(clipper: BaseClipper, rule: Rule) -> Clipper:
+def with_settings_of(
+    clipper: BaseClipper, rule: Rule, stacked: str | Sequence[str] = ()
+) -> Clipper:
     """A new clipper, without a history."""
     old = runtime_of(clipper)
-    new = Clipper(rule, old.process_group, sharded=dict(old.sharded), fused=bool(old.fused))
+    stacked = stacked or old.slicer.patterns
+    new = Clipper(
+        rule, old.process_group, sharded=dict(old.sharded), stacked=stacked, fused=bool(old.fused)
+    )
     new.max_skipped_steps = old.max_skipped_steps
     return new

@@ -29,6 +29,8 @@ class Guard:
             `step_guard(adaptive=True)`, and may improve between releases. A `Clipper` lends its
             rule, its history and its settings.
         recover: A `clipcore.Recovery`, or whether to use the default one.
+        stacked: Name patterns of tensors whose first axis counts experts or layers. Each slice is
+            then a tensor of its own, named as in `experts.w[3]`.
         on_event: It is called with each event, on every rank. The host then waits for the device
             at every step.
 
@@ -50,11 +52,12 @@ class Guard:
         rule: Rule | Clipper | str | None = None,
         *,
         recover: Recovery | bool = True,
+        stacked: str | Sequence[str] = (),
         on_event: OnEvent | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        self._clipper = clipper = clipper_for_guard(rule)
+        self._clipper = clipper = clipper_for_guard(rule, stacked)
         runtime_of(clipper).check_on_event(on_event)
         self._guardian = Guardian(clipper, recover, on_event, has_own_rule=rule is not None)
         self._attachment = attach(clipper, optimizer, model, on_event, saved_by=self)
@@ -113,9 +116,9 @@ def _hook_into_the_model(watch: Watch) -> None:
     watch.watch_the_inputs()
 
 
-def clipper_for_guard(given: Rule | Clipper | str | None) -> Clipper:
+def clipper_for_guard(given: Rule | Clipper | str | None, stacked: str | Sequence[str]) -> Clipper:
     if not isinstance(given, Clipper):
-        return Clipper(rule_for_guard(given))
-    clipper = with_settings_of(given, rule_for_guard(given.rule))
+        return Clipper(rule_for_guard(given), stacked=stacked)
+    clipper = with_settings_of(given, rule_for_guard(given.rule), stacked)
     clipper.load_state_dict(given.state_dict())
     return clipper

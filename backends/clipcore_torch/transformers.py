@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from clipcore._adapter import require, warn
@@ -185,9 +185,10 @@ class GuardCallback(GuardingCallback, ClipCallback):
         rule: Rule | Clipper | str | None = None,
         *,
         recover: Recovery | bool = True,
+        stacked: str | Sequence[str] = (),
         on_event: OnEvent | None = None,
     ) -> None:
-        ClipCallback.__init__(self, clipper_for_guard(rule), on_event=on_event)
+        ClipCallback.__init__(self, clipper_for_guard(rule, stacked), on_event=on_event)
         self._guardian = Guardian(self._clipper, recover, on_event, has_own_rule=rule is not None)
         self._patches: list[Undo] = []
 

@@ -11,6 +11,7 @@ from typing import Any
 from clipcore._engine._layout import Layout, Shape
 from clipcore._engine._metrics import MetricNames
 from clipcore._engine._saved import dump_tensors
+from clipcore._engine._stacks import slice_names
 from clipcore._engine._state import State, cast_state
 from clipcore._logs import LogError
 from clipcore._logs._orbax import Keys, array_shapes, json_items, read_arrays
@@ -114,6 +115,20 @@ def _state_at(start: Keys, prefix: str, arrays: Mapping[Keys, Any]) -> State:
     return State(arrays[*start, "clip_counts"], arrays[*start, "clip_readings"], history)
 
 
+def _paths(table: list[tuple[int, ...]], leaves: Mapping[Keys, Shape]) -> list[Keys]:
+    """One for each row of the table, if the leaves fit it, whole or as stacks of its rows."""
+    paths: list[Keys] = []
+    for keys, shape in leaves.items():
+        rest = table[len(paths) :]
+        if rest[:1] == [shape]:
+            paths.append(keys)
+        elif shape and 0 < shape[0] <= len(rest) and set(rest[: shape[0]]) == {shape[1:]}:
+            paths += [(*keys[:-1], name) for name in slice_names(keys[-1], shape[0])]
+        else:
+            return []
+    return paths if len(paths) == len(table) else []
+
+
 def _names(table: tuple[Shape, ...], shapes: Mapping[Keys, Shape]) -> tuple[str, ...] | None:
     """An optax state holds no names, but the weights and the moments are trees of the same shapes.
 
@@ -125,13 +140,12 @@ def _names(table: tuple[Shape, ...], shapes: Mapping[Keys, Shape]) -> tuple[str,
             trees[keys[:depth]].append(keys)
     present = [shape for shape in table if shape is not None]
     fitting = {
-        root
+        root: paths
         for root, leaves in trees.items()
-        if [shapes[keys] for keys in leaves] == present and all(map(_FIELDS.isdisjoint, leaves))
+        if all(map(_FIELDS.isdisjoint, leaves))
+        and (paths := _paths(present, {keys[len(root) :]: shapes[keys] for keys in leaves}))
     }
-    found = [
-        [keys[len(root) :] for keys in trees[root]] for root in fitting if root[:-1] not in fitting
-    ]
+    found = [paths for root, paths in fitting.items() if root[:-1] not in fitting]
     if not found:
         return None
     # The others have a name in front, such as that of the only field of an optimizer's state.

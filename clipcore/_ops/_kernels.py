@@ -3,8 +3,8 @@
 The formulas here work in any framework. A subclass replaces those that it can do faster.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from clipcore._ops._arrays import Arrays
 from clipcore._ops._storage import Storage, careful_norm, is_empty, product, split_units
 from clipcore._types import Array, Axes, Namespace, Tensor
 
+T = TypeVar("T")
 Formula: TypeAlias = Callable[[int, Array], Array]
 """From a tensor's position and some of its elements, to those elements' new values."""
 
@@ -27,7 +28,7 @@ def entry(vector: Array, position: int) -> Array:
     return vector[0 if vector.shape[0] == 1 else position]
 
 
-def _is_unsafe(xp: Namespace, norms: Array) -> Array:
+def is_unsafe(xp: Namespace, norms: Array) -> Array:
     """Where float32 squares may have overflowed or vanished on the way to these 2-norms."""
     # A zero beside ordinary norms is believed, or one unused tensor would slow every step.
     is_tiny: Array = (norms < _SMALLEST_SAFE) & ((norms > 0) | (xp.max(norms) == 0))
@@ -39,7 +40,7 @@ def unsafe_positions(norms: NDArray[Any]) -> list[int]:
     """The same for kernels that read the norms: which ones to measure again, with care."""
     if norms.min() > _SMALLEST_SAFE and norms.max() < _LARGEST_SAFE:
         return []
-    return np.flatnonzero(np.asarray(_is_unsafe(NUMPY, norms))).tolist()
+    return np.flatnonzero(np.asarray(is_unsafe(NUMPY, norms))).tolist()
 
 
 class Kernels:
@@ -60,8 +61,8 @@ class Kernels:
             return self._each(stored, lambda _, a: careful_norm(storage, storage.pieces(a), p))
         xp = storage.xp
         norms = self.rough_norms(stored)
-        is_unsafe = xp.any(_is_unsafe(xp, norms))
-        return self.arrays.branch(is_unsafe, lambda: self._rescaled(stored, norms), lambda: norms)
+        flag = xp.any(is_unsafe(xp, norms))
+        return self.arrays.branch(flag, lambda: self._rescaled(stored, norms), lambda: norms)
 
     def unit_norms(self, tensors: Sequence[Tensor], reduced: Sequence[Axes]) -> Array:
         """The 2-norms over each tensor's `reduced` axes, all in one flat vector.
@@ -90,6 +91,14 @@ class Kernels:
         return self._each(
             stored, lambda i, values: storage.dot(values, storage.at_stored(grads[i], weights[i]))
         )
+
+    def measure_each(self, measure: Callable[[Sequence[Tensor]], T], grads: Sequence[Tensor]) -> T:
+        """`measure(grads)`, for a rule's own formula that gives an entry for each tensor."""
+        return measure(grads)
+
+    def batches(self, tensors: Sequence[Tensor], kinds: dict[int, Hashable]) -> list[list[int]]:
+        """The positions in `kinds`, with those together that are of one kind and in one array."""
+        return [[position] for position in kinds]
 
     def vector(self, scalars: Sequence[Array]) -> Array:
         """A vector for the statistics, from numbers that were computed on the elements."""

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from clipcore._engine._event_log import size_of
 from clipcore._engine._recording import Recording
 
-_PART_OF_A_LAYER = re.compile(r"(?<=.)[./](?:weight|bias|kernel|scale|gamma|beta|w|b)$")
+_ENDINGS = "weight|bias|kernel|scale|gamma|beta|w|b"
+_PART_OF_A_LAYER = re.compile(rf"(?<=.)[./](?:{_ENDINGS})(?=(?:\[\d+])?$)")
 _MOST_LAYERS_OF_A_BAD_STEP = 5
 
 Event = dict[str, Any]

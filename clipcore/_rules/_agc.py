@@ -177,7 +177,9 @@ class _BoundAGC(BoundRule):
         grads = gradients.elements(self.chosen)
         assert weights is not None
         present = [i for i in self.positions if not is_empty(grads[i])]
-        batches = [present] if ranks.can_join_units and present else [[i] for i in present]
+        batches = [present]
+        if not (ranks.can_join_units and present):
+            batches = ops.kernels.batches(grads, {i: self.reduced[i] for i in present})
         axes: Sequence[Axes] = self.reduced
         if ranks.has_shards:
             axes = [_local_axes(*pair) for pair in zip(weights, self.reduced, strict=True)]
@@ -197,7 +199,7 @@ class _BoundAGC(BoundRule):
             active = seen.active
             if active.shape[0] > 1:
                 counts = {i: unit_count(grads[i].shape, axes[i]) for i in batch}
-                active = xp.concat([xp.broadcast_to(active[i], (n,)) for i, n in counts.items()])
+                active = _for_each_unit(ops, active, counts)
             ceilings = self.rule.clipping * xp.maximum(bases, self.rule.eps)
             over = active & (sizes > ceilings)
             if ops.arrays.may_be_any(over):
@@ -230,6 +232,16 @@ class _BoundAGC(BoundRule):
         }
         of_grads, of_weights = (_local_norms(ops, each, axes, counts) for each in (grads, weights))
         return ops.ranks.join_units({i: (of_grads[i], of_weights[i]) for i in counts}, self.reduced)
+
+
+def _for_each_unit(ops: Ops, flags: Array, counts: dict[int, int]) -> Array:
+    """From a flag for each tensor. `counts` says how many units those at its positions have."""
+    xp = ops.xp
+    count, *others = set(counts.values())
+    if others or len(counts) == 1:
+        return xp.concat([xp.broadcast_to(flags[i], (n,)) for i, n in counts.items()])
+    own = xp.take_along_axis(flags, ops.arrays.constant(tuple(counts), xp.int32), axis=0)
+    return xp.reshape(xp.broadcast_to(own[:, None], (len(counts), count)), (-1,))
 
 
 def _local_norms(

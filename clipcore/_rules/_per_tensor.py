@@ -4,6 +4,7 @@ import abc
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from clipcore import _settings
@@ -138,7 +139,7 @@ class Standardize(_Stateless):
                 f"standardize would make the sparse gradient at position {sparse[0]} dense: "
                 "name its tensor in exclude, or use a dense gradient"
             )
-        means, deviations, sizes = _moments(ops, grads)
+        means, deviations, sizes = ops.kernels.measure_each(partial(_moments, ops), grads)
         if ops.ranks.has_shards:
             means, deviations, sizes = _joined_moments(ops, means, deviations, sizes)
         changed = (seen.norms > 0) & (sizes > 1)

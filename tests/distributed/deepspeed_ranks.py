@@ -25,6 +25,7 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
+import stacked
 from common import build
 from compatibility.attached import DeepSpeedCheckpoint
 from compatibility.check import check_resumes
@@ -134,6 +135,20 @@ def in_one_process(text, data, model=None, cap=None, make_optimizer=with_momentu
         loss.backward()
         optimizer.step()
     return [param.detach() for param in model.parameters()], clip
+
+
+@pytest.mark.parametrize("name", sampled(LAYOUTS, ["2", "3"]))
+def test_stacks_get_the_numbers_of_whole_layers_apart(name):
+    rule = build("chain(standardize(), zclip(warmup_steps=2, scope='tensor'), clip_update(0.01))")
+    layout = {**LAYOUTS[name], "gradient_accumulation_steps": 1}
+    engine = engine_for(layout, stacked.Model(), lambda m: torch.optim.SGD(m.parameters(), 0.1))
+    clipcore_torch.Clipper(rule, stacked="layers").attach(engine)
+    for grads in stacked.STEPS:
+        engine.backward(engine(grads))
+        engine.step()
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        found = copy.deepcopy(engine.module.state_dict())
+    stacked.assert_same(found, stacked.trained_apart(rule))
 
 
 def attached(text, layout, model=None):

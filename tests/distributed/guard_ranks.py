@@ -6,13 +6,18 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
 import clipcore
+import clipcore_torch
+import stacked
 from clipcore._recovery import _room
 from clipcore_torch._params._sharding import own_part
+from common import build
 from guarded import Run, adamw, make_model, rollbacks_of
 from torch_training import fully_shard
 
@@ -87,6 +92,46 @@ def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
     found = [param.full_tensor() for param in sharded.model.parameters()]
     assert_close(found, list(whole.model.parameters()), rtol=1e-3, atol=1e-4)
     assert whole.model[3].weight.norm() > 1.02**25 * make_model()[3].weight.norm()
+
+
+@pytest.mark.parametrize("text", [*stacked.RULES, *stacked.BOUNDS])
+@pytest.mark.parametrize("axis", [0, -1, "plain shards"])
+def test_sharded_stacks_get_the_numbers_of_whole_layers_apart(axis, text):
+    is_plain = axis == "plain shards"
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+
+    def cut(name, array):
+        whole = torch.tensor(array)
+        if name not in stacked.STACKED:
+            return whole
+        return own_half(whole) if is_plain else distribute_tensor(whole, mesh, [Shard(axis)])
+
+    params = {name: torch.nn.Parameter(cut(name, a)) for name, a in stacked.draw(0).items()}
+    optimizer = torch.optim.SGD(params.items(), 0.1, foreach=False)
+    sharded = {"layers": dist.group.WORLD} if is_plain else None
+    clipcore_torch.Clipper(build(text), sharded=sharded, stacked="layers").attach(optimizer)
+    for grads in stacked.STEPS:
+        for name, param in params.items():
+            param.grad = cut(name, grads[name])
+        optimizer.step()
+
+    found = {name: param.detach() for name, param in params.items()}
+    for name in stacked.STACKED:
+        own = found[name]
+        found[name] = torch.cat(from_all_ranks(own)) if is_plain else own.full_tensor()
+    stacked.assert_same(found, stacked.trained_apart(build(text)))
+
+
+@pytest.mark.parametrize("text", [t for t in stacked.RULES + stacked.BOUNDS if "agc(" not in t])
+def test_so_do_stacks_in_flat_shards(text):
+    model = LAYOUTS["FSDP1"](stacked.Model())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    clipcore_torch.Clipper(build(text), stacked="layers").attach(optimizer, model)
+    for grads in stacked.STEPS:
+        optimizer.zero_grad()
+        model(grads).backward()
+        optimizer.step()
+    stacked.assert_same(model.state_dict(), stacked.trained_apart(build(text)))
 
 
 @pytest.mark.filterwarnings("ignore:the guard's snapshots do not fit")

@@ -5,6 +5,7 @@ import os
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -14,6 +15,8 @@ if COORDINATOR := os.environ.get("COORDINATOR"):
     only_here = {"coordinator_bind_address": COORDINATOR, "cluster_detection_method": "deactivate"}
     jax.distributed.initialize(COORDINATOR, 2, number, **only_here)
 
+import clipcore
+import clipcore_jax
 from clipcore._recovery import _room
 from guarded_jax import Run, rollbacks_of, train_step, trained_part
 
@@ -42,6 +45,20 @@ def test_each_shard_goes_back_to_its_place_and_the_step_is_not_compiled_anew():
     assert run.state.params["head"]["kernel"].addressable_shards[0].data.shape == (2, 1)
     assert trained_part(run.train(1, lambda batch: batch * math.nan).state) == good
     assert train_step._cache_size() == compiled
+
+
+@pytest.mark.skipif(bool(COORDINATOR), reason="only in one process")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_stacks_that_are_sharded_by_layer_get_the_numbers_of_whole_ones(axis_type):
+    rule = clipcore.chain(clipcore.agc(0.1), clipcore.clip_value(0.1), clipcore.step_guard())
+    tx = clipcore_jax.wrap(optax.sgd(0.1), rule, stacked="w")
+    params, grads = ({"w": a} for a in np.random.default_rng(0).random((2, 8, 3, 4), "f"))
+    expected = jax.jit(tx.update)(grads, tx.init(params), params)[0]
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(axis_type,))):
+        params, grads = jax.device_put((params, grads), P("x"))
+        found = jax.jit(tx.update)(grads, tx.init(params), params)[0]
+    np.testing.assert_allclose(found["w"], expected["w"], rtol=1e-5)
+    assert found["w"].addressable_shards[0].data.shape == (2, 3, 4)
 
 
 def test_damage_that_only_one_shard_shows_takes_all_back():

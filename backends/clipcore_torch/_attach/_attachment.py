@@ -16,7 +16,7 @@ from clipcore_torch._attach._optimizers import kernel_can_skip, params_of
 from clipcore_torch._attach._patching import Undo, undo_all, wrap_method
 from clipcore_torch._attach._supervisor import Supervisor
 from clipcore_torch._params._parameters import NamedParameters, named_by
-from clipcore_torch._params._tensors import StepTensors, distributed_tensors
+from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
 from clipcore_torch._runtime._runtime import OnEvent
 
@@ -168,12 +168,13 @@ class Attachment:
         return self._bound
 
     def follow_replaced_weights(self) -> None:
-        """An optimizer may give a sharded parameter a new local tensor, unknown to the bound."""
+        """An optimizer may give a parameter new memory, which a shard or a slice does not show."""
         if self._bound is not None and self._round is not None:
             found, tensors = self._round
             if tensors.ops.ranks.has_shards:
-                now = distributed_tensors(found, self.runtime.process_group, self.runtime.sharded)
-                self._bound.follow_weights(now.weights)
+                self._bound.follow_weights(self.runtime.distributed_tensors(found).weights)
+            elif self.runtime.slicer.patterns:
+                self._bound.follow_weights(self.runtime.find_tensors(found).weights)
 
     def end_step(self) -> None:
         if not self._waiting:
@@ -209,7 +210,7 @@ class Attachment:
     def _with_names(self, found: NamedParameters) -> NamedParameters:
         if self.model is None:
             return found
-        if not (self.runtime.bound_rule.needs.layout or self.runtime.sharded):
+        if not self.runtime.needs_names():
             return found._replace(modules=[self.model])
         names = self._names
         if (

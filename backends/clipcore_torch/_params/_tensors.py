@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import UNKNOWN, Layout, Ops, narrowed
+from clipcore._adapter import UNKNOWN, Layout, Ops, Sharding, narrowed
 from clipcore_torch._compute._ops import has_doubles, ops_for, sharded_ops, uses_numpy
 from clipcore_torch._params._misuse import refuse_engines_parameters
 from clipcore_torch._params._parameters import NamedParameters, gradients_of
@@ -28,6 +28,7 @@ class StepTensors(NamedTuple):
     layout: Layout
     owners: list[Tensor]
     """For each weight, the parameter that an optimizer has for it."""
+    sharding: Sharding | None = None
 
     def without_gradients(self) -> "StepTensors":
         return self._replace(grads=[None] * len(self.grads))
@@ -59,7 +60,8 @@ def distributed_tensors(
 def sharded_tensors(shards: Shards) -> StepTensors:
     device = _statistics_device(shards.weights)
     ops = sharded_ops(device, shards.sharding, shards.weights)
-    return StepTensors(ops, device, shards.grads, shards.weights, shards.layout, shards.owners)
+    own = shards.grads, shards.weights, shards.layout, shards.owners, shards.sharding
+    return StepTensors(ops, device, *own)
 
 
 def returned_norm(tensors: StepTensors, norm: Array) -> Tensor:

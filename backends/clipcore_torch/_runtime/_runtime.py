@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from clipcore import Array, Rule
 from clipcore._adapter import (
+    NO_STACKED_PART,
     NONFINITE_MESSAGE,
     UNKNOWN,
     BoundRule,
@@ -21,6 +22,7 @@ from clipcore._adapter import (
     StatefulClipper,
     Update,
     cast_state,
+    checked_stacked,
     clip_step,
     metrics,
     policy_of,
@@ -36,6 +38,7 @@ from clipcore_torch._params._misuse import (
 )
 from clipcore_torch._params._parameters import NamedParameters, gradients_of
 from clipcore_torch._params._sharding import any_sharded, checked_groups, set_up_stages
+from clipcore_torch._params._stacks import Slicer
 from clipcore_torch._params._tensors import (
     StepTensors,
     distributed_tensors,
@@ -64,13 +67,19 @@ class Runtime(StatefulClipper):
     key = StatefulClipper._key
 
     def __init__(
-        self, rule: Rule, process_group: Any, sharded: Mapping[str, Any] | None, fused: bool
+        self,
+        rule: Rule,
+        process_group: Any,
+        sharded: Mapping[str, Any] | None,
+        fused: bool,
+        stacked: str | Sequence[str],
     ) -> None:
         super().__init__(rule)
         if not isinstance(fused, bool):
             raise TypeError(f"fused must be True or False, got {fused!r}")
         self.process_group = process_group
         self.sharded = checked_groups(sharded)
+        self.slicer = Slicer(checked_stacked(stacked))
         self.fused = FusedStep() if fused else None
         self.losses = Losses()
         self.weight_norms: Array | None = None
@@ -125,7 +134,12 @@ class Runtime(StatefulClipper):
         """Whether the user has said how the model is spread over the ranks."""
         return self.process_group is not None or bool(self.sharded)
 
+    def needs_names(self) -> bool:
+        return bool(self._needs.layout or self.sharded or self.slicer.patterns)
+
     def rule_alone(self) -> Rule:
+        if self.slicer.patterns:
+            raise ValueError(NO_STACKED_PART)
         if self.has_groups():
             raise ValueError("a part has no process_group: give it to Clipper(whole_rule, ...)")
         return self._rule_alone()
@@ -171,7 +185,7 @@ class Runtime(StatefulClipper):
         if not found.params and self.process_group is None:
             gradients_of([])  # It warns.
             return torch.zeros(())
-        if self.has_groups() or any_sharded(found.params):
+        if self.has_groups() or self.slicer.patterns or any_sharded(found.params):
             tensors, outcome = self._clip_without_compiling(found, policy)
         else:
             tensors = self.find_tensors(found)
@@ -283,7 +297,7 @@ class Runtime(StatefulClipper):
             refuse_plain_shards(found, self.process_group)
         if self.has_groups() or any_sharded(found.params):
             return self._find_distributed_tensors(found)
-        tensors = local_tensors(found, with_layout=self._needs.layout)
+        tensors = self.slicer.sliced(local_tensors(found, with_layout=self.needs_names()))
         self.first_param_id = id(found.params[0]) if found.params else 0
         if is_eager:
             self.prepare(tensors.layout, tensors.device, found.params)
@@ -294,8 +308,11 @@ class Runtime(StatefulClipper):
             assert self._device == tensors.device
         return tensors
 
+    def distributed_tensors(self, found: NamedParameters) -> StepTensors:
+        return self.slicer.sliced(distributed_tensors(found, self.process_group, self.sharded))
+
     def _find_distributed_tensors(self, found: NamedParameters) -> StepTensors:
-        tensors = distributed_tensors(found, self.process_group, self.sharded)
+        tensors = self.distributed_tensors(found)
         prepare = functools.partial(self.prepare, device=tensors.device, params=found.params)
         if not self._needs.layout or self.process_group is None:
             prepare(tensors.layout)

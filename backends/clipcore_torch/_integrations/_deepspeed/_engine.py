@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 from torch import Tensor
 
 from clipcore import StateError
-from clipcore._adapter import bind, warn
+from clipcore._adapter import Stacks, bind, warn
 from clipcore_torch._attach import attach_to_optimizers
 from clipcore_torch._attach._attachment import TARGETS, Attachment, Target
 from clipcore_torch._attach._patching import wrap_method
@@ -45,7 +45,7 @@ class EngineAttachment(Attachment):
 
     def _stepped_tensors(self) -> StepTensors:
         assert self.partitions is not None
-        return self.partitions.masters()
+        return self.runtime.slicer.sliced(self.partitions.masters())
 
 
 def attach_to_engine(
@@ -62,7 +62,8 @@ def attach_to_engine(
             raise ValueError("DeepSpeed's shards are found without process_group and sharded")
         partitions = Partitions(engine) if target is None else target.partitions
         assert partitions is not None
-        bind(clipper.rule, partitions.layout)  # It raises if the rule does not suit them.
+        stacks = Stacks(partitions.layout, runtime_of(clipper).slicer.patterns)
+        bind(clipper.rule, stacks.layout)  # It raises if the rule does not suit them.
     if engine.gradient_clipping() > 0:
         warn(
             f"DeepSpeed's gradient_clipping is {engine.gradient_clipping()} (1.0 unless it is "

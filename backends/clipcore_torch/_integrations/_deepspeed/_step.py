@@ -54,8 +54,9 @@ class EngineStep(Step):
         return self._partitions.storage.optimizers()
 
     def _clip(self, attachment: Attachment) -> bool:
-        is_left_out = attachment.begin_round(self._tensors, None) or self.is_skipped
-        tensors = self._tensors.without_gradients() if is_left_out else self._tensors
+        tensors = attachment.runtime.slicer.sliced(self._tensors)
+        is_left_out = attachment.begin_round(tensors, None) or self.is_skipped
+        tensors = tensors.without_gradients() if is_left_out else tensors
         attachment.runtime.prepare(tensors.layout, tensors.device)
         skip = attachment.runtime.decide(tensors, None, attachment.on_event, kernel_can_skip=False)
         modules = [] if attachment.model is None else [attachment.model]

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from clipcore._engine._bound import BoundRule, Needs
+from clipcore._engine._bound import BoundRule, Needs, Recorded
 from clipcore._engine._event_log import EventLog
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout, Shape, first_listings, unwrapped
@@ -26,7 +26,7 @@ from clipcore._engine._policy import (
 from clipcore._engine._recording import Recording
 from clipcore._engine._stacks import NO_STACKED_PART, Stacks, checked_stacked
 from clipcore._engine._stalls import SCHEDULE_FREE_MESSAGE, Run, Runs, Stalls, looks_at
-from clipcore._engine._state import State, cast_state
+from clipcore._engine._state import State, cast_state, with_record_of
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._engine._update import Update, UpdateOutcome
 from clipcore._errors import warn
@@ -56,6 +56,7 @@ from clipcore._recovery._overseer import Overseen, Overseer
 from clipcore._recovery._policy import RecoveryPolicy
 from clipcore._recovery._record import Record, describe_rollback
 from clipcore._recovery._recovery import checked_recovery
+from clipcore._recovery._rest import Rest, Watchlist, may_rest
 from clipcore._recovery._room import Folder, on_disk, prepare_folder, require_memory
 from clipcore._recovery._rounds import AnotherRunError
 from clipcore._recovery._shelf import Shelf
@@ -90,6 +91,7 @@ __all__ = [  # noqa: RUF022
     "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Record", "Extent",
     "describe_rollback", "SavedGuard", "is_buffer_ruined", "have_weights_leapt",
     "LARGEST_WATCHED_BUFFER",
+    "Rest", "Watchlist", "may_rest",
     # Saying what happened
     "Journal", "Chronicle", "Origin", "Where", "MOST_ROWS", "first_among_ranks", "Witness",
     "origin_of", "CannotRepeat", "report_as_text",
@@ -101,6 +103,7 @@ __all__ = [  # noqa: RUF022
     "Tensors", "Pieces", "Program",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
+    "Recorded", "with_record_of",
     # The three interfaces, ready-made forms of them, and help with writing others
     "Ops", "Arrays", "Kernels", "Storage", "Ranks", "ShardedRanks", "Sharding", "Split",
     "Reduction", "NUMPY_ARRAYS", "NUMPY_OPS", "xla_ops", "Tensor", "Axes", "DType", "Formula",

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 SUITES = {
+    "guard": ("guard_suite", {}),
     "torch": ("torch_suite", {}),
     "shapes": ("shapes_suite", {}),
     "host": ("host_suite", {}),
@@ -21,7 +22,7 @@ SUITES = {
 parser = argparse.ArgumentParser(prog="bench", description=__doc__)
 parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
 parser.add_argument(
-    "--device", default="cpu", help="for the torch, shapes and gpu suites, such as cuda"
+    "--device", default="cpu", help="for the guard, torch, shapes and gpu suites, such as cuda"
 )
 parser.add_argument("--only", default="", help="run only the cases whose title contains this")
 options = parser.parse_args()

@@ -56,6 +56,25 @@ def compare(title, entries, rounds, before=None, clock=wall_clock, memory=None, 
         print(line, flush=True)
 
 
+def compare_totals(
+    title, ours, theirs, steps=80, settling=44, before=None, clock=wall_clock, more=""
+):
+    """A ratio of total times, for work that falls on only some of the steps.
+
+    As it stands, it times four of a guard's snapshots and two of its samples. The two snapshots
+    before those take memory that the process has never used, which is slow once.
+    """
+    totals = np.zeros(2)
+    rng = np.random.default_rng(0)
+    for step in range(settling + steps):
+        for turn in rng.permutation(2):
+            if before:
+                before()
+            totals[turn] += clock([ours, theirs][turn]) * (step >= settling)
+    mine, peers = 1e3 * totals / steps
+    print(f"{title:<62}{mine / peers:5.2f}x  {mine:7.2f} ms / {peers:7.2f} ms{more}", flush=True)
+
+
 def first_calls(title, entries):
     print(f"\n{title}")
     for name, function in entries.items():

@@ -8,7 +8,7 @@ import optax
 
 import clipcore_jax
 from speed.compiled_shapes import LAYOUTS
-from speed.harness import SHAPES_22M, compare, first_calls, full_window, wanted
+from speed.harness import SHAPES_22M, compare, compare_totals, first_calls, full_window, wanted
 
 
 def random(shapes):
@@ -54,6 +54,27 @@ if wanted(title := "JAX, Adam step on 22M parameters, clipping"):
         "apply_if_finite": Step(optax.apply_if_finite(adam, 100), grads),
     }
     compare(title, steps, 41, memory=lambda name: steps[name].temporary_share())
+
+
+class GuardedStep(Step):
+    def __init__(self, optimizer, grads):
+        self.guard = clipcore_jax.Guard(optimizer)
+        super().__init__(self.guard.optimizer, grads)
+        self.loss = jax.numpy.ones(())
+
+    def __call__(self):
+        self.carry = self.compiled(*self.carry, self.grads)
+        self.carry = jax.block_until_ready(self.guard.check(self.carry, self.loss))
+
+
+for kind, shapes in {"22M parameters": SHAPES_22M, "LoRA's shapes": [(16, 896)] * 112}.items():
+    if wanted(title := f"Guard in JAX, Adam on {kind}"):
+        grads, adam = random(shapes), optax.adam(1e-4)
+        peer = Step(optax.chain(optax.clip_by_global_norm(1), adam), grads)
+        compiled = Step(clipcore_jax.Guard(adam).optimizer, grads)
+        memory = f"  memory {compiled.temporary_share() - peer.temporary_share():+.1%}"
+        compare_totals(f"{title}, under jit", compiled, peer, more=memory)
+        compare_totals(f"{title}, with check", GuardedStep(adam, grads), peer)
 
 
 def first_call(tx, grads):

@@ -178,6 +178,9 @@ class BoundRule:
         own = frozenset(self.positions if needs.update else ())
         self.bounded: frozenset[int] = own.union(*(part.bounded for part in inner))
         """The positions of the tensors whose updates are bounded."""
+        bounds = [part.gives_way for part in inner if part.needs.update]
+        self.gives_way: bool = bool(bounds) and all(bounds)
+        """Whether it bounds updates, and promises no tensor a fixed bound."""
         self.is_only_for_updates: bool = bool(needs.update) or (
             bool(self.parts) and all(part.is_only_for_updates for part in inner)
         )
@@ -231,6 +234,11 @@ class BoundRule:
         """For each bound: its tensors, and on how many of the last steps each was far over it."""
         parts = self.parts.items()
         return [found for name, part in parts for found in part.shares_far_over(state.parts[name])]
+
+    def unsettled(self, ops: Ops, state: State) -> list[Array]:
+        """For each bound that gives way, the tensors whose history still shows earlier cuts."""
+        parts = self.parts.items()
+        return [found for name, part in parts for found in part.unsettled(ops, state.parts[name])]
 
     def record(self, ops: Ops, state: State, step: Recorded) -> tuple[State, Array]:
         """Returns the new state, and whether the step is an event. Needs `is_monitor`."""

@@ -32,7 +32,11 @@ class Gradients:
         tensors: Sequence[Tensor],
         weights: Sequence[Tensor] | None = None,
         loss: Array | None = None,
+        awake: Mask = None,
     ) -> None:
+        """`awake` are the tensors whose updates are bounded in this step. The others rest."""
+        self.are_all_resting = awake is not None and not any(awake)
+        self._awake = awake
         self.ops = ops
         self.weights = weights
         self.loss = loss
@@ -77,7 +81,8 @@ class Gradients:
         """Each gradient's dot product with its weights. Those not `wanted` may be left at 0."""
         assert self.weights is not None
         ranks = self.ops.ranks
-        own = self.ops.kernels.dot_products(_only(chosen, self._tensors), self.weights, wanted)
+        tensors = _only(self._awake, _only(chosen, self._tensors))
+        own = self.ops.kernels.dot_products(tensors, self.weights, wanted)
         return self._after_scaling(ranks.agree(ranks.reduce_shards(own, "sum")))
 
     def scale(self, chosen: Mask, factors: Array) -> None:

@@ -43,6 +43,12 @@ class State(NamedTuple):
         )
 
 
+def with_record_of(recorded: State, state: State) -> State:
+    """A monitor's `state`, with all that it has recorded taken from another."""
+    parts = {**recorded.parts, WRAPPED: state.parts[WRAPPED]}
+    return state._replace(history=recorded.history, parts=parts)
+
+
 def cast_state(state: State, dtype: DTypeLike = np.float64) -> State:
     """A NumPy copy with `dtype` floats and int32 counters, in which nothing becomes 0 or inf."""
     # NumPy knows no limits of bfloat16, which has the range of float32.

@@ -85,6 +85,19 @@ class Update:
     def finish(self) -> UpdateOutcome:
         return self._counted(self._rule, self._allowed, self._state, self._changes)
 
+    def uses(self, estimates: Array | None) -> Array:
+        """Each change as a share of what was allowed, and at least 1 if the bound is unsettled.
+
+        Args:
+            estimates: This rank's norms of the changes that were not bounded, and 0 for the others.
+        """
+        xp = self._ops.xp
+        changes = self._changes if estimates is None else self._changes + self._whole(estimates)
+        uses = changes / self._allowed.ceilings
+        for flags in self._rule.unsettled(self._ops, self._state):
+            uses = xp.where(flags, xp.maximum(uses, 1.0), uses)
+        return uses
+
     def _factors(self, change_norms: Array) -> Array:
         """For each tensor 1, or less if its change is too large, or 0 if that is not finite."""
         xp = self._ops.xp

@@ -38,4 +38,4 @@ class RateSamples:
             return np.empty(0)
         chosen = order[np.linspace(0, len(order) - 1, _POINTS).round().astype(int)]
         known, rates = np.transpose(self._kept)
-        return np.interp(positions[chosen], known, rates)
+        return np.asarray(np.interp(positions[chosen], known, rates))

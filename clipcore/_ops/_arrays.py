@@ -36,6 +36,10 @@ class Arrays:
         same: Array = flags == flags if value else flags != flags
         return same
 
+    def zeros_like(self, values: Array) -> Array:
+        """They are only going to be read."""
+        return self.xp.zeros_like(values)
+
     def any(self, flags: Array) -> Array:
         return flags if flags.shape == (1,) else self.xp.any(flags, keepdims=True)
 

@@ -86,8 +86,23 @@ class _XlaKernels(Kernels):
         norms = storage.shifted_back(sums, xp.where(is_tiny, 1 / shifts, shifts))
         return xp.where(is_tiny | is_huge, norms, rough)
 
+    def dot_products(
+        self, grads: Sequence[Tensor], weights: Sequence[Tensor], wanted: Array
+    ) -> Array:
+        of_all = functools.partial(super().dot_products, grads, weights, wanted)
+        if not self._is_on_one_cpu():
+            return of_all()
+        xp = self.storage.xp
+        zeros = functools.partial(xp.zeros, len(grads), dtype=self.storage.dtype)
+        with_a_branch = functools.partial(self.arrays.branch, xp.any(wanted), of_all, zeros)
+        products: Array = self._jax.lax.platform_dependent(cpu=with_a_branch, default=of_all)
+        return products
+
+    def _is_on_one_cpu(self) -> bool:
+        return bool(self._jax.default_backend() == "cpu" and self._jax.device_count() == 1)
+
     def norms_of_temporaries(self, tensors: Sequence[Tensor]) -> Array:
-        if self._jax.default_backend() != "cpu" or self._jax.device_count() > 1:
+        if not self._is_on_one_cpu():
             return super().norms_of_temporaries(tensors)
         # On a CPU, XLA stores all of them before it sums any. Making each large one wait for the
         # one before lets them share a buffer. With shards it would cost a collective for each.

@@ -47,7 +47,7 @@ class Extent(NamedTuple):
 
     @staticmethod
     def of(peaks: Sequence[float]) -> "Extent":
-        """From each tensor's largest magnitude."""
+        """From each tensor's largest magnitude, or its norm."""
         finite = [peak for peak in peaks if math.isfinite(peak)]
         return Extent(len(peaks) - len(finite), max(finite, default=0.0))
 

@@ -19,6 +19,9 @@ class BadStep(NamedTuple):
     is_skipped: bool
     origin: Origin
 
+    def began_in_the_optimizer(self) -> bool:
+        return self.origin.where == "optimizer"
+
     def event(self) -> dict[str, Any]:
         action = "skipped" if self.is_skipped else "none"
         return {"step": self.step, "action": action, "origin": self.origin.dump()}

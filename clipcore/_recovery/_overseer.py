@@ -210,6 +210,8 @@ class Overseer:
             for step, signs in seen.each_step():
                 bad_step = self._chronicle.see(step, signs, functools.partial(self._origin, signs))
                 self._has_news |= bool(bad_step or signs.has_ruined_buffers)
+                if bad_step is not None and bad_step.began_in_the_optimizer():
+                    self._last_seen = seen._replace(signs=seen.signs._replace(has_bad_moments=1))
         return self._last_seen
 
     def _origin(self, signs: Signs) -> Origin:

@@ -19,9 +19,13 @@ class Signs(NamedTuple):
     was_dropped: Value = 0.0
     was_skipped: Value = 0.0
     was_bounded: Value = 0.0
+    norm: Value = 0.0
+    clipped_norm: Value = 0.0
     update_ratio: Value = 0.0
     has_leapt: Value = 0.0
     has_damaged_snapshot: Value = 0.0
+    has_bad_moments: Value = 0.0
+    """It is set on the host, once a bad step has been traced to them."""
     has_ruined_buffers: Value = 0.0
     copy_failed: Value = 0.0
     rate: Value = 0.0
@@ -31,6 +35,7 @@ class Signs(NamedTuple):
     def reading(self) -> Reading:
         """Of signs that are on the host."""
         is_optimizers_fault = self.has_bad_update and not self.has_bad_gradients
+        is_optimizers_fault = is_optimizers_fault or self.has_bad_moments
         return Reading(
             float(self.loss_total / self.loss_count) if self.loss_count else None,
             bool(self.has_bad_gradients),

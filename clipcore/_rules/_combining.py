@@ -199,6 +199,10 @@ class Combined(BoundRule):
         writers = [name for name, part in parts.items() if part.parts or not part.needs.skip]
         is_known = parts_overlap and is_one_norm and writers and not parts[writers[-1]].exclude
         self._knows_total = writers[-1] if is_known else None
+        self._has_plain_parts = is_one_norm and all(
+            part.chosen is None and not part.needs.skip for part in parts.values()
+        )
+        """Whether each takes all tensors, and so finds the norm that the one before it left."""
 
     def judge(self, seen: Measured, state: State) -> Applied:
         parts = {}
@@ -216,7 +220,7 @@ class Combined(BoundRule):
                 parts[name] = judged[name]
             else:
                 verdict = judged[name][1] if name in judged else None
-                own = part.measure(seen.gradients, seen.active, verdict)
+                own = self._measured_for(name, seen, parts)._replace(verdict=verdict)
                 parts[name] = own, part.apply(own, state.parts[name])
 
         done = [applied for _, applied in parts.values()]
@@ -232,6 +236,25 @@ class Combined(BoundRule):
         return Applied(
             total, _either(applied.changed for applied in done), None, limit, skip, parts
         )
+
+    def _measured_for(
+        self, name: str, seen: Measured, earlier: Mapping[str, tuple[Measured, Applied]]
+    ) -> Measured:
+        """As the part would measure. Norms that are known already save time and launches."""
+        part = self.parts[name]
+        if not self._has_plain_parts or seen.active.shape != (1,) or seen.ops.ranks.has_stages:
+            return part.measure(seen.gradients, seen.active)
+        if not earlier:
+            return seen
+        if part.parts or not part.needs.update:
+            return part.measure(seen.gradients, seen.active)
+        ops = seen.ops
+        norms = seen.norms
+        if not seen.gradients.are_all_resting:  # Or the bound has no use for them.
+            norms = ops.xp.where(seen.active, seen.gradients.norms(None, self.norm_type), 0.0)
+        total = [*earlier.values()][-1][1].total
+        reported = ops.xp.where(seen.active, total, seen.reported)
+        return seen._replace(norms=norms, total=total, reported=reported)
 
 
 def _either(flags: Iterable[Array | None]) -> Array | None:

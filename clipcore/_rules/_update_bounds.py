@@ -181,8 +181,16 @@ class YieldingBound(FixedBound):
     def __init__(self, ratio: Ratio, exclude: tuple[str, ...], layout: Layout) -> None:
         super().__init__(ratio, exclude, layout)
         self.is_only_for_updates = False
+        self.gives_way = True
+
+    def unsettled(self, ops: Ops, state: State) -> list[Array]:
+        history = state.history
+        flags = (history["slack"] > _GROWTH) | (history["far_over"] > PACE / 2)
+        return [self.from_rows(ops, flags)]
 
     def apply(self, seen: Measured, state: State) -> Applied:
+        if seen.gradients.are_all_resting:
+            return Applied(seen.total)
         ops = seen.ops
         xp = ops.xp
         was_cut = self.from_rows(ops, state.history["cut_to"]) > 0

@@ -12,6 +12,7 @@ from compatibility.record import DATA
 WRITTEN_BY = {
     "HuggingFace": ("transformers", "5.27"),
     "KerasFile": ("keras", "3.16"),
+    "KerasGuard": ("keras", "3.16"),
     "KerasPickles": ("keras", "3.16"),
 }
 

@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 
+import numpy as np
 import torch
 
 import clipcore
@@ -78,3 +79,68 @@ class GuardCallbacks:
             unpickled = undump(folder / "guard_callbacks.pickle")[trainer.name]
             found[trainer.name] = [known_to(unpickled), guard.metrics()["steps"], guard.events()]
         return found
+
+
+class JaxGuard:
+    """After a rollback, with stacked layers, in an Orbax checkpoint."""
+
+    def fresh(self):
+        import optax
+
+        import clipcore_jax
+
+        guard = clipcore_jax.Guard(optax.sgd(0.01, 0.5), stacked="layers")
+        params = {"layers": np.ones((2, 3), "f"), "head": np.ones(3, "f")}
+        return guard, {"params": params, "opt_state": guard.optimizer.init(params)}
+
+    def save(self, folder, rules):
+        import jax
+        import optax
+        import orbax.checkpoint as ocp
+
+        guard, tree = self.fresh()
+        tree = guard.check(tree)
+        for step in range(14):
+            params = jax.tree.map(lambda a, s=step: a * (math.nan if s == 3 else 1), tree["params"])
+            updates, state = guard.optimizer.update(params, tree["opt_state"], params)
+            tree = {"params": optax.apply_updates(params, updates), "opt_state": state}
+            tree = guard.check(tree, params["head"].sum())
+        assert guard.metrics()["rollbacks"] == 1
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder.resolve() / "orbax_guard", guard.for_saving(tree))
+        (folder / "orbax_guard/commit_success.txt").write_text("")  # It names the full path.
+        return guard
+
+    def load(self, folder, rules):
+        import orbax.checkpoint as ocp
+
+        guard, tree = self.fresh()
+        with ocp.StandardCheckpointer() as checkpointer:
+            guard.check(checkpointer.restore(folder / "orbax_guard", tree))
+        return guard
+
+    def resume(self, guard):
+        return {"metrics": guard.metrics(), "events": guard.events()}
+
+
+class KerasGuard:
+    """After a rollback, in a `.keras` file."""
+
+    def save(self, folder, rules):
+        from keras_.guarded import Harm, fit, guarded
+
+        model, guard = guarded()
+        fit(model, 14, [guard, Harm(3, "head/kernel", math.nan)])
+        assert guard.metrics()["rollbacks"] == 1
+        model.save(folder / "guarded.keras")
+        return guard
+
+    def load(self, folder, rules):
+        import keras
+
+        import clipcore_keras
+
+        return clipcore_keras.Guard(keras.saving.load_model(folder / "guarded.keras").optimizer)
+
+    def resume(self, guard):
+        return {"metrics": guard.metrics(), "events": guard.events()}

@@ -16,6 +16,7 @@ from clipcore_torch._attach import _optimizers
 from clipcore_torch._compute import _kernels, _ops
 from clipcore_torch._origin import _inspector
 from common import RULES, build
+from device.launches import Launches
 from device.simulated import DEVICE, OnDevice, Simulation, hardware
 from sweeps import sampled
 
@@ -109,7 +110,7 @@ def test_bounding_an_update_gives_the_numbers_of_the_cpu_and_adds_no_wait(dtype,
         assert_close([p.contents for p in there], here, rtol=rounding, atol=rounding)
 
 
-def test_a_guard_waits_only_for_snapshots_and_goes_back_as_on_the_cpu(is_like_cuda):
+def test_a_guard_never_waits_in_a_healthy_run_and_goes_back_as_on_the_cpu(is_like_cuda):
     def guarded(place):
         model = nn.Module()
         model.weight = nn.Parameter(place(torch.ones(3)))
@@ -133,7 +134,77 @@ def test_a_guard_waits_only_for_snapshots_and_goes_back_as_on_the_cpu(is_like_cu
     assert (event, event["to_step"]) == (on_cpu, 20)
     assert_close(state, state_on_cpu)
     if is_like_cuda:  # Elsewhere the host reads each step's flag, to skip it.
-        assert [step for step in waiting if 2 < step < 45] == [20, 40]
+        assert [step for step in waiting if 2 < step < 45] == []
+
+
+def test_a_healthy_run_under_a_guard_takes_few_launches_and_no_wait(is_like_cuda):
+    def cost(is_guarded, steps):
+        """Of the steps after the first ten, in which the guard bounds every tensor."""
+        model = nn.ParameterList(OnDevice(torch.randn(16, 8)) for _ in range(sampled(300, 3)))
+        for param in model:
+            param.grad = OnDevice(torch.randn(16, 8))
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+        guard = is_guarded and clipcore_torch.Guard(optimizer, model)
+        loss = OnDevice(torch.ones(()))
+
+        def train(steps):
+            for _ in range(steps):
+                guard and guard.observe_loss(loss)
+                optimizer.step()
+
+        train(10)
+        waits = hardware.waits
+        with Launches() as seen:
+            train(steps)
+        return seen.by_name.total() / steps, hardware.waits - waits
+
+    if is_like_cuda:
+        launches, waits = cost(True, 96)
+        assert launches - cost(False, 1)[0] <= 120
+        assert waits == 0
+
+
+def test_a_monitors_record_is_that_of_the_cpu_across_a_load_and_a_change_of_home():
+    def recorded(place):
+        clip = clipcore_torch.monitor(clipcore.spike_guard(), keep=4, window=50)
+        param = with_grad(torch.zeros(1), torch.ones(1), place)
+        optimizer = torch.optim.SGD([param], 0)
+        seen = []
+        for step in range(1, 131):
+            param.grad = place(torch.tensor([1 + step % 3 / 8 + 50 * (step % 25 == 0)]))
+            if step == 110:
+                clip.load_state_dict(clip.state_dict())
+            if step == 120:
+                clip.attach(optimizer, on_event=seen.append)
+            clip(param) if step < 120 else optimizer.step()
+        history = clip.state_dict()["history"]
+        return [[event["step"] for event in each] for each in (clip.events(), seen)], history[
+            "norms"
+        ]
+
+    assert recorded(OnDevice) == recorded(torch.clone)
+    assert recorded(torch.clone)[0][1] == [125]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_adaptive_bound_gives_way_as_on_the_cpu(dtype, monkeypatch):
+    monkeypatch.setattr(_kernels, "_LARGEST_PACKED", 10)  # So that one tensor is too large.
+
+    def slack(place):
+        torch.manual_seed(0)
+        weights = [(1 + torch.rand(shape)).to(dtype) for shape in SHAPES.values()]
+        signs = [-1, 1, -1, -1, 1]
+        params = [with_grad(w, s * w, place) for w, s in zip(weights, signs, strict=True)]
+        optimizer = torch.optim.SGD(params, 1, foreach=False)
+        clip = clipcore_torch.clip_update(0.05, adaptive=True)
+        clip.attach(optimizer)
+        for step in range(4):
+            params[0].grad.mul_(-1 if step else 1)
+            optimizer.step()
+        return clip.state_dict()["history"]["slack"]
+
+    assert slack(OnDevice) == pytest.approx(slack(torch.clone))
+    assert slack(OnDevice) == pytest.approx([1] + [1.2**3] * 4)
 
 
 def test_an_origin_that_comes_a_step_late_is_the_one_that_the_cpu_finds(monkeypatch):

@@ -261,6 +261,23 @@ def test_step_guard_bounds_the_update_after_a_fused_clip():
     assert 0.99 * 0.95**2 - 1e-6 < weights[1][0] < 0.99
 
 
+def test_a_guards_default_rule_is_fused_and_gives_way_as_plain_operations_do():
+    def trained(fused):
+        model = torch.nn.ParameterList([torch.ones(5, device=DEVICE), torch.ones(3, device=DEVICE)])
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        clip = clipcore_torch.Clipper(build("step_guard(adaptive=True)"), fused=fused)
+        guard = clipcore_torch.Guard(optimizer, model, clip)
+        for _ in range(4):
+            model[0].grad, model[1].grad = -torch.ones_like(model[0]), 1e-4 * model[1].detach()
+            guard.observe_loss(1.0)
+            optimizer.step()
+        return [param[0].item() for param in model]
+
+    # Each step is a share of the weights that is 1.2 times the last, less what "auto" takes off.
+    assert trained(True) == pytest.approx(trained(False), rel=1e-6)
+    assert trained(True)[0] == pytest.approx(1.02 * 1.024 * 1.0288 * 1.03456, rel=5e-3)
+
+
 def test_norms_that_the_host_reads_later_are_not_overwritten():
     clip, (param,) = fused("no_op()"), parameters([(1,)], [torch.float32], DEVICE)
     with mock.patch("clipcore_torch._runtime._reports.Reports.read", return_value=[]):

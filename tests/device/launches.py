@@ -43,7 +43,7 @@ def launches_of(operation, args):
         return math.ceil(len(args[0]) / TENSORS_IN_A_CAT) if is_one_dtype else len(args[0])
     if "_foreach_" not in name:
         return 1
-    lists = [arg for arg in args if isinstance(arg, (list, tuple))]
+    lists = [arg for arg in args if isinstance(arg, (list, tuple)) and torch.is_tensor(arg[0])]
     # GradScaler's kernel takes float32 scalars beside any dtype.
     scalars = [] if name.startswith("_amp") else [arg for arg in args if torch.is_tensor(arg)]
     if not shares_kernels(lists, scalars):

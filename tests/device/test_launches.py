@@ -62,9 +62,19 @@ def test_the_drop_in_launches_at_most_24(dtype):
     assert launches(drop_in, on_meta(SHAPES, dtype)) <= 24
 
 
-def test_the_callbacks_default_launches_at_most_260():
+def test_the_callbacks_default_launches_at_most_110():
     clip = clipcore_torch.monitor(clipcore.spike_guard())
-    assert launches(clip, on_meta(SHAPES, torch.bfloat16)) <= 260
+    assert launches(clip, on_meta(SHAPES, torch.bfloat16)) <= 110
+
+
+@pytest.mark.parametrize("is_adaptive", [False, True])
+def test_a_bound_launches_less_than_a_kernel_for_every_four_small_tensors(is_adaptive):
+    def count(shapes):
+        optimizer = torch.optim.SGD(on_meta(shapes, torch.float32), foreach=True)
+        clipcore_torch.step_guard(adaptive=is_adaptive, nonfinite="keep").attach(optimizer)
+        return launches(lambda _: optimizer.step(), None)
+
+    assert count(SHAPES * 2) - count(SHAPES) < len(SHAPES) / 4
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

@@ -101,8 +101,8 @@ def test_other_hooks_run_once_and_see_the_bounded_weights(is_in_batches, is_subc
 def test_only_a_batch_of_a_large_model_is_copied_and_nothing_that_is_frozen():
     class Copies(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.Tensor.clone:
-                log.append(args[0].numel())
+            if function is torch._foreach_copy_:
+                log.extend(copy.numel() for copy in args[0])
             if function is torch.Tensor.add_:
                 log.append(0)
             return function(*args, **(kwargs or {}))

@@ -15,6 +15,7 @@ from clipcore_torch._attach._loss_scale import unscaled
 from clipcore_torch._attach._optimizers import kernel_can_skip, params_of
 from clipcore_torch._attach._patching import Undo, undo_all, wrap_method
 from clipcore_torch._attach._supervisor import Supervisor
+from clipcore_torch._compute._scratch import Scratch
 from clipcore_torch._params._parameters import NamedParameters, named_by
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
@@ -74,6 +75,7 @@ class Attachment:
         self._skip: bool | Tensor = False
         self._round: tuple[NamedParameters, StepTensors] | None = None
         self._bound: UpdateBound | None = None
+        self._scratch = Scratch()
         self._late_check_up: tuple[StepTensors, Sequence[nn.Module], Sequence[Any]] | None = None
         self._scaler_patches: list[Undo] = []
         self._has_stepped_for_scaler = False
@@ -95,6 +97,7 @@ class Attachment:
             if not target.attachments:
                 target.close()
         undo_all(self._scaler_patches)
+        self._scratch.free()
         if self._waiting:  # Otherwise any round is that of a running step, which ends it.
             self._end_round()
 
@@ -159,12 +162,16 @@ class Attachment:
 
     def bound(self) -> UpdateBound | None:
         """This round's, if the rule bounds updates. It starts at the first call."""
-        if self._bound is None and self.runtime.bound_rule.needs.update:
+        watchlist = self.runtime.watchlist
+        is_resting = watchlist is not None and not (any(watchlist.awake) or any(watchlist.sampled))
+        if is_resting:
+            self._scratch.free()
+        elif self._bound is None and self.runtime.bound_rule.needs.update:
             if not self._has_bounded:
                 self._has_bounded = True
                 if any("ScheduleFree" in type(each).__name__ for each in self.optimizers):
                     warn(SCHEDULE_FREE_MESSAGE)
-            self._bound = UpdateBound(self.runtime, self._stepped_tensors())
+            self._bound = UpdateBound(self.runtime, self._stepped_tensors(), self._scratch)
         return self._bound
 
     def follow_replaced_weights(self) -> None:

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from clipcore_torch._compute._cpu import copy_of
+from clipcore_torch._attach._sample import Sample
 from clipcore_torch._compute._ops import without_numpy_warnings
+from clipcore_torch._compute._scratch import Scratch
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._runtime import Runtime
 
@@ -26,7 +27,8 @@ class UpdateBound:
     Call `copy_weights` before each of those, `apply` after it, and `finish` after the last.
     """
 
-    def __init__(self, runtime: Runtime, tensors: StepTensors) -> None:
+    def __init__(self, runtime: Runtime, tensors: StepTensors, scratch: Scratch) -> None:
+        self._scratch = scratch
         self._runtime = runtime
         self._tensors = tensors
         # Frozen, lazy and offloaded weights do not move, and the last two have no values to read.
@@ -38,8 +40,17 @@ class UpdateBound:
                 tensors.weights, tensors.owners, tensors.layout.shapes, strict=True
             )
         ]
+        awake = trained
+        sampled = []
+        if (watchlist := runtime.watchlist) is not None:
+            pairs = list(zip(trained, watchlist.awake, watchlist.sampled, strict=True))
+            awake = [weight if is_awake else None for weight, is_awake, _ in pairs]
+            trained = [weight if any(flags) else None for weight, *flags in pairs]
+            sampled = [i for i, w in enumerate(trained) if w is not None and awake[i] is None]
         self._update = runtime.start_update(tensors, trained)
-        self._weights = self._update.among(trained)
+        self._weights = self._update.among(awake)
+        sampled = [i for i in sampled if i in runtime.bound_rule.bounded]
+        self._sample = Sample(tensors.weights, sampled) if sampled else None
         for position, weight in enumerate(self._weights):
             if weight is not None and weight.layout != torch.strided:
                 raise ValueError(
@@ -65,17 +76,22 @@ class UpdateBound:
         stepped = set(map(id, params))
         self._copies = []
         # Batch by batch, however the optimizer steps, so that all ranks reach the same collectives.
-        for batch in self._batches:
-            if positions := [i for i in batch if id(owners[i]) in stepped]:
-                copies: list[Tensor | None] = [None] * len(owners)
-                for i in positions:
-                    if owners[i].grad is not None or not only_with_gradients:
-                        copies[i] = copy_of(self._weights[i])
-                self._copies.append(copies)
+        batches = [[i for i in batch if id(owners[i]) in stepped] for batch in self._batches]
+        positions = [i for batch in batches for i in batch]
+        if only_with_gradients:
+            positions = [i for i in positions if owners[i].grad is not None]
+        made = self._scratch.copies_of([self._weights[i] for i in positions])
+        by_position = dict(zip(positions, made, strict=True))
+        for batch in filter(None, batches):
+            copies: list[Tensor | None] = [None] * len(owners)
+            for i in batch:
+                copies[i] = by_position.get(i)
+            self._copies.append(copies)
 
     def follow_weights(self, weights: list[Tensor]) -> None:
         """For an optimizer that may have replaced its weights, and not just written to them."""
         self._weights = list(weights)
+        self._tensors = self._tensors._replace(weights=weights)
 
     def apply(self) -> None:
         """Move the copied weights back toward their copies, where they have gone too far."""
@@ -85,7 +101,12 @@ class UpdateBound:
             del self._copies[0]
 
     def finish(self) -> None:
-        self._runtime.finish_update(self._tensors, self._update)
+        ops = self._tensors.ops
+        estimates = None
+        if self._sample is not None:
+            with torch.no_grad(), without_numpy_warnings(ops):
+                estimates = self._sample.change_norms(ops, self._tensors.weights)
+        self._runtime.finish_update(self._tensors, self._update, estimates)
 
     def _batched(self) -> list[list[int]]:
         """The weights' positions, by the sizes of whole tensors, so that all ranks agree."""

@@ -178,25 +178,46 @@ class CpuKernels(Kernels):
     def rough_norms(self, tensors: Grads) -> Array:
         return self.norms(tensors, 2.0)
 
+    def dot_products(self, grads: Grads, weights: Sequence[Tensor], wanted: Array) -> Array:
+        flags = np.broadcast_to(np.asarray(wanted), len(grads)).tolist()
+        positions = [i for i, grad in enumerate(grads) if flags[i] and grad is not None]
+        pairs = _native.NATIVE.table_of_pairs(_at(positions, grads), _at(positions, weights))
+        products: Any = np.zeros(len(grads))
+        products[positions] = _native.NATIVE.products(pairs)
+        if rest := [positions[i] for i in pairs.left_out]:
+            every = np.ones(1, bool)
+            products[rest] = super().dot_products(_at(rest, grads), _at(rest, weights), every)
+        return cast(Array, products)
+
     def change_norms(self, new: Grads, old: Grads) -> NDArray[Any]:
-        squares, left_out = _native.NATIVE.squared_distances(new, old)
-        norms = np.sqrt(squares)
-        for position in left_out:
-            end = cast(Tensor, new[position])
-            start = cast(Tensor, old[position])
-            pieces = (self.storage.pieces_along(t, range(end.ndim), end) for t in (end, start))
+        positions = [i for i, start in enumerate(old) if start is not None]
+        ends = _at(positions, new)
+        starts = _at(positions, old)
+        pairs = _native.NATIVE.table_of_pairs(ends, starts)
+        norms = np.zeros(len(new))
+        norms[positions] = np.sqrt(_native.NATIVE.squared_distances(pairs))
+        for i in pairs.left_out:
+            end = ends[i]
+            pieces = (self.storage.pieces_along(t, range(end.ndim), end) for t in (end, starts[i]))
             parts = (self.norms([a - b], 2.0)[0] for a, b in zip(*pieces, strict=True))
-            norms[position] = math.hypot(*parts)
+            norms[positions[i]] = math.hypot(*parts)
         return norms
 
     def shrink_changes(self, new: Grads, old: Grads, factors: Array) -> list[Tensor | None]:
-        for end, start, factor in zip(new, old, np.asarray(factors).tolist(), strict=True):
-            if factor == 1 or end is None or start is None:
-                continue
-            if factor == 0:
-                end.copy_(start)
+        shares = np.asarray(factors, np.float64)
+        positions = [i for i in np.flatnonzero(shares != 1).tolist() if old[i] is not None]
+        if not positions:
+            return list(new)
+        ends = _at(positions, new)
+        starts = _at(positions, old)
+        pairs = _native.NATIVE.table_of_pairs(ends, starts)
+        _native.NATIVE.move_back(pairs, shares[positions])
+        _count_writes(ends, pairs)
+        for i in pairs.left_out:
+            if share := shares[positions[i]].item():
+                torch.lerp(starts[i], ends[i], share, out=ends[i])
             else:
-                torch.lerp(start, end, factor, out=end)
+                ends[i].copy_(starts[i])
         return list(new)
 
     def _norms_by_pytorch(self, tensors: Sequence[Tensor]) -> NDArray[Any]:
@@ -218,15 +239,8 @@ class CpuKernels(Kernels):
         return norms
 
 
-def copy_of(tensor: Tensor) -> Tensor:
-    """On Linux, NumPy asks for huge pages from 4 MiB on, which fill five times as fast."""
-    is_plain = (
-        tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous()
-    )
-    if not is_plain or tensor.nbytes < 2**22:
-        return tensor.clone()
-    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
-    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+def _at(positions: Sequence[int], tensors: Grads) -> list[Tensor]:
+    return cast(list[Tensor], [tensors[i] for i in positions])
 
 
 def _in_units(

@@ -9,6 +9,8 @@ foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
 foreach_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+foreach_mul = torch._foreach_mul
+foreach_clamp_min_ = torch._foreach_clamp_min_
 foreach_sub = torch._foreach_sub
 assert_on_device = torch._assert_async
 

@@ -22,6 +22,11 @@ DEVICES_THAT_SHARE_KERNELS = {"cuda", "meta"}
 """Those that are known to scale many 16-bit tensors in one launch."""
 FOREACH_ORDERS = (1, 2, math.inf)
 
+_LARGEST_PACKED = 2**16
+"""Up to this size, a tensor costs a launch more than it costs a copy."""
+_PACK = 2**20
+_WITH_A_WIDE_RANGE = (torch.float32, torch.bfloat16)
+
 
 def statistics_dtype(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type in DEVICES_WITH_FLOAT64 else torch.float32
@@ -73,6 +78,9 @@ class AcceleratorArrays(Arrays):
 
     def flags_like(self, flags: Array, value: bool) -> Array:
         return self._number(value, torch.bool).expand(flags.shape)
+
+    def zeros_like(self, values: Array) -> Array:
+        return self._number(0.0, values.dtype).expand(values.shape)
 
     def total(self, norms: Array, p: float) -> Array:
         if p not in FOREACH_ORDERS or self.dtype != torch.float64:
@@ -268,14 +276,62 @@ class ForeachKernels(Kernels):
 
     def shrink_changes(self, new: Grads, old: Grads, factors: Array) -> list[Tensor | None]:
         for (device, dtype), (positions, starts) in self.storage.grouped(old).items():
-            own = cast(Tensor, factors).to(device, dtype)
-            shares = own.unbind()
-            may_move = (own != 0).unbind()
-            for i, start in zip(positions, starts, strict=True):
-                end = cast(Tensor, new[i])
-                # At a share of 1, lerp gives its end exactly.
-                torch.where(may_move[i], torch.lerp(start, end, shares[i]), start, out=end)
+            shares = cast(Tensor, factors).to(device, dtype).unbind()
+            own = dict(zip(positions, starts, strict=True))
+            packs, large = in_packs({i: cast(Tensor, new[i]) for i in positions})
+            for i in large:
+                _move_back(cast(Tensor, new[i]), own[i], shares[i])
+            for pack in packs:
+                ends = [cast(Tensor, new[i]).view(-1) for i in pack]
+                end = torch.cat(ends)
+                each = torch.cat([shares[i].expand(own[i].numel()) for i in pack])
+                _move_back(end, torch.cat([own[i].reshape(-1) for i in pack]), each)
+                _internals.foreach_copy_(ends, list(end.split([len(part) for part in ends])))
         return list(new)
+
+    def dot_products(self, grads: Grads, weights: Sequence[Tensor], wanted: Array) -> Array:
+        storage = self.storage
+        zero = self.arrays.constant((0.0,), storage.dtype)[0]
+        products: list[Array] = [zero] * len(grads)
+        for (_, dtype), (positions, _) in storage.grouped(grads).items():
+            own = {i: cast(Tensor, grads[i]) for i in positions}
+            # In float16 the products would vanish.
+            packs, large = in_packs(own) if dtype in _WITH_A_WIDE_RANGE else ([], positions)
+            for i in large:
+                beside = storage.at_stored(own[i], weights[i])
+                products[i] = storage.scalar(storage.dot(storage.stored(own[i]), beside))
+            for pack in packs:
+                terms = _internals.foreach_mul([own[i] for i in pack], [weights[i] for i in pack])
+                # There is no shared kernel for a sum, but one for the sum of magnitudes.
+                magnitudes = self.norms(terms, 1.0)
+                _internals.foreach_clamp_min_(terms, 0.0)
+                sums = cast(Tensor, 2 * self.norms(terms, 1.0) - magnitudes)
+                for i, product in zip(pack, sums.unbind(), strict=True):
+                    products[i] = product
+        return storage.xp.stack(products)
+
+
+def in_packs(tensors: dict[int, Tensor]) -> tuple[list[list[int]], list[int]]:
+    """The positions of small ones, in packs that are worth a temporary copy, and of the others."""
+    packs: list[list[int]] = []
+    others = []
+    filled = _PACK
+    for position, tensor in tensors.items():
+        size = tensor.numel()
+        if size > _LARGEST_PACKED or tensor.layout != torch.strided or not tensor.is_contiguous():
+            others.append(position)
+            continue
+        if filled + size > _PACK:
+            packs.append([])
+            filled = 0
+        packs[-1].append(position)
+        filled += size
+    return packs, others
+
+
+def _move_back(end: Tensor, start: Tensor, share: Tensor) -> None:
+    # At a share of 1, lerp gives its end exactly.
+    torch.where(share != 0, torch.lerp(start, end, share), start, out=end)
 
 
 def _scale_together(values: list[Tensor], factor: Tensor) -> bool:

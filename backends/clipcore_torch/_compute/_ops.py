@@ -67,20 +67,25 @@ def _served_device(device: torch.device, group: Any) -> torch.device:
 
 
 @torch.no_grad()
-def peaks_of(tensors: Sequence[Tensor]) -> list[float]:
-    """Each one's largest magnitude, or 0 if it holds no ordinary floats. It waits for them."""
+def norms_by_device(tensors: Sequence[Tensor], p: float) -> dict[tuple[int, ...], Array]:
+    """Of those that hold ordinary floats: for each device, by their positions, a vector."""
     by_device: dict[torch.device, dict[int, Tensor]] = {}
     for position, tensor in enumerate(tensors):
         if tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_meta:
             by_device.setdefault(tensor.device, {})[position] = tensor
-    peaks = [0.0] * len(tensors)
-    for device, own in by_device.items():
-        ops = ops_for(device)
-        with without_numpy_warnings(ops):
-            found = torch.as_tensor(ops.kernels.norms(list(own.values()), math.inf)).tolist()
-        for position, peak in zip(own, found, strict=True):
-            peaks[position] = peak
-    return peaks
+    with np.errstate(all="ignore"):
+        return {
+            tuple(own): ops_for(device).kernels.norms(list(own.values()), p)
+            for device, own in by_device.items()
+        }
+
+
+def peaks_of(tensors: Sequence[Tensor]) -> list[float]:
+    """Each one's largest magnitude, or 0 if it holds no ordinary floats. It waits for them."""
+    peaks: dict[int, float] = {}
+    for positions, found in norms_by_device(tensors, math.inf).items():
+        peaks.update(zip(positions, torch.as_tensor(found).tolist(), strict=True))
+    return [peaks.get(position, 0.0) for position in range(len(tensors))]
 
 
 def has_doubles(weights: Sequence[Tensor]) -> bool:

@@ -42,18 +42,23 @@ class Chronicler:
 
     def see(
         self, step: int, signs: Signs, evidence: Evidence, device: torch.device, *, is_shared: bool
-    ) -> None:
-        """If `is_shared`, all ranks have the same `signs`, and a bad step takes a collective."""
+    ) -> Signs:
+        """Returns `signs`, with what it has found out.
+
+        If `is_shared`, all ranks have the same `signs`, and a bad step takes a collective.
+        """
 
         def find_origin() -> Origin:
             may_repeat = not self._runtime.has_groups() and self._chronicle.take_second_look()
             witness = self.inspector.witness(evidence, device, may_repeat=may_repeat)
             return agreed(origin_of(witness, signs), device, is_shared=is_shared)
 
-        if (bad_step := self._chronicle.see(step, signs, find_origin)) is not None:
-            event = self._held or bad_step.event()
-            self._untold.append({**event, "origin": bad_step.origin.dump()})
-            self._held = {}
+        if (bad_step := self._chronicle.see(step, signs, find_origin)) is None:
+            return signs
+        event = self._held or bad_step.event()
+        self._untold.append({**event, "origin": bad_step.origin.dump()})
+        self._held = {}
+        return signs._replace(has_bad_moments=bad_step.began_in_the_optimizer())
 
 
 def is_first_rank() -> bool:

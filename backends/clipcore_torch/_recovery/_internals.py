@@ -1,19 +1,24 @@
 """The private parts of PyTorch that snapshots depend on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 
 def flatten(tree: object) -> tuple[list[Any], Any]:
     """The leaves of nested dicts, lists and tuples, and a description of the nesting."""
+    if type(tree) is dict and all(type(value) is Tensor for value in tree.values()):
+        return list(tree.values()), tuple(tree)  # The usual case, at a tenth of the cost.
     return _pytree.tree_flatten(tree)
 
 
-unflatten: Callable[[list[Any], Any], Any] = _pytree.tree_unflatten
+def unflatten(leaves: list[Any], nesting: Any) -> Any:
+    if isinstance(nesting, tuple):
+        return dict(zip(nesting, leaves, strict=True))
+    return _pytree.tree_unflatten(leaves, nesting)
 
 
 def saved_buffer_names(module: nn.Module) -> Iterator[str]:

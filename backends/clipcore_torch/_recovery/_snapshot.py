@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from clipcore._adapter import Extent, Folder
-from clipcore_torch._compute._ops import peaks_of
+from clipcore_torch._compute._ops import norms_by_device
+from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._params._sharding import is_dtensor
 from clipcore_torch._recovery import _internals
 from clipcore_torch._recovery._copies import copies_of
@@ -23,6 +24,7 @@ class SavedModel:
         self._trained = trained
         found = {place: place() for place in [*trained.weights(), *trained.buffers()]}
         present = {place: tensor for place, tensor in found.items() if tensor is not None}
+        self.sizes = _Sizes([*present.values()])
         self._copies = dict(zip(present, copies_of([*present.values()], folder), strict=True))
 
     def tensors(self) -> list[Tensor]:
@@ -91,7 +93,7 @@ class _SavedOptimizer:
 
 
 class Snapshot:
-    """It raises as `copies_of` does. It waits for the device."""
+    """It raises as `copies_of` does."""
 
     def __init__(self, trained: Trained, folder: Folder) -> None:
         self._trained = trained
@@ -99,10 +101,11 @@ class Snapshot:
         moments = moments_of(trained)
         copies = iter(copies_of(moments, folder))
         self._optimizers = [_SavedOptimizer(each, copies) for each in trained.optimizers]
-        self._extents = _extent(self.model.tensors()), _extent(moments)
+        self._sizes = self.model.sizes, _Sizes(moments)
 
     def is_damaged_since(self, trusted: "Snapshot") -> bool:
-        return any(map(Extent.is_damaged_since, self._extents, trusted._extents))
+        pairs = zip(self._sizes, trusted._sizes, strict=True)
+        return any(own.extent().is_damaged_since(earlier.extent()) for own, earlier in pairs)
 
     def restore(self) -> None:
         self.model.restore()
@@ -113,7 +116,7 @@ class Snapshot:
 def moments_of(trained: Trained) -> list[Tensor]:
     """Every tensor in the optimizers' state, in the order in which `_saved` takes their copies."""
     states = [value for each in trained.optimizers for value in _state_of(each).values()]
-    found = map(values_of, _internals.flatten(states)[0])
+    found = (values_of(leaf) for state in states for leaf in _internals.flatten(state)[0])
     return [tensor for tensor in found if tensor is not None]
 
 
@@ -146,5 +149,12 @@ def _is_a_number(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "shape", None) in ((), (1,))
 
 
-def _extent(tensors: Sequence[Tensor]) -> Extent:
-    return Extent.of(peaks_of([tensor for tensor in tensors if type(tensor) is Tensor]))
+class _Sizes:
+    """Taken on the tensors' devices, and read once they have arrived."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        plain = [tensor for tensor in tensors if type(tensor) is Tensor]
+        self._norms = OnTheirWay(list(norms_by_device(plain, 2.0).values()))
+
+    def extent(self) -> Extent:
+        return Extent.of([norm for part in self._norms.read() for norm in part.tolist()])

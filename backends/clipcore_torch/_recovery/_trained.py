@@ -63,9 +63,19 @@ class Trained:
         rate = self.optimizers[0].param_groups[0].get("lr")
         return rate if isinstance(rate, Tensor | float | int) else 0.0
 
+    def rates_on_the_host(self) -> list[float]:
+        """Of every group, or none if any has no rate that can be read without a wait."""
+        rates = [group.get("lr") for each in self.optimizers for group in each.param_groups]
+        known = [r for r in rates if isinstance(r, float | int) or getattr(r, "is_cpu", False)]
+        return (
+            [float(rate) for rate in known if rate is not None] if len(known) == len(rates) else []
+        )
+
 
 def values_of(tensor: Any) -> Tensor | None:
     """This rank's part. Autograd does not count writes to it, as a graph may still be alive."""
+    if type(tensor) in (Tensor, nn.Parameter):  # The usual case, at a third of the cost.
+        return None if tensor.is_meta else tensor.data
     if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
     with torch.no_grad():

@@ -25,7 +25,7 @@ from clipcore_torch._runtime._runtime import OnEvent, Runtime
 
 
 class _Unread(NamedTuple):
-    signs: SignsOnTheirWay
+    read: Callable[[], Signs]
     step: int
     evidence: Evidence | None
     """None once the chronicler has seen the step, or if the weights were on trial."""
@@ -93,7 +93,7 @@ class Watch(Supervisor):
                 return False
             raise RuntimeError("a CUDA graph cannot hold a step that may go back: recover=False")
         self._stop_recovery_under_join()
-        is_trial = self.recoverer is not None and self.recoverer.begin(self._step)
+        is_trial = self.recoverer is not None and self.recoverer.begin(self._step, tensors)
         signs = Signs(*self._total_and_count_of_losses(closure_loss), rate=self._trained.rate())
         if tensors is None:
             signs = signs._replace(has_bad_gradients=1.0, was_dropped=1.0)
@@ -141,17 +141,18 @@ class Watch(Supervisor):
         # A step that the host knows to be skipped has nothing queued behind it.
         is_at_hand = self._device.type == "cpu" or skip is True or self._waits_anyway
         earlier = self._unread
-        self._unread = _Unread(sent, self._step, None if is_at_hand else evidence)
-        late = None if earlier is None else earlier.signs.read()
+        self._unread = _Unread(sent.read, self._step, None if is_at_hand else evidence)
+        late = None if earlier is None else earlier.read()
         if earlier is not None and earlier.evidence is not None and late is not None:
-            self._chronicle(earlier.step, late, earlier.evidence._replace(is_late=True))
+            late = self._chronicle(earlier.step, late, earlier.evidence._replace(is_late=True))
         if is_at_hand and evidence is not None:
-            self._chronicle(self._step, sent.read(), evidence)
+            seen = self._chronicle(self._step, sent.read(), evidence)
+            self._unread = _Unread(lambda: seen, self._step, None)
         return late
 
-    def _chronicle(self, step: int, signs: Signs, evidence: Evidence) -> None:
+    def _chronicle(self, step: int, signs: Signs, evidence: Evidence) -> Signs:
         is_shared = self.recoverer is not None
-        self.chronicler.see(step, signs, evidence, self._device, is_shared=is_shared)
+        return self.chronicler.see(step, signs, evidence, self._device, is_shared=is_shared)
 
     def _evidence(self, *, was_dropped: bool) -> Evidence:
         return Evidence(

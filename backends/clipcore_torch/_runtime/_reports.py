@@ -5,27 +5,31 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from clipcore import Array
 from clipcore._adapter import STEPS_PER_CHECK, Outcome, Policy, Reporter
 from clipcore_torch._compute._kernels import is_capturing
 from clipcore_torch._compute._ops import uses_numpy
+from clipcore_torch._compute._transfer import OnTheirWay, in_one_vector
 from clipcore_torch._params._tensors import StepTensors
 
 _Report = Callable[..., None]
+_Unread = tuple[_Report, Sequence[Tensor]]
 
 
 class Reports:
     """Steps on an accelerator are read many at a time, unless the host has to know at once."""
 
     def __init__(self) -> None:
+        self.is_patient = False
+        """Whether to take them a step later than they are due, when that needs no wait."""
         self.forget()
 
     def forget(self) -> None:
-        self._unread: list[tuple[_Report, Sequence[Tensor]]] = []
+        self._unread: list[_Unread] = []
         self._unread_steps = 0
+        self._sent: tuple[list[_Unread], OnTheirWay] | None = None
 
     def add(
         self,
@@ -47,6 +51,7 @@ class Reports:
         def report(norm: float, skip: float) -> None:
             reporter.report(policy, norm, skipped=bool(skip), is_missing=is_missing)
 
+        self._report_those_sent()
         self._unread_steps += 1
         is_due = self._unread_steps >= STEPS_PER_CHECK
         read = self._add(
@@ -81,21 +86,37 @@ class Reports:
         if not at_once and _has_no_value(arrays[0]):
             return []
         self._unread.append((report, arrays))
-        if not (at_once or is_due or arrays[0].is_cpu):
-            return []
-        return self.read()
+        if at_once or arrays[0].is_cpu or (is_due and not self.is_patient):
+            return self.read()
+        if is_due:
+            unread = self._unread
+            self.forget()
+            self._sent = unread, OnTheirWay([array for _, own in unread for array in own])
+        return []
 
     def read(self) -> list[float]:
         """Report all that is unread."""
+        self._report_those_sent()
         unread = self._unread
         self.forget()
         if not unread:
             return []
-        values = torch.cat([array for _, own in unread for array in own]).tolist()
-        remaining = iter(values)
-        for earlier, own in unread:
-            earlier(*itertools.islice(remaining, sum(map(len, own))))
-        return values
+        vector, places = in_one_vector([array for _, own in unread for array in own])
+        values = vector.tolist()
+        return _reported(unread, [value for place in places for value in values[place]])
+
+    def _report_those_sent(self) -> None:
+        if self._sent is not None:
+            unread, arrays = self._sent
+            self._sent = None
+            _reported(unread, [value for array in arrays.read() for value in array.tolist()])
+
+
+def _reported(unread: Sequence[_Unread], values: list[float]) -> list[float]:
+    remaining = iter(values)
+    for report, own in unread:
+        report(*itertools.islice(remaining, sum(map(len, own))))
+    return values
 
 
 def _has_no_value(tensor: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from clipcore._adapter import (
     Layout,
     Outcome,
     Policy,
+    Recorded,
     State,
     StatefulClipper,
     Update,
+    Watchlist,
     cast_state,
     checked_stacked,
     clip_step,
@@ -46,6 +48,7 @@ from clipcore_torch._params._tensors import (
     returned_norm,
 )
 from clipcore_torch._runtime._checkups import Checkups
+from clipcore_torch._runtime._late_records import LateRecords
 from clipcore_torch._runtime._losses import Losses
 from clipcore_torch._runtime._reports import Reports
 from clipcore_torch._runtime._state import can_overwrite, overwrite, with_arrays_of
@@ -86,11 +89,18 @@ class Runtime(StatefulClipper):
         """As the last bound on an update found them."""
         self.rate_factor = 1.0
         """A guard's, for the bound."""
+        self.watchlist: Watchlist | None = None
+        """A guard's, for this step. Without one, every update is bounded."""
+        self.uses: Array | None = None
+        """What the bound found of the tensors on the watchlist."""
         self.is_supervised = False
         """Whether a guard reads the losses too."""
         self.first_param_id = 0
         """Of the last step, or 0 before the first. It shows to which model the clipper belongs."""
-        self._was_bounded: Tensor | float = 0.0
+        self._was_bounded: Array | float = 0.0
+        self._late_records: LateRecords | None = None
+        self._is_in_a_graph = False
+        """Whether steps may run that the host does not see, compiled or captured."""
         self._device = torch.device("cpu")
         self._names_on_all_stages: tuple[str, ...] | None = None
         self._reports = Reports()
@@ -151,26 +161,32 @@ class Runtime(StatefulClipper):
         xp = TorchArrays(self._device).xp
         return metrics(xp, self._bound.metric_names, self._state, lambda a: a.to(dtype, copy=True))
 
-    def signs_of_last_step(self) -> dict[str, Tensor | float]:
+    def signs_of_last_step(self) -> dict[str, Any]:
         """For a guard. They stay on the device."""
-        readings = torch.as_tensor(self._state.readings).unbind()
-        by_name = dict(zip(self._bound.metric_names.readings, readings, strict=True))
-        was_bounded = self._was_bounded
-        self._was_bounded = 0.0
-        ratio: Tensor | float = by_name.get("update_ratio", 0.0)
-        return {
-            "has_bad_gradients": by_name["norm"] < 0,  # NaN and inf have negative codes.
-            "has_bad_update": ratio < 0,
-            "was_bounded": was_bounded,
-            "update_ratio": ratio / (self.rate_factor or 1.0),
+        readings = self._own_state().readings
+        is_bad = readings < 0  # NaN and inf have negative codes.
+        at = self._bound.metric_names.readings.index
+        signs = {
+            "has_bad_gradients": is_bad[at("norm")],
+            "norm": readings[at("norm")],
+            "clipped_norm": readings[at("clipped_norm")],
+            "was_bounded": self._was_bounded,
         }
+        self._was_bounded = 0.0
+        if self._needs.update:
+            ratio = readings[at("update_ratio")]
+            signs["update_ratio"] = ratio / self.rate_factor if 0 < self.rate_factor < 1 else ratio
+            signs["has_bad_update"] = is_bad[at("update_ratio")]
+        return signs
 
-    def share_far_over(self) -> Tensor | float:
+    def share_far_over(self) -> Any:
         """The mean over all bounded tensors. It stays on the device."""
         if self._state_before_first_step is not None:
             return 0.0
-        found = [torch.as_tensor(shares) for _, shares in self._bound.shares_far_over(self._state)]
-        return torch.cat(found).mean() if found else 0.0
+        found = [shares for _, shares in self._bound.shares_far_over(self._own_state())]
+        if len(found) > 1:
+            found = [torch.cat([torch.as_tensor(shares) for shares in found])]
+        return cast(Any, found[0]).mean() if found else 0.0
 
     def take_peak(self) -> tuple[float, int] | None:
         """The largest norm since the last call, and its step. It waits for the device."""
@@ -215,12 +231,13 @@ class Runtime(StatefulClipper):
                 "a CUDA graph cannot hold this step, because the host has to read whether to skip "
                 "it: use a fused optimizer or a rule with nonfinite='zero', and no on_event"
             )
-        outcome = self._step(tensors, policy, loss)
+        outcome = self._step(tensors, policy, loss, needs_event=on_event is not None)
         self._awaits_update = True
         # First, since the report may raise.
         if on_event is not None and outcome.is_event is not None and outcome.is_event[0]:
             recording = self._recording()
             on_event(*recording.events(after_step=recording.last_step - 1))
+        self._reports.is_patient = self.is_supervised
         is_skipped = self._reports.add(self._reporter, tensors, policy, outcome, at_once=must_wait)
         return torch.as_tensor(outcome.skip)[0] if by_kernel else is_skipped
 
@@ -247,14 +264,16 @@ class Runtime(StatefulClipper):
             refuse_unreadable_weights(tensors.layout, weights, error)
             raise
 
-    def finish_update(self, tensors: StepTensors, update: Update) -> None:
-        """Count what the bound did, after the optimizer has stepped."""
+    def finish_update(self, tensors: StepTensors, update: Update, estimates: Array | None) -> None:
+        """Count what the bound did, after the optimizer has stepped. See `Update.uses`."""
         if not self._awaits_update:  # A list's round was still open at a reset or a load.
             return
         with torch.no_grad(), without_numpy_warnings(tensors.ops):
             self.weight_norms = update.weight_norms
             outcome = update.finish()
-            self._was_bounded = torch.as_tensor(outcome.bounded)
+            self._was_bounded = outcome.bounded[0]
+            if self.watchlist is not None:
+                self.uses = update.uses(estimates)
             self._write_whole(functools.partial(overwrite, self._state_for(tensors), outcome.state))
         self._reports.add_update(self._reporter, tensors, self._policy, outcome.bad)
 
@@ -265,19 +284,29 @@ class Runtime(StatefulClipper):
         tensors = self.find_tensors(found)
         return tensors, self._step(tensors, policy, None)
 
-    def _step(self, tensors: StepTensors, policy: Policy, closure_loss: object) -> Outcome:
+    def _step(
+        self,
+        tensors: StepTensors,
+        policy: Policy,
+        closure_loss: object,
+        *,
+        needs_event: bool = False,
+    ) -> Outcome:
         ops = tensors.ops
-        state = self._state_for(tensors)
         is_eager = not torch.compiler.is_compiling()
+        late = self._late_records_for(tensors, needs_event=needs_event) if is_eager else None
+        state = self._state_for(tensors)
+        awake = None if self.watchlist is None else self.watchlist.awake
+        unrecorded: list[Recorded] = []
         with torch.no_grad(), without_numpy_warnings(ops):
             loss = self.losses.take_mean(tensors, closure_loss) if self._needs.loss else None
-            arguments = ops, self._bound, policy, state, tensors.grads
+            arguments = ops, self._bound, policy, state, tensors.grads, tensors.weights, loss, awake
             outcome = None
             if self.fused is not None and is_eager:  # torch.compile fuses the plain step itself.
-                outcome = self.fused.take(*arguments, loss)
+                outcome = self.fused.take(*arguments)
             if outcome is None:
                 try:
-                    outcome = clip_step(*arguments, tensors.weights, loss)
+                    outcome = clip_step(*arguments, None if late is None else unrecorded.append)
                 except NotImplementedError as error:
                     refuse_unreadable_weights(tensors.layout, tensors.weights, error)
                     raise
@@ -286,7 +315,33 @@ class Runtime(StatefulClipper):
                 self._write_whole(functools.partial(overwrite, state, outcome.state))
             else:
                 overwrite(state, outcome.state)
+        if late is not None:  # Only now, so that no record is ahead of the count of steps.
+            with self._lock:
+                late.add(*unrecorded)
         return outcome
+
+    def _late_records_for(self, tensors: StepTensors, *, needs_event: bool) -> LateRecords | None:
+        if not self._bound.is_monitor or uses_numpy(tensors.ops):
+            return None
+        if is_capturing(tensors.device):  # The host cannot hand back what it has recorded.
+            self._late_records = None
+            self._is_in_a_graph = True
+        if needs_event or self.fused is not None or self._is_in_a_graph:
+            self._record_on_the_device()
+        elif self._late_records is None:
+            has_values = tensors.device.type != "meta"
+            state = self._state_in_numpy() if has_values else self._host_state
+            self._late_records = LateRecords(self._bound, state)
+        return self._late_records
+
+    def _record_on_the_device(self) -> None:
+        if self._late_records is not None:
+            self._store(self._state_in_numpy())
+
+    def prepare_for_tracing(self, layout: Layout, device: torch.device) -> None:
+        self._is_in_a_graph = True
+        self._record_on_the_device()
+        self.prepare(layout, device)
 
     # Getting ready for the tensors
 
@@ -342,8 +397,20 @@ class Runtime(StatefulClipper):
     def _state_for(self, tensors: StepTensors) -> State:
         return self._host_state if uses_numpy(tensors.ops) else self._state
 
+    def _own_state(self) -> State:
+        """In whichever form is quicker to read."""
+        return self._host_state if self._device.type == "cpu" else self._state
+
     def _native_state(self) -> State:
         return self._state
+
+    def _state_in_numpy(self) -> State:
+        state = super()._state_in_numpy()
+        return state if self._late_records is None else self._late_records.completed(state)
+
+    def _bind_anew(self, layout: Layout, tensors: Sequence[object] | None) -> None:
+        self._record_on_the_device()
+        super()._bind_anew(layout, tensors)
 
     def _to_numpy(self, array: Tensor) -> Array:
         return array.cpu().numpy()
@@ -360,6 +427,7 @@ class Runtime(StatefulClipper):
         is_double = statistics_dtype(self._device) == torch.float64
         arrays = cast_state(state, np.float64 if is_double else np.float32)
         self._awaits_update = False
+        self._late_records = None
         with torch.inference_mode(False):
             tensors = arrays.map(lambda array: torch.from_numpy(array).to(self._device))
         if self._state_before_first_step is None and can_overwrite(self._state, tensors):
@@ -373,4 +441,4 @@ class Runtime(StatefulClipper):
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _prepare_while_tracing(key: int, layout: tuple[Any, ...], device: torch.device) -> None:
     """torch.compile runs this at once, so that the second step needs no new trace."""
-    RUNTIMES[key].prepare(Layout(*layout), device)
+    RUNTIMES[key].prepare_for_tracing(Layout(*layout), device)

@@ -27,6 +27,10 @@ CLEAR = -1.0
 """The factor that stands for setting to zero. Multiplying by 0 would keep a NaN."""
 
 
+PRODUCTS = 0.0
+"""In the place of a norm's p, it stands for each gradient's dot product with its weights."""
+
+
 class Task(NamedTuple):
     """All that a step depends on, but for the values of the state, the norms and the loss."""
 
@@ -103,6 +107,11 @@ class _DryKernels(Kernels):
         if self.factors is not None:
             raise UnfusableError("the rule reads the gradients again after it has written them")
         return self._where_given(grads, self._measure(p), 0.0)
+
+    def dot_products(
+        self, grads: Sequence[Tensor], weights: Sequence[Tensor], wanted: Array
+    ) -> Array:
+        return self.norms(grads, PRODUCTS)
 
     def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
         self.factors = self._so_far(grads) * self._where_given(grads, factors, 1.0)

@@ -1,15 +1,15 @@
 """Takes a step in the fused kernels where it can, and says why where it cannot."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import BoundRule, Ops, Outcome, Policy, State, warn
+from clipcore._adapter import BoundRule, Gradients, Ops, Outcome, Policy, State, warn
 from clipcore_torch._compute._fused import UnfusableError
-from clipcore_torch._compute._fused._statistics import Statistics, Task
+from clipcore_torch._compute._fused._statistics import PRODUCTS, Statistics, Task
 from clipcore_torch._compute._kernels import Grads, is_capturing
 from clipcore_torch._compute._ops import uses_numpy
 
@@ -39,7 +39,9 @@ class FusedStep:
         policy: Policy,
         state: State,
         grads: Grads,
+        weights: Sequence[Tensor],
         loss: Array | None,
+        awake: tuple[bool, ...] | None,
     ) -> Outcome | None:
         """Clip and write the gradients. None leaves the step, untouched, to plain operations."""
         try:
@@ -49,9 +51,18 @@ class FusedStep:
                 self._warned_of.add(str(error))
                 warn(f"fused=True is not used, because {error}. Plain operations clip instead")
             return None
-        own = {p: passes.norms(p) for p in dict.fromkeys(statistics.orders)}
+        own = {p: passes.norms(p) for p in dict.fromkeys(statistics.orders) if p != PRODUCTS}
+        gradients = Gradients(ops, grads, weights, awake=awake)
+
+        def read(p: float) -> Array:
+            if p != PRODUCTS:
+                return ops.ranks.agree(ops.ranks.join_shards(own[p], p))
+            if gradients.are_all_resting:
+                return ops.arrays.constant((0.0,) * len(grads), ops.arrays.dtype)
+            return gradients.products_with_weights(None, ops.arrays.constant((True,), torch.bool))
+
         # The plain step's collectives, one for one, since another rank may have fallen back to it.
-        norms = [ops.ranks.agree(ops.ranks.join_shards(own[p], p)) for p in statistics.orders]
+        norms = [read(p) for p in statistics.orders]
         outcome, factors = statistics.run(state, norms, loss)
         if factors is not None:
             passes.scale(torch.as_tensor(factors).expand(len(grads)).contiguous())
@@ -77,7 +88,8 @@ class FusedStep:
         if self._passes is None or self._passes.device != device:
             self._passes = Passes(device)
         self._passes.aim_at(grads)
-        for key in [(device, dtype, p) for dtype in self._passes.chunks for p in statistics.orders]:
+        orders = [p for p in statistics.orders if p != PRODUCTS]
+        for key in [(device, dtype, p) for dtype in self._passes.chunks for p in orders]:
             self._check_once(key, check_passes, *key)
         return self._passes, statistics
 

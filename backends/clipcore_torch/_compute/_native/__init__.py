@@ -16,7 +16,7 @@ from torch import Tensor
 from clipcore_torch._compute import _internals
 from clipcore_torch._compute._kernels import has_no_gaps
 
-_SQUARES, _SQUARED_DISTANCES, _SCALE = range(3)
+_SQUARES, _SQUARED_DISTANCES, _PRODUCTS, _SCALE, _MOVE_BACK = range(5)
 _FIELDS = 5
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -63,24 +63,28 @@ class Native:
     def squares(self, table: Table) -> NDArray[np.float64]:
         return self._run(_SQUARES, table, bytes(8 * table.rows))
 
-    def squared_distances(
-        self, ends: Sequence[Tensor | None], starts: Sequence[Tensor | None]
-    ) -> tuple[NDArray[np.float64], list[int]]:
-        """Also returns the positions that were left out."""
-        table = self.table(ends)
-        others = self.table(starts)
+    def table_of_pairs(self, firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> Table:
+        """With a row for each pair. Those whose elements do not lie alike are left out too."""
+        table = self.table(firsts)
+        others = self.table(seconds)
         fields = table.fields
-        left_out = {*table.left_out, *others.left_out}
         fields[1::_FIELDS] = others.fields[::_FIELDS]
-        for position, (end, start) in enumerate(zip(ends, starts, strict=True)):
-            if end is None or start is None:
-                left_out.discard(position)
-            elif position in left_out or not _are_alike(end, start):
+        left_out = {*table.left_out, *others.left_out}
+        for position, pair in enumerate(zip(firsts, seconds, strict=True)):
+            if position in left_out or not _are_alike(*pair):
                 left_out.add(position)
-            else:
-                continue
-            fields[position * _FIELDS + 4] = 0
-        return self._run(_SQUARED_DISTANCES, table, bytes(8 * table.rows)), sorted(left_out)
+                fields[position * _FIELDS + 4] = 0
+        return Table(fields, table.rows, sorted(left_out))
+
+    def squared_distances(self, pairs: Table) -> NDArray[np.float64]:
+        return self._run(_SQUARED_DISTANCES, pairs, bytes(8 * pairs.rows))
+
+    def products(self, pairs: Table) -> NDArray[np.float64]:
+        return self._run(_PRODUCTS, pairs, bytes(8 * pairs.rows))
+
+    def move_back(self, pairs: Table, shares: NDArray[np.float64]) -> None:
+        """Keep a share of the way from each second tensor to the first, as `scale` writes."""
+        self._run(_MOVE_BACK, pairs, shares.tobytes())
 
     def scale(self, table: Table, factors: NDArray[Any]) -> None:
         """By a factor for each row. The caller tells autograd of the writes."""

@@ -14,7 +14,7 @@
 #endif
 
 enum kind { FLOAT32, BFLOAT16, FLOAT16 };
-enum pass { SQUARES, SQUARED_DISTANCES, SCALE };
+enum pass { SQUARES, SQUARED_DISTANCES, PRODUCTS, SCALE, MOVE_BACK };
 enum {
     LANES = 32,         /* Partial sums, enough to hide the latency of an addition. */
     BLOCK = 1024,       /* Elements that are widened, or summed in float32, at a time. */
@@ -23,7 +23,7 @@ enum {
     SHARES_A_THREAD = 4,
 };
 
-/* A tensor without gaps, as rows of equal length. `other` is for SQUARED_DISTANCES. */
+/* A tensor without gaps, as rows of equal length. `other` is for a pass over two. */
 typedef struct { int64_t address, other, kind, rows, length; } matrix;
 
 /* Several short rows, or a stretch of a long one. */
@@ -174,6 +174,41 @@ static double sum_of_squares(const matrix *of, int is_distance, int64_t start, i
     return total;
 }
 
+static double sum_of_products(const matrix *of, int64_t start, int64_t length) {
+    double total = 0;
+    for (int64_t done = 0; done < length; done += BLOCK) {
+        float buffer[BLOCK], other_buffer[BLOCK];
+        int64_t count = smaller(BLOCK, length - done), i = 0;
+        const float *x = widened(of->address, of->kind, start + done, count, buffer);
+        const float *y = widened(of->other, of->kind, start + done, count, other_buffer);
+        floats sums[4] = {0};
+        for (; i + LANES <= count; i += LANES)
+            for (int j = 0; j < 4; j++)
+                sums[j] += *(const floats *)(x + i + 8 * j) * *(const floats *)(y + i + 8 * j);
+        total += sum_of(sums);
+        for (; i < count; i++) total += (double)x[i] * (double)y[i];
+    }
+    return total;
+}
+
+/* Keeps a share of the way from `other`. A share of 0 also clears a NaN. */
+static void move_back(const matrix *of, float share, int64_t start, int64_t length) {
+    for (int64_t done = 0; done < length; done += BLOCK) {
+        float buffer[BLOCK], other_buffer[BLOCK];
+        int64_t count = smaller(BLOCK, length - done);
+        float *x = (float *)widened(of->address, of->kind, start + done, count, buffer);
+        const float *y = widened(of->other, of->kind, start + done, count, other_buffer);
+        if (share == 0)
+            memcpy(x, y, count * sizeof(float));
+        else
+            for (int64_t i = 0; i < count; i++) x[i] = y[i] + share * (x[i] - y[i]);
+        uint16_t *halves = (uint16_t *)(intptr_t)of->address + start + done;
+        if (of->kind == FLOAT16) narrow_float16(x, halves, count);
+        if (of->kind == BFLOAT16)
+            for (int64_t i = 0; i < count; i++) halves[i] = to_bfloat16(x[i]);
+    }
+}
+
 static void scale(const matrix *of, float factor, int64_t start, int64_t length) {
     if (of->kind == FLOAT32) {
         float *x = (float *)(intptr_t)of->address + start;
@@ -198,11 +233,14 @@ static void run_task(const job *job, task *task) {
     for (int64_t row = 0; row < task->rows; row++) {
         int64_t start = task->start + row * task->length;
         double *value = job->values + task->result + row;
-        if (job->pass == SCALE) {
-            if (*value != 1) scale(task->of, (float)*value, start, task->length);
+        if (job->pass >= SCALE) {
+            if (*value != 1)
+                (job->pass == SCALE ? scale : move_back)(task->of, *value, start, task->length);
             continue;
         }
-        task->sum = sum_of_squares(task->of, job->pass == SQUARED_DISTANCES, start, task->length);
+        task->sum = job->pass == PRODUCTS
+            ? sum_of_products(task->of, start, task->length)
+            : sum_of_squares(task->of, job->pass == SQUARED_DISTANCES, start, task->length);
         if (task->of->length <= TASK) *value = task->sum;
     }
 }
@@ -279,7 +317,7 @@ int clipcore_run(
         if (run_team) run_team(run_shares, &job, threads, 0); else run_in_new_threads(&job, threads);
     }
     for (const task *task = job.tasks; task < job.tasks + job.task_count; task++)
-        if (pass != SCALE && task->of->length > TASK) values[task->result] += task->sum;
+        if (pass < SCALE && task->of->length > TASK) values[task->result] += task->sum;
     free(job.tasks);
     return 0;
 }

@@ -1,0 +1,90 @@
+"""Letting the bound rest where it has nothing to do. docs/guard.md says what that can let through.
+
+A tensor's *use* is its change as a share of what the bound allows.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clipcore._engine._bound import BoundRule
+from clipcore._recovery._signs import Signs
+
+_LOW_USE = 1 / 3
+_FADING = 0.8
+_USE_ON_WAKING = 1.5
+"""Under that fading, it takes seven measurements to sink to a low use."""
+_STEPS_PER_SAMPLE = 32
+_RATE_JUMP = 3
+_SPIKE = 3
+"""A step was one if clipping or skipping left its norm this many times smaller."""
+
+
+class Watchlist(NamedTuple):
+    """What is done with each tensor in one step. Those that are in neither list are left alone."""
+
+    awake: tuple[bool, ...]
+    """Their changes are measured and bounded."""
+    sampled: tuple[bool, ...]
+    """A few of their elements show whether they should wake."""
+    rates: Sequence[float]
+
+
+def may_rest(rule: BoundRule) -> bool:
+    """A fixed bound promises to hold on every step, and without a limit any step may be a spike."""
+    return rule.has_limit and rule.gives_way
+
+
+class Rest:
+    """All ranks that share tensors must make the same calls."""
+
+    def __init__(self) -> None:
+        self._uses = np.empty(0)
+        """For each tensor, the highest of late, as it would be at the last step's rates."""
+        self._rates: Sequence[float] = ()
+        self._steps = 0
+
+    def wake(self) -> None:
+        self._uses = np.full_like(self._uses, _USE_ON_WAKING)
+
+    def wake_after_trouble(self, signs: Signs) -> None:
+        if signs.has_bad_gradients or signs.has_leapt or signs.norm > _SPIKE * signs.clipped_norm:
+            self.wake()
+
+    def watchlist(self, rates: Sequence[float], is_stepped: Sequence[bool]) -> Watchlist:
+        """Call it before each step, with the learning rate of each of the optimizer's groups."""
+        if len(is_stepped) != len(self._uses):
+            self._uses = np.full(len(is_stepped), _USE_ON_WAKING)
+        self._uses = _grown(self._uses, self._rates, rates)
+        self._rates = rates
+        self._steps += 1
+        stepped = np.array(is_stepped, bool)
+        is_high = self._uses > _LOW_USE
+        sampled = stepped & ~is_high & (self._steps % _STEPS_PER_SAMPLE == 0)
+        return Watchlist(tuple((stepped & is_high).tolist()), tuple(sampled.tolist()), rates)
+
+    def observe(self, watched: Watchlist, uses: NDArray[np.float64]) -> None:
+        """Take note of what an earlier step's watchlist found."""
+        if len(uses) == len(self._uses):
+            found = _grown(np.fmin(uses, _USE_ON_WAKING), watched.rates, self._rates)
+            is_known = np.logical_or(watched.awake, watched.sampled)
+            self._uses = np.where(is_known, np.maximum(found, _FADING * self._uses), self._uses)
+
+
+def _grown(
+    uses: NDArray[np.float64], before: Sequence[float], now: Sequence[float]
+) -> NDArray[np.float64]:
+    """They rise with the rate at once, and fall only as they are measured."""
+    if len(before) != len(now):
+        return np.full_like(uses, _USE_ON_WAKING)
+    rises = [
+        new / old if old else math.inf for old, new in zip(before, now, strict=True) if new > old
+    ]
+    if not rises:
+        return uses
+    if max(rises) > _RATE_JUMP:  # A change that rounded away says nothing of such a rate.
+        return np.full_like(uses, _USE_ON_WAKING)
+    return np.minimum(uses * max(rises), _USE_ON_WAKING)

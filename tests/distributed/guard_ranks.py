@@ -94,6 +94,20 @@ def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
     assert whole.model[3].weight.norm() > 1.02**25 * make_model()[3].weight.norm()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_bound_rests_and_wakes_on_both_ranks_at_the_steps_of_one_process(layout):
+    def measured_steps(model, change):
+        run = Run(lambda m: adamw(m, 1e-4), model)
+        found = []
+        for step in range(1, 37):
+            run.optimizers[0].param_groups[0]["weight_decay"] = 500.0 * (step > 20)
+            found += [step] * (run.train(1, change).guard.metrics()["update_ratio"] > 0)
+        return found
+
+    expected = [*range(1, 9), 34, 35, 36]  # The sample of step 32 finds the decay.
+    assert measured_steps(LAYOUTS[layout](make_model(batch_norm=False)), own_half) == expected
+
+
 @pytest.mark.parametrize("text", [*stacked.RULES, *stacked.BOUNDS])
 @pytest.mark.parametrize("axis", [0, -1, "plain shards"])
 def test_sharded_stacks_get_the_numbers_of_whole_layers_apart(axis, text):

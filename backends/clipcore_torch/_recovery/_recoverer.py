@@ -111,7 +111,7 @@ class Recoverer:
             self._has_begun = True
         if tensors is not None:
             # Only a run that can go back can afford a step that the bound has missed.
-            can_go_back = self._policy.trusted_step in self._snapshots.by_step
+            can_go_back = not self._policy.is_off
             is_all_well = can_go_back and self.record.rate_factor == 1 and not self.is_trial_due
             self._resting.begin(tensors, is_all_well=is_all_well)
         return self.is_trial_due

@@ -109,11 +109,11 @@ class Clipper(StatefulClipper):
         """Observe one step of an engine that measures the global norm and scales by itself.
 
         It takes the rules that need no more than the global norm and the loss. Pass the same
-        numbers on all ranks. Here `nonfinite="auto"` skips a bad step.
+        numbers on all ranks. Here `nonfinite="auto"` skips NaN or inf.
 
         Args:
             norm: A number, or any framework's tensor of one element, which the host waits for. A
-                DTensor is reduced first, so all its ranks must call. NaN or inf makes a bad step.
+                DTensor is reduced first, so all its ranks must call. It may be NaN or inf.
             loss: Likewise. It is read only if the rule needs it.
 
         >>> import clipcore

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Guard:
-    """Cuts spikes, bounds updates, and takes a failing run back to a state in which it was well.
+    """Clips spikes, bounds updates, and takes a failing run back to a state in which it was well.
 
     Train with `guard.optimizer`, and pass the run's state through `check` after each step. With
     several processes, each needs a guard, and all make the same calls of `check`.
@@ -46,7 +46,8 @@ class Guard:
         on_event: `check` calls it with each event. The host then waits for every step.
 
     Attributes:
-        optimizer: The optax transformation to train with. Its `update` needs `params`.
+        optimizer: The optax transformation to train with. Its `update` needs `params`. The state
+            of the optimizer that you passed is at `opt_state.inner_state`.
 
     >>> import jax, jax.numpy as jnp, optax, clipcore_jax
     >>> guard = clipcore_jax.Guard(optax.adam(1e-3))

@@ -63,7 +63,9 @@ def _batch_size(updates: optax.Updates, params: optax.Params | None) -> int:
     layout = layout_of(updates)
     shapes = {i: shape for i, shape in enumerate(layout.shapes) if shape is not None}
     if not shapes:
-        raise ValueError("per_example got no gradient")
+        raise ValueError(
+            "per_example got no gradient: pass a tree of arrays with a first axis of examples"
+        )
     batch = next(iter(shapes.values()))[:1]
     structure: Any = jax.tree.structure(updates, is_leaf=is_none)
     weights = None if params is None else structure.flatten_up_to(params)

@@ -212,7 +212,10 @@ def _find(opt_state: optax.OptState) -> ClipState:
     nodes = jax.tree_util.tree_leaves_with_path(opt_state, is_leaf=is_clipper)
     found = {jax.tree_util.keystr(path): node for path, node in nodes if is_clipper(node)}
     if not found:
-        raise ValueError("this optimizer state holds no clipcore transformation")
+        raise ValueError(
+            "this optimizer state holds no clipcore transformation"
+            ": pass the state from the init of wrap, transform or guard.optimizer"
+        )
     if len(found) > 1:
         parts = " or ".join(f"opt_state{path}" for path in found)
         raise ValueError(f"this state holds {len(found)} clippers: pass the part meant, {parts}")

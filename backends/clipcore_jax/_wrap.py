@@ -133,7 +133,9 @@ def wrap(
     """Like chaining the rule before `optimizer`, but able to skip a step.
 
     On a skipped step the updates are zero and the optimizer's state stays as it was. Here
-    `nonfinite="auto"` skips a bad step, and rules that skip spikes or bound the update work.
+    `nonfinite="auto"` skips NaN or inf, and rules that skip spikes or bound the update work.
+
+    The state has two fields: `clip_state`, and `inner_state`, which is the optimizer's own.
 
     Args:
         optimizer: Any optax transformation.

@@ -26,7 +26,7 @@ from clipcore_keras._transformer import GradientTransformer
 
 
 class Guard(ClipMetrics):
-    """Cuts spikes, bounds updates, and takes a failing run back to a state in which it was well.
+    """Clips spikes, bounds updates, and takes a failing run back to a state in which it was well.
 
     Compile the model with `guard.optimizer`, and list the guard among `fit`'s callbacks. It does
     all that `ClipMetrics` does, under the prefix `guard/`, and adds `rollbacks` and `rate_factor`.

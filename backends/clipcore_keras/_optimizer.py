@@ -23,6 +23,11 @@ from clipcore_keras._transformer import GradientTransformer, current_engine
 class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type: ignore[misc]
     """Runs rules on the aggregated, unscaled and accumulated gradients, once an optimizer step.
 
+    A skipped step leaves the weights, the slots and `iterations` as they were, and drops all of its
+    micro-batches. Schedules, `use_ema` and `jit_compile` work as without it. A `LossScaleOptimizer`
+    goes outside, as `compile` puts it, and drops an overflow before any rule sees it. One norm
+    covers all parts of a `MultiOptimizer`. On PyTorch, a variable's `.grad` is clipped in place.
+
     Args:
         inner_optimizer: A stock optimizer. Its `gradient_accumulation_steps` and
             `loss_scale_factor` are taken over, so do not use it on its own afterwards.
@@ -130,9 +135,15 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
 
     def _by_position(self, grads: list[Tensor], variables: Variables) -> dict[int, Tensor]:
         if len(grads) != len(variables):
-            raise ValueError(f"got {len(grads)} gradients for {len(variables)} variables")
+            raise ValueError(
+                f"got {len(grads)} gradients for {len(variables)} variables"
+                ": pass one for each, or None"
+            )
         if all(grad is None for grad in grads):
-            raise ValueError("no variable has a gradient")
+            raise ValueError(
+                "no variable has a gradient"
+                ": does the loss depend on the variables that were passed?"
+            )
         found: dict[int, Tensor] = {}
         positions = positions_of(self, variables)
         for grad, variable, position in zip(grads, variables, positions, strict=True):
@@ -237,7 +248,10 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
             )
         states = read_json(store, "clippers")
         if not isinstance(states, list) or len(states) != len(self._clippers):
-            raise StateError(f"the file's state is not that of {len(self._clippers)} clipper(s)")
+            raise StateError(
+                f"the file's state is not that of {len(self._clippers)} clipper(s)"
+                ": load the weights before compile, to start without it"
+            )
         variables = read_json(store, "variables") if "variables" in keys else None
         for clipper, saved in zip(self._clippers, states, strict=True):
             clipper._load_from_file(saved, variables)

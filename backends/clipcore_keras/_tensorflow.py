@@ -136,4 +136,5 @@ class TensorFlowEngine(Engine):
             raise ValueError(
                 f"{type(optimizer).__name__} does not aggregate gradients through the replica "
                 "context's all_reduce, so it may sum them a second time after clipping"
+                ": use a stock optimizer"
             )

@@ -67,7 +67,8 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
     """
 
     _way_to_skip = (
-        "use clipcore_keras.ClippedOptimizer; or, for bad steps, 'keep' inside a LossScaleOptimizer"
+        "use clipcore_keras.ClippedOptimizer; or, for NaN or inf, 'keep' inside a "
+        "LossScaleOptimizer"
     )
 
     def __init__(self, rule: Rule) -> None:

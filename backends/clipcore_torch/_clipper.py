@@ -69,7 +69,7 @@ class Clipper(BaseClipper):
     ) -> Handle:
         """Clip inside every `optimizer.step()`, until the returned handle's `remove()`.
 
-        Here `nonfinite="auto"` skips a bad step.
+        Here `nonfinite="auto"` skips NaN or inf.
 
         Args:
             optimizer: An optimizer or a DeepSpeed engine. A list of optimizers shares one norm,

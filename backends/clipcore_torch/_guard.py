@@ -17,7 +17,7 @@ from clipcore_torch._runtime._runtime import OnEvent
 
 
 class Guard:
-    """Cuts spikes, bounds updates, and takes a failing run back to a state in which it was well.
+    """Clips spikes, bounds updates, and takes a failing run back to a state in which it was well.
 
     It works inside every `optimizer.step()` until `remove()`. In a distributed run, every rank
     needs one.

@@ -213,6 +213,7 @@ class ClipCallback(AttachingCallback, Callback):
             raise ValueError(
                 f"ClipCallback is to clip the optimizers at {[*wanted] or 'any position'}, but "
                 f"there are {len(optimizers)}"
+                ": correct optimizers=, or configure_optimizers"
             )
         if wanted != self._positions:
             if any(logged.clipper.metrics()["steps"] for logged in self._logged):

@@ -93,6 +93,7 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             raise ValueError(
                 f"optim={args.optim.value!r} updates weights during backward, before any global "
                 "norm exists, so nothing would be clipped"
+                ": choose another optim"
             )
         # The Trainer gives a callback neither itself, nor its engine, nor the other callbacks.
         trainer = calling_object(Trainer)
@@ -151,7 +152,10 @@ class ClipCallback(AttachingCallback, TrainerCallback):
     def _observe_losses_of(self, trainer: Any) -> None:
         """The Trainer shows no callback the loss of each micro-batch."""
         if trainer is None:
-            raise ValueError("the rule needs the loss, but ClipCallback cannot find its Trainer")
+            raise ValueError(
+                "the rule needs the loss, but ClipCallback cannot find its Trainer"
+                ": use a rule that judges the norm, such as skip_spikes(on='norm')"
+            )
 
         def observed(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             share = training_step(*args, **kwargs)  # The shares of one step add up to its loss.

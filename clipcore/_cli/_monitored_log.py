@@ -74,7 +74,7 @@ def _as_log(saved: Saved, number: int) -> Log:
         raise LogError(f"there is no monitor no. {number}: the file holds {count}")
     place, recording, *_ = saved.monitors[number - 1]
     if not len(recording.norms):
-        raise LogError("the monitor has recorded no step yet")
+        raise LogError("the monitor has recorded no step yet: pass a later checkpoint")
     steps = recording.steps()
     notes = [
         "These are a monitor's norms of every step. To read a trainer's log instead, name its "

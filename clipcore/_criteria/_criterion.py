@@ -48,9 +48,9 @@ class Criterion(Memory):
 
     @abc.abstractmethod
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
-        """Observe `x`, one positive norm a group, and return `(boundary, target, state)`.
+        """Observe `x`, one positive norm a group, and return `(limit, target, state)`.
 
-        A norm over its boundary is scaled to its target. A boundary of inf means no limit yet.
+        A norm over its limit is scaled to its target. A limit of inf means that there is none yet.
         """
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The criterion behind `spike_guard`. docs/formulas.md gives the formulas and their reasons."""
+"""The criterion behind `spike_guard`. docs/criteria.md gives the formulas and their reasons."""
 
 import math
 from collections.abc import Mapping

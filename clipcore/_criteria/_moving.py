@@ -26,7 +26,7 @@ def mean_clipping(score: Array, threshold: Array) -> Array:
 
 
 def max_clipping(score: Array, threshold: Array) -> Array:
-    """`threshold`: back to the boundary."""
+    """`threshold`: back to the limit."""
     return threshold
 
 
@@ -90,8 +90,8 @@ class EMA(_Moving):
         r_thresh: Norms over `r_thresh * mean` are clipped.
         response: `f(norm / mean, r_thresh)`. The target is `mean * f`, or the mean where f is 0.
         warmup_steps: Observations before there is a limit, at least 1.
-        learn_from: What a step over the boundary adds to the average: the `"raw"` norm, the
-            `"clipped"` one, the `"boundary"`, or nothing (`"inliers"`).
+        learn_from: What a step over the limit adds to the average: the `"raw"` norm, the
+            `"clipped"` one, the limit (`"boundary"`), or nothing (`"inliers"`).
     """
 
     alpha: float = 0.98

@@ -327,7 +327,10 @@ class BoundRule:
         parts = {}
         if not isinstance(saved_parts, Mapping) or set(saved_parts) != set(self.parts):
             found = list(saved_parts) if isinstance(saved_parts, Mapping) else saved_parts
-            raise StateError(f"the state has parts {found!r}, but this rule has {list(self.parts)}")
+            raise StateError(
+                f"the state has parts {found!r}, but this rule has {list(self.parts)}"
+                ": use the rule that saved it"
+            )
         for name, part in self.parts.items():
             with _naming_the_part(name):
                 parts[name] = part.load(saved_parts[name])

@@ -85,4 +85,7 @@ def _fits(was: Shape, now: Shape) -> bool:
 
 
 def _other_tensors(difference: str) -> StateError:
-    return StateError(f"the per-tensor state belongs to another set of tensors: {difference}")
+    return StateError(
+        f"the per-tensor state belongs to another set of tensors: {difference}"
+        ". To start afresh, call reset(), or load nothing"
+    )

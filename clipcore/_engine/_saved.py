@@ -1,4 +1,15 @@
-"""The pieces of the saved form, which is plain JSON data. docs/state.md describes it."""
+"""The pieces of the saved form, which is plain JSON data. docs/state.md has its keys.
+
+`history` has a list for each of these keys, with an entry for each group:
+
+- `Percentile`, `SpikeWindow`: `seen`, and the window's `norms`, oldest first, or its `losses`.
+- `EMA`, `adagc`: `seen`, `mean`. `ZStat` adds `std`.
+- `LogZStat`: `seen`, `log_mean`, `log_std`. `UpperLogZStat` adds `lows_in_a_row`, `recent_highs`
+  and `log_high`.
+- `clip_update`: `was_zero`, `far_over`. If adaptive, also `slack`, `cut_to`, `norm_before` and
+  `outward_pull`.
+- A user's criterion: the arrays of its `init`.
+"""
 
 import math
 from collections.abc import Mapping

@@ -8,6 +8,8 @@ is named once, with its cure. Adapters only bring the numbers to the host, and n
 - Moments: `attach`, `ClipMetrics`, and optax's `state_dict` and `events`.
 - Batch norm: PyTorch if it has the model, but for a direct call in compiled code; `ClipMetrics`.
 - A spike among the first steps: `attach` alone, which has both the optimizer and each step's norm.
+
+docs/warnings.md says what users need of that. The thresholds are the constants below.
 """
 
 import math
@@ -180,9 +182,9 @@ class Stalls(WarnsOnce):
                 self.warn_once(
                     "first steps",
                     f"step {norms.argmax() + 1} was a spike, {norms.max() / usual:.0f} times the "
-                    "norm of the others, and was not cut. It has filled the optimizer's moments, "
-                    "which shrinks its updates for thousands of steps: start again with a rule "
-                    "that has a max_norm or warmup_clip, or with another first batch",
+                    "norm of the others, and was not clipped. It has filled the optimizer's "
+                    "moments, which shrinks its updates for thousands of steps: start again with a "
+                    "rule that has a max_norm or warmup_clip, or with another first batch",
                 )
 
     def check_running_variances(self, names: Sequence[str], norms: Sequence[float]) -> None:

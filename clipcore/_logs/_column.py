@@ -144,7 +144,9 @@ def find_column(records: Records, column: str | None, label: str) -> Column:
         held = ""
         if text := survey.candidates.get(wanted[0].lower()):
             held = f"; {records.unit} {text.first.position:,} has {quoted(text.first.value)}"
-        raise LogError(f"the column {quoted(wanted[0])} holds no numbers{held}")
+        raise LogError(
+            f"the column {quoted(wanted[0])} holds no numbers{held}. Name another with --column"
+        )
     name = survey.best.name
     numeric = (c for c in survey.candidates.values() if c.has_number)
     counts = {c.name: c.count for c in numeric if _names.is_wanted(c.name, column)}

@@ -119,7 +119,7 @@ def _in_turn(files: list[Path]) -> Iterator[_source.Source]:
 
 def _from_text(text: Text, wish: str | None, label: str) -> tuple[Records, Column, list[str]]:
     if not any(piece.strip() for piece in text.pieces()):
-        raise LogError("the log is empty")
+        raise LogError("the log is empty; pass one that has gradient norms")
     from_json = read_json(text, wish)
     if isinstance(from_json, Text):
         records, column, notes = _from_text(from_json, wish, label)

@@ -33,7 +33,7 @@ class BadStep(NamedTuple):
 
     @staticmethod
     def load(saved: Any) -> "BadStep":
-        require_keys("a bad step", saved, {"step", "action", "origin"})
+        require_keys("a step with NaN or inf", saved, {"step", "action", "origin"})
         step = int(parse_array("step", saved["step"], (), "i"))
         return BadStep(step, saved["action"] == "skipped", Origin.load(saved["origin"]))
 

@@ -29,7 +29,7 @@ class Replay:
     """What a rule did at each step. Every array has one entry for each step."""
 
     limit: NDArray[np.float64]
-    """The boundary under the caps, inf while there is none."""
+    """The limit under the caps, inf while there is none."""
     clipped_norm: NDArray[np.float64]
     """The norm that reached the optimizer: 0 on a skipped step."""
     clipped: NDArray[np.bool_]
@@ -54,7 +54,7 @@ def replay(rule: Rule, norms: ArrayLike | Mapping[str, ArrayLike]) -> Replay:
         rule: One that needs only these norms. Any other raises `ValueError` with the reason.
         norms: The global norm of each step, in order. For `partition`, `exclude` and rules that
             work tensor by tensor, a dict of such sequences, by the name of each tensor or part.
-            NaN or inf makes a bad step, which is skipped unless `nonfinite` says otherwise.
+            NaN or inf makes a step non-finite, which is skipped unless `nonfinite` says otherwise.
 
     >>> import clipcore
     >>> result = clipcore.replay(clipcore.autoclip(50), [1.0, 3.0, 100.0])

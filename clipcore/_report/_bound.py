@@ -1,4 +1,4 @@
-"""What the bound on updates says of the learning rate. docs/spikes.md gives the reasons."""
+"""What the bound on updates says of the learning rate. docs/report.md gives the reasons."""
 
 import math
 
@@ -40,9 +40,9 @@ def rate_too_high(monitor: Monitor) -> str | None:
     how_much = f"about {_roughly(excess):,} times " if excess > 2 else ""
     share = (monitor.bounded_steps or 0) / steps
     worst = max(shares, key=shares.__getitem__, default="")
-    lately = f", lately most of all those to {layer_of(worst)}" * (shares.get(worst, 0) > 0.5)
+    lately = f", lately most of all in layer {layer_of(worst)}" * (shares.get(worst, 0) > 0.5)
     return (
-        f"The learning rate looks {how_much}too high: updates were cut short on {share:.0%} of "
+        f"The learning rate looks {how_much}too high: updates were bounded on {share:.0%} of "
         f"the steps{lately}. The bound keeps such a run alive, but a lower rate will learn more."
     )
 

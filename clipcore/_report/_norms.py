@@ -162,7 +162,7 @@ class Norms:
             return None
         with np.errstate(over="ignore"):
             worst = (self._norms[self._big] / self._usual[self._big]).max()
-        return spikes_at(self.steps(self._big), worst, "A rule that cuts spikes limits the harm")
+        return spikes_at(self.steps(self._big), worst, "A rule that clips spikes limits the harm")
 
     def steps(self, positions: NDArray[np.intp]) -> str:
         names = [self.name_of(position) for position in positions[:MOST_LISTED]]

@@ -45,20 +45,20 @@ def _lines(monitor: dict[str, Any]) -> Iterator[str]:
     window = f", with the norms of the last {recorded:,}" if recorded < steps else ""
     yield f"{'Steps':<9}{steps:,}{window}"
     if (bounded := monitor["bounded_steps"]) is not None:
-        yield f"{'Bounded':<9}{bounded:,} of the updates were cut short"
+        yield f"{'Bounded':<9}{bounded:,} of the steps had an update that was over the bound"
     if rollbacks := monitor["rollbacks"][-_MOST_ROLLBACKS:]:
         moves = ", ".join(f"{each['step']} to {each['to_step']}" for each in rollbacks)
-        yield f"{'Back':<9}from step {moves}"
+        yield f"{'Undone':<9}by going back from step {moves}"
     if not events:
         yield f"{'Events':<9}none"
         return
     bad = [*filter(is_bad, events)]
     spikes = [event for event in events if not is_bad(event)]
     older = f"; older ones that were not kept: {lost:,}" if lost else ""
-    yield f"{'Events':<9}{len(events):,}, of which {len(bad):,} non-finite{older}"
+    yield f"{'Events':<9}{len(events):,}, of which {len(bad):,} had NaN or inf{older}"
 
     shown = bad[:_MOST_BAD_STEPS] + spikes[:_MOST_SPIKES]
-    header = ("Step", "Action", "Norm", "Usual", "Size", "Where")
+    header: tuple[str, ...] = ("Step", "Action", "Norm", "Usual", "Times usual", "Where")
     yield from _table("><>>><", [header, *(_row(event, monitor["tensors"]) for event in shown)])
     if len(shown) < len(events):
         yield f"and {len(events) - len(shown):,} more, which --json lists"
@@ -71,12 +71,13 @@ def _lines(monitor: dict[str, Any]) -> Iterator[str]:
             )
             for layer in layers[:_MOST_LAYERS]
         ]
-        yield from _table("<>>>", [("Layer to blame", "Events", "First in", "Worst step"), *rows])
+        header = ("Layer", "Events that name it", "As the main cause", "Worst step")
+        yield from _table("<>>>", [header, *rows])
     if len(layers) > _MOST_LAYERS:
         yield f"and {len(layers) - _MOST_LAYERS:,} more, which --json lists"
     if widespread := sum(event["widespread"] and "origin" not in event for event in events):
         yield ""
-        yield f"Events that are spread over many layers, and blame none: {widespread:,}."
+        yield f"Events that hit too many layers to single one out: {widespread:,}."
 
 
 def _row(event: Event, tensors: int) -> tuple[str, ...]:

@@ -180,9 +180,9 @@ def _bad_batches(monitor: Monitor, norms: Norms) -> str | None:
     is_big[is_in_window] = norms.pass_quickly(positions[is_in_window])
     if not is_big.any():
         return None
-    outcome = "Each was cut or skipped"
+    outcome = "Each was clipped or skipped"
     if let_through := int((kept.action[is_big] == 0).sum()):
-        outcome = f"The rule let {let_through:,} through, so use one that cuts spikes"
+        outcome = f"The rule let {let_through:,} through, so use one that clips spikes"
     with np.errstate(over="ignore"):
         worst = (kept.norm[is_big] / kept.usual[is_big]).max()
     return spikes_at(f"step {listed([*map(str, kept.step[is_big])])}", worst, outcome)
@@ -192,7 +192,7 @@ def _healthy(monitor: Monitor) -> str:
     kept = monitor.recording.kept
     is_spike = np.isfinite(kept.norm)
     by_outcome = {
-        ("spike", "cut"): is_spike & (kept.action > 0),
+        ("spike", "clipped"): is_spike & (kept.action > 0),
         ("small spike", "let through"): is_spike & (kept.action == 0),
         ("overflow", "of the loss scale skipped"): ~is_spike,
     }

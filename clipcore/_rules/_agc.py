@@ -42,7 +42,9 @@ def agc(
         unit_axis: The axes along which units lie. `"auto"` is the first in PyTorch, the
             output axis in Equinox's layers, and the last elsewhere; `None` makes whole tensors
             the units; a dict sets it by name pattern. A tensor with at most one axis longer than
-            1 is always one unit.
+            1 is always one unit. These axes are kept, where optax's `axis` names those reduced.
+            Embeddings, transposed convolutions and attention kernels need a dict to agree across
+            frameworks, as in `{"embedding": 0, "*.query.kernel": (1, 2)}`.
         exclude: As in `clip_norm`.
         nonfinite: As in `clip_norm`.
 

@@ -34,7 +34,7 @@ def clip_update(
             for a tensor while its changes keep coming far over that. A small tensor counts as if
             its elements had a size of 0.01; or of 0.1, if it is a vector or started at zero.
         adaptive: Give way to a tensor that has far to go. Its ratio then grows while its steps are
-            cut and the next gradient still points their way, and falls back when that turns.
+            bounded and the next gradient still points their way, and falls back when that turns.
         exclude: Name patterns of tensors that the optimizer may move freely.
         nonfinite: As in `clip_norm`.
 
@@ -67,7 +67,7 @@ def step_guard(
 ) -> Rule:
     """Keep a run alive through bad batches and a learning rate that is too high.
 
-    It cuts spikes in the gradients, and then bounds the optimizer's update.
+    It clips spikes in the gradients, and then bounds the optimizer's update.
 
     Args:
         ratio: As in `clip_update`.

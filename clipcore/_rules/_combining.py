@@ -25,6 +25,9 @@ def chain(*rules: Rule | HoldsRule, nonfinite: Nonfinite = "auto") -> Rule:
     came, and the rules that clip learn nothing from a step that it skips. Rules that only rescale
     share one read of the gradients and at most one write.
 
+    The whole has the usual metrics, with the lowest of its parts' limits. A part's counts are of
+    the steps that it changed or skipped itself.
+
     Args:
         rules: Rules, or an adapter's objects without a history, of which only the rule is taken.
             Each one's metrics are under its position, as in `0/limit`.
@@ -52,7 +55,7 @@ def partition(
 ) -> Rule:
     """Give groups of tensors their own rules, each with its own norm and history.
 
-    If any part skips, the whole step is skipped.
+    If any part skips, the whole step is skipped. Patterns inside a part match only its tensors.
 
     Args:
         rules: A rule for each name pattern, with patterns as in `exclude`. A tensor belongs to the
@@ -78,7 +81,9 @@ def partition(
                 f"write '{_DEFAULT}.*'"
             )
         if "*" in patterns:
-            raise ValueError("partition's pattern '*' leaves no tensor for the default rule")
+            raise ValueError(
+                "partition's pattern '*' leaves no tensor for the default rule: drop one of the two"
+            )
         default = _checked_part("partition's default", default, nonfinite)
     parts = ((p, _checked_part(f"partition's part {p!r}", rules[p], nonfinite)) for p in patterns)
     return Partition(tuple(parts), default, **common)
@@ -143,6 +148,7 @@ class Partition(Rule):
                 raise ValueError(
                     f"partition's pattern {pattern!r} gets no tensor, because the first match "
                     "counts and earlier patterns take all that it matches"
+                    ": list it before them"
                 )
             parts[pattern] = rule._bind(own)
         if self.default is not None:

@@ -33,14 +33,23 @@ def monitor(
 ) -> Rule:
     """Do exactly what `rule` does, and record which steps spiked, and in which tensors.
 
-    An event is a bad step, a skipped step, or a norm `threshold` times its usual level, whatever
-    the rule did about it. Read them with the clipper's `events()`, or run `clipcore report` on its
-    saved state. `monitor(no_op())` only watches.
+    An event is a step with NaN or inf, a skipped step, or a norm `threshold` times its usual
+    level, whatever the rule did about it. Read them with the clipper's `events()`, or run
+    `clipcore report` on its saved state. `monitor(no_op())` only watches.
+
+    An event has its `step` (from 1), the `action` (`"clipped"`, `"skipped"` or `"none"`), the
+    `norm`, its `usual` level, the rule's `limit`, and `tensors`: the `name`, `norm` and `usual` of
+    up to five that explain 90% of the rise in the squared norm, or of all that hold NaN or inf.
+
+    The usual level is a moving geometric mean over about 20 steps, which follows a lasting rise.
+    Tensors that the rule excludes are named only for NaN or inf, and each pipeline stage records
+    its own. A run can gain or lose its monitor when it resumes.
 
     Args:
         rule: Any rule. The monitor must be the outermost.
         threshold: How many times its usual level a norm must be.
-        keep: How many events are kept: half are the newest, and the rest the worst.
+        keep: How many events are kept: half are the newest, and the rest the worst. At most
+            10,000.
         window: For how many of the last steps the norm and the limit are kept.
 
     >>> import clipcore
@@ -53,7 +62,7 @@ def monitor(
     """
     inner = rule_in(rule)
     if inner._unbound().is_monitor:
-        raise ValueError("the rule has a monitor already")
+        raise ValueError("the rule has a monitor already: leave out the outer one")
     expected = "a number above 1 (inf is allowed)"
     return Monitor(
         inner,

@@ -1,4 +1,8 @@
-"""The arrays that a `monitor` keeps, and their saved form. docs/state.md describes that."""
+"""The arrays that a `monitor` keeps, and their saved form.
+
+Its `history` has the last steps' `norms` and `limits`, the `level` (an `UpperLogZStat`), each
+tensor's `labels` and `usual`, and `events`, with a list for each field of `Events`.
+"""
 
 import math
 from collections.abc import Mapping

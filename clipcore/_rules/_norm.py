@@ -33,16 +33,22 @@ def clip_norm(
 
     Args:
         limit: A positive number, or a criterion that finds the limit from earlier norms. In
-            `clipcore_jax` it can be an optax schedule, and so can `max_norm`.
+            `clipcore_jax` it can be an optax schedule, and so can `max_norm`. That gets the number
+            of earlier steps, skipped ones included, and a negative value counts as 0.
         scope: `"global"` has one norm and one history, `"tensor"` one of each for every tensor.
-            `"shared"` takes the target from the global norm and holds each tensor to it.
+            `"shared"` finds one limit from the global norm, and clips each tensor alone to it.
         norm_type: Any p above 0, or inf.
         max_norm: A cap on the norm at every step. The criterion still sees the raw norm.
-        warmup_clip: What acts while the criterion has no limit yet: a cap, or a stateless rule.
-        exclude: Name patterns of tensors to leave out of the norms and unchanged.
+        warmup_clip: What acts while the criterion has no limit yet: a cap in the same scope, or a
+            stateless rule. In compiled code such a rule costs its time at every step.
+        exclude: Name patterns of tensors to leave out of the norms and unchanged. A pattern is a
+            glob, and also covers all below it: `"fc"` covers `fc.weight`. One that matches nothing
+            is an error.
         nonfinite: What a NaN or inf in any gradient leads to: `"skip"` the optimizer's step,
             `"zero"` all gradients, `"keep"` them as they came, or `"raise"`. `"auto"` skips
-            where the adapter holds the optimizer, and keeps elsewhere.
+            under a guard, `attach`, a callback, `wrap` or `ClippedOptimizer`, and keeps elsewhere,
+            so that a loss scaler sees the overflow. Excluded tensors count too. After `"zero"`,
+            momentum and weight decay still move the weights. JAX and XLA refuse `"raise"`.
 
     >>> import clipcore
     >>> clipcore.clip_norm(1.0, scope="tensor", exclude="*.bias")
@@ -64,7 +70,7 @@ def spike_guard(
     exclude: Patterns = (),
     nonfinite: Nonfinite = "auto",
 ) -> Rule:
-    """Cut spikes at any scale of the loss, from the second step on, and leave calm steps alone.
+    """Clip spikes at any scale of the loss, from the second step on, and leave calm steps alone.
 
     This is `clip_norm` with a z-score on log norms. It learns only a bounded amount from each
     step, so it follows a lasting change within tens of steps but is not dulled by a spike.

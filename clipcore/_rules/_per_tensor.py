@@ -184,7 +184,9 @@ def _joined_moments(
     ranks = ops.ranks
     storage = ops.kernels.storage
     if any(storage.xp.abs(mean).dtype != mean.dtype for mean in means):
-        raise ValueError("standardize does not take complex gradients in a sharded run")
+        raise ValueError(
+            "standardize does not take complex gradients in a sharded run: exclude those tensors"
+        )
     own = ops.kernels.vector([storage.xp.astype(mean, storage.dtype) for mean in means])
     size = ranks.reduce_shards(sizes, "sum")
     # As in the local mean, an origin among the values keeps a constant tensor exact.

@@ -32,7 +32,7 @@ def skip_above(
     It needs an adapter that has the optimizer: `attach`, a callback, `wrap` or `ClippedOptimizer`.
 
     Args:
-        limit: A positive number, or a criterion, whose boundary is the limit. The criterion sees
+        limit: A positive number, or a criterion, which finds one. The criterion sees
             the norms of skipped steps too.
         norm_type: This and the other keywords are as in `clip_norm`.
 
@@ -65,12 +65,16 @@ def skip_spikes(
     Args:
         z_thresh: A spike exceeds the mean of the previous norms by this many of their sample
             standard deviations.
-        window: How many norms are kept.
+        window: How many norms are kept. Skipped ones are among them, or a lasting rise would stop
+            training for good.
         warmup_steps: Observations before anything is skipped, at least 2.
         on: `"norm"`, `"loss"` or `"both"`. Each has a window of its own, and either can skip.
+            The loss is the mean over micro-batches and ranks. Callbacks and DeepSpeed find it;
+            otherwise pass it to `observe_loss`, `decide`, or optax's `update` as `value`. Keras,
+            TensorFlow and replay refuse it.
         learn_from: What a spike adds to the window. The `"raw"` norm, as in OLMo, lets other huge
-            spikes through until it has left the window. The `"boundary"` does not, but it skips
-            more steps before it follows a lasting rise.
+            spikes through until it has left the window. With `"boundary"` it adds the limit,
+            which catches those but skips more steps before it follows a lasting rise.
         exclude: As in `clip_norm`.
         nonfinite: As in `clip_norm`.
 

@@ -1,4 +1,4 @@
-"""The two bounds behind `clip_update`. docs/updates.md gives the reasons for the numbers."""
+"""The two bounds behind `clip_update`. docs/criteria.md gives the reasons for the numbers."""
 
 import math
 from collections.abc import Mapping, Sequence

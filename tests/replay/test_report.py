@@ -345,4 +345,4 @@ def test_it_says_how_often_the_bound_acted(state, data, capsys):
     assert data("report", as_json(state))["monitors"][0]["bounded_steps"] is None
     path = as_json({**state, "metrics": {**state["metrics"], "bounded_steps": 9}})
     assert main(["report", path]) == 0
-    assert "Bounded  9 of the updates were cut short" in capsys.readouterr().out
+    assert "Bounded  9 of the steps had an update that was over" in capsys.readouterr().out

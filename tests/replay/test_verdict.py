@@ -35,12 +35,14 @@ def test_a_healthy_run():
     assert finding.startswith("Healthy: no spike, and no NaN. The loss went from ")
     for _ in range(3):
         run.train(1, lambda batch: batch * torch.tensor([1, 1, 1, 1, 2])).train(9)
-    assert findings_of(run)[0].startswith("Healthy: 3 spikes cut, nothing else.")
+    assert findings_of(run)[0].startswith("Healthy: 3 spikes clipped, nothing else.")
 
 
 def test_a_rate_that_is_too_high():
     (finding,) = findings_of(run_at(0.3).train(100))
-    assert finding.startswith("The learning rate looks about 30 times too high: updates were cut")
+    assert finding.startswith(
+        "The learning rate looks about 30 times too high: updates were bounded"
+    )
 
 
 def test_a_monitor_alone_sees_that_too(tmp_path, capsys):
@@ -58,7 +60,7 @@ def test_single_bad_batches():
         run.train(39).train(1, lambda batch: batch * BAD_TARGETS)
     (finding,) = findings_of(run.train(20))
     assert finding.startswith("The norm spiked at step 40, 80 and 120, ")
-    assert "bad batch. Each was cut" in finding
+    assert "bad batch. Each was clipped" in finding
 
 
 def test_a_layer_whose_gradients_spike():

@@ -53,7 +53,9 @@ def attach_to_optimizers(
     optimizers = [each.optimizer for each in unwrapped]
     for existing in filter(None, (_find(clipper, optimizer) for optimizer in optimizers)):
         if not (existing.came_with_a_copy and are_same(existing.optimizers, optimizers)):
-            raise ValueError("this clipper is attached to this optimizer already")
+            raise ValueError(
+                "this clipper is attached to this optimizer already: attach once, outside the loop"
+            )
         existing.came_with_a_copy = False
         existing.model = model
         existing.on_event = on_event

@@ -105,7 +105,10 @@ class OptimizerStep(Step):
     @never_compiled
     def check_after_stepping(self) -> None:
         if not self.is_decided:
-            raise RuntimeError("the optimizer never called its closure, so nothing was clipped")
+            raise RuntimeError(
+                "the optimizer never called its closure, so nothing was clipped"
+                ": call backward yourself, and step without a closure"
+            )
         if self._param_with_grad is not None:
             self._wrapped.clears_gradients = self._param_with_grad.grad is None
 

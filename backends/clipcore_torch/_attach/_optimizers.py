@@ -29,7 +29,9 @@ def unwrap_optimizers(given: object, *, may_skip: bool) -> list[UnwrappedOptimiz
     optimizers = given if isinstance(given, (list, tuple)) else [given]
     found = [_unwrap(optimizer, may_skip) for optimizer in optimizers]
     if not found:
-        raise ValueError("the list of optimizers is empty, so nothing would be clipped")
+        raise ValueError(
+            "the list of optimizers is empty, so nothing would be clipped: pass at least one"
+        )
     held = [param_ids(each.optimizer) for each in found]
     if sum(map(len, held)) != len(set[int]().union(*held)):
         raise ValueError(

@@ -131,7 +131,9 @@ class TorchStorage(Storage):
 
     def dense(self, tensor: Tensor) -> Tensor:
         if tensor.layout not in (torch.strided, torch.sparse_coo):
-            raise ValueError(f"agc takes dense and sparse COO tensors, not {tensor.layout}")
+            raise ValueError(
+                f"agc takes dense and sparse COO tensors, not {tensor.layout}: exclude that tensor"
+            )
         return tensor.to_dense() if tensor.is_sparse else tensor
 
     def at_stored(self, tensor: Tensor, factors: Array) -> Tensor:

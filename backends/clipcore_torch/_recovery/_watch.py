@@ -91,7 +91,9 @@ class Watch(Supervisor):
         if is_capturing(self._device):
             if self.recoverer is None:
                 return False
-            raise RuntimeError("a CUDA graph cannot hold a step that may go back: recover=False")
+            raise RuntimeError(
+                "a CUDA graph cannot hold a step that may go back: pass recover=False"
+            )
         self._stop_recovery_under_join()
         is_trial = self.recoverer is not None and self.recoverer.begin(self._step, tensors)
         signs = Signs(*self._total_and_count_of_losses(closure_loss), rate=self._trained.rate())

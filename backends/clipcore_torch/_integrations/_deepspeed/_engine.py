@@ -52,14 +52,21 @@ def attach_to_engine(
     clipper: BaseClipper, engine: Any, on_event: OnEvent | None, saved_by: Saveable | None
 ) -> Attachment:
     if (feature := _internals.unsupported_feature(engine)) is not None:
-        raise ValueError(f"clipcore cannot attach to this DeepSpeed engine, which has {feature}")
+        raise ValueError(
+            f"clipcore cannot attach to this DeepSpeed engine, which has {feature}"
+            ": turn that off in its config"
+        )
     target = cast(_EngineTarget | None, TARGETS.get(id(engine)))
     if target is not None and target.attachment_of(clipper):
-        raise ValueError("this clipper is attached to this engine already")
+        raise ValueError(
+            "this clipper is attached to this engine already: attach once, outside the loop"
+        )
     partitions = None
     if engine.optimizer is not engine.basic_optimizer:
         if runtime_of(clipper).has_groups():
-            raise ValueError("DeepSpeed's shards are found without process_group and sharded")
+            raise ValueError(
+                "DeepSpeed's shards are found without process_group and sharded: leave those out"
+            )
         partitions = Partitions(engine) if target is None else target.partitions
         assert partitions is not None
         stacks = Stacks(partitions.layout, runtime_of(clipper).slicer.patterns)

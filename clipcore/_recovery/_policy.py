@@ -57,6 +57,8 @@ class _Shift(NamedTuple):
     band: Band
     step: int
     last_tried: int
+    next_band: Band | None = None
+    """That of a newer rise, which takes this one's place after a last trial."""
 
 
 class RecoveryPolicy:
@@ -103,7 +105,8 @@ class RecoveryPolicy:
 
     def steps_to_keep(self) -> set[int]:
         """Of the snapshots that may yet be needed: two, and a third for a while after a shift."""
-        kept = [self._trusted, self._candidate, self._shift and self._shift.before]
+        on_trial = self._trial and self._trial.old
+        kept = [self._trusted, self._candidate, self._shift and self._shift.before, on_trial]
         return set() if self.is_off else {moment.step for moment in kept if moment}
 
     def answer(self, step: int, late: Reading | None) -> Answer:
@@ -227,16 +230,28 @@ class RecoveryPolicy:
         return self._begin(trial)
 
     def _look_back_at_shift(self, step: int) -> Answer:
-        shift = self._shift
-        interval = self._interval(step)
-        if shift is None or step - shift.last_tried < interval:
+        """Garbage may last half as long as the run before it, and is looked at ever more rarely."""
+        if (shift := self._shift) is None:
             return "go on"
-        if step - shift.step > _STALEST * interval:
+        interval, age = self._interval(step), step - shift.step
+        if shift.next_band is not None:
+            self._shift = _Shift(self._trusted, shift.next_band, step, step)
+        elif step - shift.last_tried < max(interval, age // _STALEST):
+            return "go on"
+        elif age > max(_STALEST * interval, shift.step // 2):
             self._shift = None
-        elif shift.band.is_exceeded_by(level := self._losses.level()):
+            return "go on"
+        elif shift.band.is_exceeded_by(self._losses.level()):
             self._shift = shift._replace(last_tried=step)
-            return self._begin(Trial("earlier shift", shift.before, shift.band, level))
-        return "go on"
+        else:
+            return "go on"
+        return self._begin(Trial("earlier shift", shift.before, shift.band, self._losses.level()))
+
+    def _note_shift(self, step: int, trial: Trial) -> None:
+        if self._shift is None:
+            self._shift = _Shift(trial.old, trial.band, step, step)
+        elif step - self._shift.step > _STALEST * self._interval(step):
+            self._shift = self._shift._replace(next_band=trial.band)  # Or it is the garbage's end.
 
     def _begin(self, trial: Trial) -> Answer:
         if not self.is_off:
@@ -268,8 +283,8 @@ class RecoveryPolicy:
             self._bad_in_a_row = 0
         elif trial.symptom == "loss" and trial.is_still_high() and trial.present_level() < math.inf:
             self._losses.accept_harder_data(trial.band._replace(level=trial.present_level()))
-            if self._shift is None and trial.band.is_exceeded_by(trial.present_level(), _ABRUPT):
-                self._shift = _Shift(trial.old, trial.band, step, step)
+            if trial.band.is_exceeded_by(trial.present_level(), _ABRUPT):
+                self._note_shift(step, trial)
         elif trial.symptom == "loss":
             self._losses.note_false_alarm()
         return "go on"

@@ -116,6 +116,33 @@ def test_damage_from_garbage_is_undone_once_the_garbage_has_ended():
     assert [event["to_step"] for event in world.run(40).events] == [80]
 
 
+def learn_garbage(world, steps, loss=3.0, level=0.0):
+    """The weights that have not learned it do worse on it."""
+    world.run(20, level + 5.0)
+    world.harm(1.0, steps - 20, data=lambda _: level + (5.0 if world.answer == "try" else loss))
+
+
+@pytest.mark.parametrize("loss", [3.0, -1.0], ids=["its end is a fall", "its end is a rise"])
+@pytest.mark.parametrize("steps", [300, 700])
+def test_in_a_long_run_the_garbage_may_last_longer(steps, loss):
+    world = World().run(1510)
+    learn_garbage(world, steps, loss)
+    assert [event["to_step"] for event in world.run(90).events] == [1480]
+
+
+def test_a_lasting_change_of_data_does_not_hide_later_garbage():
+    world = World().run(1510).run(300, 2.0)
+    learn_garbage(world, 100, level=2.0)
+    (event,) = world.run(60, 2.0).events
+    assert 1770 <= event["to_step"] <= 1810
+
+
+def test_a_lasting_change_of_data_costs_few_steps_and_a_third_snapshot_for_a_while():
+    world = World().run(10_000).run(5600, 2.0)
+    assert (world.events, len(world.snapshots)) == ([], 2)
+    assert world.trial_steps <= 30
+
+
 def test_a_rate_that_is_back_up_may_bring_back_its_loss():
     def cycles(world, is_rate_known):
         for _ in range(3):

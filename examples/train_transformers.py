@@ -1,4 +1,4 @@
-"""Train on digits with corrupt batches in Hugging Face's Trainer, with and without clipping."""
+"""Train on digits with a faulty schedule in Hugging Face's Trainer, with and without a guard."""
 
 import tempfile
 
@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
-from clipcore_torch.transformers import ClipCallback
-from digits import compare
+from clipcore_torch.transformers import GuardCallback
+from digits import RATE, compare, rate_factor
 
 
 class Classifier(nn.Sequential):
@@ -25,16 +25,18 @@ class Rows(torch.utils.data.IterableDataset):
             yield from ({"x": row, "labels": label} for row, label in zip(x, y, strict=True))
 
 
-def train(rule, rate, batches, test_x):
+def train(is_guarded, batches, test_x):
     torch.manual_seed(0)
     model = Classifier(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
+    guard = GuardCallback() if is_guarded else None  # Without one, the Trainer clips at 1.0.
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
-            max_grad_norm=0,  # Otherwise the Trainer clips to 1 first.
             max_steps=len(batches),
             per_device_train_batch_size=64,
-            lr_scheduler_type="constant",
+            save_strategy="no",
             logging_steps=1,
             disable_tqdm=True,
             report_to=[],
@@ -43,14 +45,13 @@ def train(rule, rate, batches, test_x):
             model,
             arguments,
             train_dataset=Rows(batches),
-            optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": rate, "momentum": 0.9}),
-            callbacks=[ClipCallback(rule)],
+            optimizers=(optimizer, schedule),
+            callbacks=[guard] if guard else [],
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    history = trainer.state.log_history[:-1]
-    log = [{name.removeprefix("clip/"): value for name, value in row.items()} for row in history]
-    return model.cpu()(torch.tensor(test_x)).detach().numpy(), log
+    losses = [row["loss"] for row in trainer.state.log_history[:-1]]
+    return model.cpu()(torch.tensor(test_x)).detach().numpy(), losses, guard
 
 
 if __name__ == "__main__":

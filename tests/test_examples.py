@@ -15,15 +15,26 @@ SCRIPTS = sampled(
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-@pytest.mark.filterwarnings("ignore:the bound holds back")  # One run has far too high a rate.
-def test_clipping_rescues_the_demo(script, tmp_path, monkeypatch, capsys):
+@pytest.mark.filterwarnings("ignore:the bound holds back")  # The rate becomes far too high.
+def test_the_demo_shows_trouble_and_its_cure(script, tmp_path, monkeypatch, capsys):
     # In this process, which has loaded the frameworks already.
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "argv", [script.name, "--steps", "300", "--plot", "plot.png"])
+    monkeypatch.setattr(sys, "argv", [script.name, "--plot", "plot.png"])
     runpy.run_path(str(script), run_name="__main__")
-    found = map(float, re.findall(r"test accuracy ([\d.]+)%", capsys.readouterr().out))
-    pairs = list(zip(found, found, strict=True))
-    assert len(pairs) == (1 if script.stem == "train_tensorflow" else 2)
-    assert all(guarded > max(90, plain + 5) for plain, guarded in pairs)
+    printed = capsys.readouterr().out
+    plain, protected = map(float, re.findall(r"test accuracy ([\d.]+)%", printed))
+    assert protected > max(90, plain + 5)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    if script.stem != "train_tensorflow":  # It has no guard.
+        assert "times too high" in printed
+        assert "The guard rolled back" in printed
+    if script.stem == "train_torch":
+        readme = (EXAMPLES.parent / "README.md").read_text()
+        (shown,) = re.findall(r"^```text\n(.*?)^```", readme, re.M | re.S)
+        assert without_numbers(shown) in without_numbers(printed)
+
+
+def without_numbers(text):
+    """They depend on the CPU's rounding."""
+    return " ".join(re.sub(r"\d+", "#", text).split())

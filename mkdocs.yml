@@ -1,24 +1,12 @@
 site_name: clipcore
 site_description: Gradient clipping that picks its own threshold
+docs_dir: build/pages # docs/site/build.py fills it, and runs Zensical.
 site_dir: build/site
-strict: true
-hooks: [docs/hooks.py]
-exclude_docs: |
-  *.py
-  __pycache__/
-not_in_nav: /files/
-watch: [README.md, CONTRIBUTING.md, clipcore, backends]
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 theme:
-  name: material
   font: false # The site asks no other host for anything.
   icon:
-    logo: material/content-cut
+    logo: lucide/scissors
   features: [content.code.copy, navigation.footer, navigation.sections]
   palette:
     - media: "(prefers-color-scheme: light)"
@@ -26,7 +14,7 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
       primary: blue grey
-extra_css: [site.css]
+extra_css: [docs/site/site.css]
 
 markdown_extensions:
   - attr_list
@@ -45,7 +33,7 @@ plugins:
           paths: [., backends]
           options:
             allow_inspection: false # The source is only read, so no framework is needed.
-            extensions: [docs/docstrings.py]
+            extensions: [docs/site/docstrings.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
             inherited_members: true
@@ -54,53 +42,23 @@ plugins:
             separate_signature: true
             show_bases: false
             show_root_heading: true
-            show_root_full_path: false
+            show_root_full_path: true
             show_signature_annotations: true
             show_source: false
             docstring_section_style: list
             line_length: 80
 
 nav:
-  - Home: index.md
-  - Add it to your training:
-      - start.md
-      - guard.md
-      - pytorch.md
-      - trainers.md
-      - jax.md
-      - keras.md
-      - tensorflow.md
-      - gpu.md
-      - optimizers.md
-      - distributed.md
-      - deepspeed.md
-      - recipes.md
-      - migration.md
-      - support.md
-  - My run spiked:
-      - spikes.md
-      - replay.md
-  - Choose a rule:
-      - rules.md
-      - updates.md
-      - combining.md
-      - criteria.md
-  - Something is wrong:
-      - warnings.md
-  - Reference:
-      - clipcore: reference/clipcore.md
-      - clipcore_torch: reference/torch.md
-      - clipcore_jax: reference/jax.md
-      - clipcore_keras: reference/keras.md
-      - clipcore_tensorflow: reference/tensorflow.md
-      - reference/commands.md
-      - formulas.md
-      - logs.md
-      - state.md
-      - compatibility.md
-  - Measurements:
-      - study.md
-      - performance.md
-  - Development:
-      - contributing.md
-      - architecture.md
+  - Home: README.md
+  - Use it: [docs/guard.md, docs/report.md, docs/replay.md, docs/warnings.md]
+  - Your set-up:
+      - docs/pytorch.md
+      - docs/trainers.md
+      - docs/jax.md
+      - docs/keras.md
+      - docs/distributed.md
+      - docs/recipes.md
+      - docs/migration.md
+  - Look up: [docs/rules.md, docs/criteria.md, docs/state.md, docs/reference.md]
+  - Judge it: [docs/evidence.md, docs/performance.md]
+  - Work on it: [CONTRIBUTING.md, docs/architecture.md]

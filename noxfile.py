@@ -64,7 +64,7 @@ def tests(session):
 def docs(session):
     """Build the site strictly into build/site, without any framework. `-- serve` shows it."""
     session.install(*group("docs"))
-    session.run("mkdocs", *(session.posargs or ["build"]), env={"NO_MKDOCS_2_WARNING": "1"})
+    session.run("python", "docs/site/build.py", *session.posargs)
 
 
 @nox.session(python=["3.11", "3.13"])
@@ -165,7 +165,7 @@ def oldest(session):
 
 @nox.session
 def demo(session):
-    """Train on digits with corrupt batches: `-- --framework NAME`."""
+    """Show trouble, a rollback and the verdict, on digits: `-- --framework NAME`."""
     parser = argparse.ArgumentParser(prog="demo")
     parser.add_argument("--framework", choices=DEMOS, default="jax")
     options, rest = parser.parse_known_args(session.posargs)
@@ -192,6 +192,12 @@ def study(session):
 def guard_study(session):
     """The same for healthy and failing runs under a guard."""
     run_study(session, "guard_study")
+
+
+@nox.session
+def real_models(session):
+    """Fine-tune MiniLM and train a language model, under a guard, a fixed 1.0 and ZClip."""
+    run_study(session, "guard_study.real_models")
 
 
 def run_study(session, name):

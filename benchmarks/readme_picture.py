@@ -1,63 +1,58 @@
-"""Draws docs/guarded-runs.png, from nine runs of the study's transformer.
+"""Draws docs/guarded-runs.png, from six runs of the guard study's transformer.
 
 Run it where PyTorch and clipcore[demo] are installed: `python benchmarks/readme_picture.py`.
 """
 
-import dataclasses
+import math
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from study.grid import CONDITIONS, METHODS
-from study.tasks import TASKS, evaluate, train
+from guard_study.grid import METHODS
+from guard_study.runs import TROUBLES, held_out_error, train
+from guard_study.tasks import TASKS
 
 PICTURE = Path(__file__).parents[1] / "docs/guarded-runs.png"
 TASK, SEED, EVERY = TASKS["transformer"], 0, 5
 PANELS = {
-    "corrupt": "2% of batches are corrupt",
-    "corrupt, loss x0.01": "The same, with the loss scaled by 0.01",
-    "rate x10": "The learning rate is 10 times too high",
+    "rate x30": "The learning rate is 30 times too high",
+    "rate jumps x100": "It jumps a hundredfold at step 200",
+    "NaN weight": "A weight turns NaN at step 200",
 }
 LINES = {
-    "no clipping": {"label": "no clipping", "color": "#999999", "linewidth": 3},
-    "fixed 1.0": {"label": "clipped at 1.0", "color": "#0072b2", "linewidth": 1.2},
-    "step_guard": {"label": "step_guard()", "color": "#d55e00", "linewidth": 2},
+    "fixed 1.0": {"label": "clipped at 1.0", "color": "#0072b2", "linewidth": 1.5},
+    "Guard": {"label": "Guard", "color": "#d55e00", "linewidth": 2},
 }
 
 
-def held_out_losses(condition, method):
-    """At every few steps of one of the study's runs."""
+def held_out_losses(trouble, method):
     losses = {}
 
-    def watched(model, *settings):
-        (optimizer,) = TASK.optimizers(model, *settings)
-        steps = iter(range(1, TASK.steps + 1))
+    def note(step, model):
+        if step % EVERY == 0:
+            losses[step] = held_out_error(TASK, model)
 
-        def note(*_):
-            if (step := next(steps)) % EVERY == 0:
-                losses[step] = evaluate(model, TASK.data().held_out)
-
-        optimizer.register_step_post_hook(note)
-        return [optimizer]
-
-    task = dataclasses.replace(TASK, optimizers=watched)
-    result = train(task, METHODS[method], SEED, **CONDITIONS[condition])
-    print(f"{condition}, {method}: {result['loss']:.3f}")
+    result = train(TASK, TROUBLES[trouble], METHODS[method], SEED, note)
+    print(f"{trouble}, {method}: {result['error']:.3f}")
     return losses
 
 
 def main():
     figure = Figure(figsize=(10, 2.7), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharey=True)
-    for panel, (condition, title) in zip(panels, PANELS.items(), strict=True):
+    for panel, (trouble, title) in zip(panels, PANELS.items(), strict=True):
         for method, style in LINES.items():
-            losses = held_out_losses(condition, method)
+            losses = held_out_losses(trouble, method)
             panel.plot(losses.keys(), losses.values(), **style)
-        panel.set(xlabel="step", ylim=(1.9, 3.6))
+            if math.isinf(losses[max(losses)]):
+                last = max(step for step, loss in losses.items() if math.isfinite(loss))
+                panel.plot(last, losses[last], "x", color=style["color"], markersize=12, mew=3)
+                panel.text(last, losses[last] + 0.2, "NaN from here on", color=style["color"])
+        panel.set(xlabel="step", ylim=(1.9, 4.2))
         panel.set_title(title, fontsize=11)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("held-out loss")
-    panels[0].legend(frameon=False)
+    panels[-1].legend(frameon=False)
     figure.savefig(PICTURE, dpi=120)
 
 

@@ -1,4 +1,4 @@
-"""The rules written out from docs/formulas.md and their papers, without clipcore.
+"""The rules written out from docs/criteria.md and their papers, without clipcore.
 
 Each function makes a clipper: from lists of gradients and weights to gradients, or None to skip.
 """

@@ -12,29 +12,27 @@ from unittest import mock
 
 import pytest
 
-from clipcore._cli._main import main
 from clipcore._rules._rule import PRESETS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# These need packages that the default run lacks. The tests of their subjects run their code.
-RUN_ELSEWHERE = {"deepspeed.md", "recipes.md"}
+# It needs packages that the default run lacks, so tests/recipes runs its code.
+RUN_ELSEWHERE = {"recipes.md"}
 # These import their trainers, which only `nox -s configs` installs.
 PLUGINS = {"clipcore_torch.axolotl", "clipcore_torch.swift._plugin"}
 PACKAGES = ["clipcore", *sorted(path.name for path in (ROOT / "backends").glob("clipcore_*"))]
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    """DeepSpeed's needs ranks, so tests/distributed runs it."""
+    return re.findall(r"^```python\n(?!import deepspeed)(.*?)^```", page.read_text(), re.M | re.S)
 
 
 WITH_CODE = [page for page in PAGES if blocks(page) and page.name not in RUN_ELSEWHERE]
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
-def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
-    if "torch.optim.Muon" in page.read_text() and import_module("torch").__version__ < "2.9":
-        pytest.skip("torch.optim has no Muon yet")
+def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # Tracing compilers read a function's source from its file.
     script.write_text("\n".join(blocks(page)))
@@ -42,15 +40,11 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsy
     monkeypatch.setitem(sys.modules, "page", module)
     with mock.patch.dict(PRESETS):  # A page may register a rule.
         exec(compile(script.read_text(), script, "exec"), vars(module))
-    if page.name == "start.md":
-        (shown,) = re.findall(r"^```text\n(.*?)^```", page.read_text(), re.M | re.S)
-        capsys.readouterr()
-        assert main(["report", "checkpoint.pt"]) == 0
-        # The last digits depend on the CPU.
-        printed, shown = (
-            re.sub(r"\d+\.\d+|\d+(?= times)", "#", t) for t in (capsys.readouterr().out, shown)
-        )
-        assert printed.split() == shown.split()
+
+
+def test_one_can_finish_the_manual():
+    assert len(PAGES) <= 20
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 18_000
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -74,7 +68,7 @@ def test_the_messages_that_the_manual_explains_exist():
     source = "\n".join(text for path in files for text in strings_in(path))
     first_cells = re.findall(r'^\| (".*?") \|', (ROOT / "docs/warnings.md").read_text(), re.M)
     quoted = re.findall(r'"(.*?)"', " ".join(first_cells))
-    assert len(quoted) > 100
+    assert len(quoted) == len(first_cells) > 0
     assert [message for message in quoted if message not in source] == []
 
 

@@ -1,24 +1,28 @@
-"""Each line in the README's table of frameworks, as written there, on a run with one spike."""
+"""Each line in the README's tables, as written there, on a run with one spike."""
 
+import functools
 import re
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-
-import clipcore
+import pytest
 
 README = (Path(__file__).parents[1] / "README.md").read_text()
-RULE = eval(re.search(r"^rule = (.*)", README, re.M)[1], {"clipcore": clipcore})
 X, Y = np.ones((6, 4), "float32"), np.array([[9], [9], [9], [9], [9000], [9]], "float32")
 
 
-def keywords_for(framework, module, **names):
-    row = re.search(rf"^\| \[{framework}\].*", README, re.M)[0]
+def code_for(framework):
+    return re.findall(r"`(.*?)`", re.search(rf"^\| \[{framework}\].*", README, re.M)[0])
+
+
+def run(framework, module, **names):
+    """The names that the row's code leaves behind."""
     import_module(module)
     package = module.partition(".")[0]
-    keywords = ", ".join(re.findall(r"`(\w+=.*?)`", row))
-    return eval(f"dict({keywords})", {package: import_module(package), "rule": RULE, **names})
+    names[package] = import_module(package)
+    exec("\n".join(code_for(framework)), names)
+    return names
 
 
 def assert_the_spike_is_recorded(events):
@@ -34,18 +38,18 @@ def batches():
 def test_lightning(tmp_path):
     from trainer_runs import lightning_run
 
-    keywords = keywords_for("Lightning", "clipcore_torch.lightning")
-    lightning_run(tmp_path, batches(), **keywords)
-    assert_the_spike_is_recorded(keywords["callbacks"][0].events())
+    callbacks = run("Lightning", "clipcore_torch.lightning")["callbacks"]
+    lightning_run(tmp_path, batches(), callbacks=callbacks)
+    assert_the_spike_is_recorded(callbacks[0].events())
 
 
 def test_hugging_face(tmp_path):
     from trainer_runs import hugging_face_trainer
 
-    keywords = keywords_for("Hugging Face", "clipcore_torch.transformers")
-    callback = keywords["callbacks"][0]
-    hugging_face_trainer(tmp_path, batches(), max_grad_norm=1.0, **keywords).train()
-    assert_the_spike_is_recorded(callback.events())
+    callbacks = run("Hugging Face", "clipcore_torch.transformers")["callbacks"]
+    guard = callbacks[0]
+    hugging_face_trainer(tmp_path, batches(), max_grad_norm=1.0, callbacks=callbacks).train()
+    assert_the_spike_is_recorded(guard.events())
 
 
 def test_optax():
@@ -54,30 +58,60 @@ def test_optax():
 
     import clipcore_jax
 
-    tx = keywords_for("optax", "clipcore_jax", optimizer=optax.adam(1e-3))["optimizer"]
-    state, update = tx.init(X[0]), jax.jit(tx.update)
+    make, optimizer, check = code_for("optax")
+    names = {"clipcore_jax": clipcore_jax, "optimizer": optax.adam(1e-3), "loss": 1.0}
+    exec(make, names)
+    tx = eval(optimizer, names)
+    params = jax.numpy.ones(4)
+    names["tree"] = params, tx.init(params)
     for grad in X * Y:
-        _, state = update(grad, state, X[0])
-    assert_the_spike_is_recorded(clipcore_jax.events(RULE, state))
-
-
-def fit(keras, optimizer):
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile(optimizer, "mse")
-    model.fit(X, Y, batch_size=1, shuffle=False, verbose=0)
+        params, state = names["tree"]
+        updates, state = jax.jit(tx.update)(grad, state, params)
+        names["tree"] = optax.apply_updates(params, updates), state
+        exec(check, names)
+    assert_the_spike_is_recorded(names["guard"].events())
 
 
 def test_keras():
     import keras
 
-    keywords = keywords_for("Keras 3", "clipcore_keras", optimizer=keras.optimizers.Adam())
-    fit(keras, **keywords)
-    assert_the_spike_is_recorded(keywords["optimizer"].gradient_transformers[0].events())
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.fit = functools.partial(model.fit, batch_size=1, shuffle=False, verbose=0)
+    given = {"model": model, "optimizer": keras.optimizers.Adam(), "x": X, "y": Y}
+    assert_the_spike_is_recorded(run("Keras 3", "clipcore_keras", **given)["guard"].events())
 
 
-def test_tf_keras():
+def test_a_rule_alone_in_pytorch():
+    import torch
+
+    weight = torch.ones(4, requires_grad=True)
+    weight.grad = torch.ones(4)
+    clip = run("PyTorch", "clipcore_torch", parameters=[weight])["clip"]
+    weight.grad = torch.full([4], 101.0)
+    clip([weight])
+    assert weight.grad.tolist() == pytest.approx([11] * 4)  # A tenth of the way from 1 to 101.
+
+
+def test_a_rule_alone_in_an_optax_chain():
+    import optax
+
+    import clipcore_jax
+
+    tx = eval(*code_for("An optax chain"), {"optax": optax, "clipcore_jax": clipcore_jax})
+    state = tx.init(X[0])
+    for grad in X * Y:
+        _, state = tx.update(grad, state)
+    assert clipcore_jax.metrics(state)["clipped_steps"] == 1
+
+
+def test_a_rule_alone_in_tf_keras():
     import tf_keras
 
-    keywords = keywords_for("tf_keras", "clipcore_tensorflow")
-    fit(tf_keras, tf_keras.optimizers.legacy.Adam(**keywords))
-    assert keywords["gradient_transformers"][0].metrics()["clipped_steps"] == 1
+    import clipcore_tensorflow
+
+    names = {"legacy": tf_keras.optimizers.legacy, "clipcore_tensorflow": clipcore_tensorflow}
+    optimizer = eval(*code_for("tf_keras"), names)
+    model = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(1)])
+    model.compile(optimizer, "mse")
+    model.fit(X, Y, batch_size=1, shuffle=False, verbose=0)
+    assert optimizer.gradient_transformers[0].metrics()["clipped_steps"] == 1

@@ -1,1 +1,1 @@
-"""Trains healthy and failing runs under a guard. docs/guard.md has the method and the results."""
+"""Trains healthy and failing runs under a guard. docs/evidence.md has the results."""

@@ -50,7 +50,7 @@ TROUBLES = {
 
 
 @torch.no_grad()
-def _held_out_error(task, model):
+def held_out_error(task, model):
     x, y = (task.later_data or task.data)().held_out
     model.eval()
     error = (task.error or task.loss)(model(x), y).item()
@@ -58,13 +58,13 @@ def _held_out_error(task, model):
     return error if math.isfinite(error) else math.inf
 
 
-def train(task, trouble, protect, seed):
+def train(task, trouble, protect, seed, after_step=lambda step, model: None):
     """`protect(optimizers, model)` returns a guard or a clipper that it has attached."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     generator = torch.Generator().manual_seed(seed)
     model = task.model()
-    before = _held_out_error(task, model)
+    before = held_out_error(task, model)
     optimizers = task.optimizers(model, task.rate * trouble.rate, 1)
     protection = protect(optimizers, model)
     start = round(trouble.at * task.steps)
@@ -88,7 +88,8 @@ def train(task, trouble, protect, seed):
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
                 optimizer.step()
                 schedule.step()
+            after_step(step + 1, model)
     except FloatingPointError:
         return {"before": before, "error": math.inf, "rollbacks": 0}
     rollbacks = protection.metrics().get("rollbacks", 0)
-    return {"before": before, "error": _held_out_error(task, model), "rollbacks": rollbacks}
+    return {"before": before, "error": held_out_error(task, model), "rollbacks": rollbacks}

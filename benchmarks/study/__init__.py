@@ -1,1 +1,1 @@
-"""Trains small real models with every rule. docs/study.md has the method and the results."""
+"""Trains small real models with every rule. docs/evidence.md has the method and the results."""

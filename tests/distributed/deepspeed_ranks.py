@@ -431,8 +431,8 @@ def test_a_step_costs_one_small_collective_and_remove_ends_it():
 
 
 def test_the_manuals_code():
-    page = (Path(__file__).parents[2] / "docs/deepspeed.md").read_text()
-    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text()
+    (code,) = re.findall(r"^```python\n(import deepspeed.*?)^```", page, re.M | re.S)
     with contextlib.chdir(shared_folder()):
         exec(code, {})
     assert (shared_folder() / "checkpoints/latest").exists()

@@ -118,7 +118,7 @@ def test_the_example_saves_the_batches_and_the_manual_shows_its_report(
     capsys.readouterr()
     assert main(["report", "spikes/state.json"]) == 0
     (shown,) = re.findall(
-        r"^```text\n(.*?)^```", (ROOT / "docs/spikes.md").read_text(), re.M | re.S
+        r"^```text\n(.*?)^```", (ROOT / "docs/report.md").read_text(), re.M | re.S
     )
     # The last digits depend on the CPU.
     assert words(capsys.readouterr().out) == words(shown)

@@ -16,4 +16,4 @@ class AsMarkdown(griffe.Extension):
             text = _EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
             if obj.path.startswith("clipcore."):
                 text = _MENTION.sub(r"[`\1`][clipcore.\1]", text)
-            obj.docstring.value = _PAGE.sub(r"[\g<0>](../\1)", text)
+            obj.docstring.value = _PAGE.sub(r"[\g<0>](\1)", text)

@@ -105,7 +105,7 @@ class RecoveryPolicy:
 
     def steps_to_keep(self) -> set[int]:
         """Of the snapshots that may yet be needed: two, and a third for a while after a shift."""
-        on_trial = self._trial and self._trial.old
+        on_trial = None if self._trial is None else self._trial.old
         kept = [self._trusted, self._candidate, self._shift and self._shift.before, on_trial]
         return set() if self.is_off else {moment.step for moment in kept if moment}
 

@@ -43,9 +43,9 @@ def compare(framework, train, names=("clipped at 1.0", "Guard")):
     print(f"Saved {options.plot}. Any steps that were rolled back are grey.")
 
 
-def batches(x, y):
+def batches(x, y, steps=STEPS):
     """Every 100th batch has wrong labels, and pixels that nobody scaled down."""
     rng = np.random.default_rng(0)
-    for step in range(1, STEPS + 1):
+    for step in range(1, steps + 1):
         rows = rng.choice(len(x), 64)
         yield (x[rows] * 16, rng.permutation(y[rows])) if step % 100 == 50 else (x[rows], y[rows])

@@ -1,4 +1,4 @@
-"""Clip a sharded model: `torchrun --standalone --nproc-per-node 2 examples/torchrun_fsdp.py DIR`.
+"""Guard a sharded model: `torchrun --standalone --nproc-per-node 2 examples/torchrun_fsdp.py DIR`.
 
 It runs on the CPU, and saves a checkpoint in DIR that loads at any world size.
 """
@@ -23,18 +23,19 @@ torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-clip = clipcore_torch.spike_guard()
-clip.attach(optimizer, model)  # The shards' process groups are found from the parameters.
+guard = clipcore_torch.Guard(optimizer, model)  # It finds the process groups from the parameters.
 
 images, labels = load_digits(return_X_y=True)
 for x, y in batches((images / 16).astype("float32"), labels, steps=100):
     optimizer.zero_grad()
     logits = model(torch.tensor(x[rank::ranks]))
-    nn.functional.cross_entropy(logits, torch.tensor(y[rank::ranks])).backward()
+    loss = nn.functional.cross_entropy(logits, torch.tensor(y[rank::ranks]))
+    guard.observe_loss(loss)
+    loss.backward()
     optimizer.step()
 
-print(f"rank {rank}: {clip.metrics()}\n", end="", flush=True)
-dcp.save({"model": model.state_dict(), "clip": clip}, checkpoint_id=sys.argv[1])
+print(f"rank {rank}: {guard.metrics()}\n", end="", flush=True)
+dcp.save({"model": model.state_dict(), "guard": guard}, checkpoint_id=sys.argv[1])
 # PyTorch's caches keep the mesh, and so gloo's threads, alive past the last line. One that is still
 # freeing the last collective's tensors when Python exits aborts the process. This lets it finish.
 dist.barrier()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from clipcore._criteria._criterion import parse_array, require_keys
 from clipcore._errors import StateError
 from clipcore._recovery._curve import Curve
+from clipcore._recovery._lines import as_lines, records_in
 from clipcore._recovery._origin import Origin
 
 _KEPT_AT_EACH_END = 50
@@ -67,7 +68,7 @@ class Journal:
     def dump(self) -> dict[str, Any]:
         return {
             "curve": self.curve.dump(),
-            "bad_steps": [each.event() for each in self.bad_steps],
+            "bad_steps": as_lines(each.event() for each in self.bad_steps),
             "ruined_buffers": list(self.ruined_buffers),
         }
 
@@ -75,10 +76,10 @@ class Journal:
     def load(saved: Any) -> "Journal":
         require_keys("journal", saved, {"curve", "bad_steps", "ruined_buffers"})
         steps = saved["ruined_buffers"]
-        if not (isinstance(saved["bad_steps"], list) and isinstance(steps, list)):
-            raise StateError("damaged state: 'bad_steps' and 'ruined_buffers' must be lists")
+        if not isinstance(steps, list):
+            raise StateError("damaged state: 'ruined_buffers' must be a list")
         journal = Journal()
         journal.curve = Curve.load(saved["curve"])
-        journal.bad_steps = [BadStep.load(each) for each in saved["bad_steps"]]
+        journal.bad_steps = [*map(BadStep.load, records_in("bad_steps", saved["bad_steps"]))]
         journal.ruined_buffers = parse_array("ruined_buffers", steps, (len(steps),), "i").tolist()
         return journal

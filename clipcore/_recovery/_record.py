@@ -9,6 +9,7 @@ from typing import Any
 
 from clipcore._criteria._criterion import parse_array, require_keys
 from clipcore._errors import StateError
+from clipcore._recovery._lines import as_lines, records_in
 from clipcore._recovery._recovery import Recovery
 
 CAUSES = {
@@ -70,19 +71,17 @@ class Record:
             self.recent_rollbacks = 0
 
     def dump(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**asdict(self), "events": as_lines(self.events)}
 
     @staticmethod
     def load(saved: Any) -> "Record":
         require_keys("recovery", saved, {each.name for each in fields(Record)})
         counts = ("rollbacks", "recent_rollbacks", "rollbacks_without_progress", "calm_snapshots")
-        if not isinstance(saved["events"], list):
-            raise StateError("damaged state: 'events' must be a list")
         return Record(
             **{name: _count(saved, name) for name in counts},
             rate_factor=_factor(saved),
             first_loss=None if saved["first_loss"] is None else _number(saved, "first_loss"),
-            events=[_event(event) for event in saved["events"]],
+            events=[_event(event) for event in records_in("events", saved["events"])],
         )
 
 

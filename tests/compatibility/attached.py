@@ -8,7 +8,7 @@ import torch
 
 import clipcore_torch
 from compatibility import runs
-from compatibility.guards import GuardCallbacks, GuardState, JaxGuard, KerasGuard
+from compatibility.guards import GuardCallbacks, GuardState, GuardStateInLines, JaxGuard, KerasGuard
 from compatibility.runs import AFTER_SAVING, BEFORE_SAVING, build, sizes
 from compatibility.scenarios import HuggingFace, Lightning, dump, linear_loss, torch_model, undump
 
@@ -171,5 +171,5 @@ class DeepSpeedCheckpoint:
 
 def of_format(version):
     """Release 0.1 could pickle no handle, and attach to no engine."""
-    guards = [GuardState, GuardCallbacks, JaxGuard, KerasGuard]
+    guards = [GuardState, GuardStateInLines, GuardCallbacks, JaxGuard, KerasGuard]
     return {2: [Handles, UsedCallbacks, DeepSpeedCheckpoint], 3: guards}.get(version, [])

@@ -19,6 +19,8 @@ WRITTEN_BY = {
 
 def assert_close(found, expected, where=""):
     if isinstance(expected, dict):
+        if isinstance(found, str):  # A rollback or an origin, which is saved as a line of JSON.
+            found = json.loads(found)
         assert found.keys() == expected.keys(), where
         for key in expected:
             assert_close(found[key], expected[key], f"{where}/{key}")

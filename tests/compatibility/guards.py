@@ -18,7 +18,9 @@ def known_to(guard):
 
 
 class GuardState:
-    """After a rollback, as JSON."""
+    """After a rollback, as JSON. Its file has each rollback and origin as a dict."""
+
+    file = "guard.json"
 
     def fresh(self):
         model = torch_model()
@@ -36,16 +38,22 @@ class GuardState:
             loss.backward()
             optimizer.step()
         assert guard.metrics()["rollbacks"] == 1
-        (folder / "guard.json").write_text(json.dumps(guard.state_dict()) + "\n")
+        (folder / self.file).write_text(json.dumps(guard.state_dict()) + "\n")
         return guard
 
     def load(self, folder, rules):
         guard = self.fresh()[2]
-        guard.load_state_dict(json.loads((folder / "guard.json").read_text()))
+        guard.load_state_dict(json.loads((folder / self.file).read_text()))
         return guard
 
     def resume(self, guard):
         return known_to(guard)
+
+
+class GuardStateInLines(GuardState):
+    """The same with each as a line, as release 0.3.0 writes them."""
+
+    file = "guard_in_lines.json"
 
 
 class GuardCallbacks:

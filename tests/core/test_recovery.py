@@ -274,7 +274,14 @@ def test_settings_pickle_by_their_public_name():
 
 @pytest.mark.parametrize(
     "change",
-    [{"rollbacks": -1}, {"rate_factor": 2}, {"first_loss": "x"}, {"events": [{}]}, {"more": 1}],
+    [
+        {"rollbacks": -1},
+        {"rate_factor": 2},
+        {"first_loss": "x"},
+        {"events": [{}]},
+        {"events": ["{"]},
+        {"more": 1},
+    ],
     ids=str,
 )
 def test_a_damaged_record_is_refused(change):

@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
@@ -300,6 +301,17 @@ def test_a_resumed_run_keeps_its_record_and_trusts_its_checkpoint():
     assert_close(resumed.train(5).state(), run.train(5).state(), **EXACTLY)
     set_a_weight(resumed.model, math.nan)
     assert resumed.train_until_rollback()["to_step"] == saved_at
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_brings_back_its_rollbacks_and_origins(tmp_path):
+    run, resumed = Run().train(50), Run()
+    set_a_weight(run.model, math.nan)
+    rollback = run.train_until_rollback()
+    dcp.save({"guard": run.guard}, checkpoint_id=tmp_path)
+    dcp.load({"guard": resumed.guard}, checkpoint_id=tmp_path)
+    assert rollbacks_of(resumed.guard) == [rollback]
+    assert resumed.guard.state_dict() == run.guard.state_dict()
 
 
 def test_it_resumes_with_the_saved_rule_unless_it_was_given_one():

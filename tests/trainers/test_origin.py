@@ -338,7 +338,9 @@ def test_origins_are_saved():
     second = Loop(net()).guard
     second.load_state_dict(saved := json.loads(json.dumps(first.state_dict(), allow_nan=False)))
     assert origins_of(second) == origins_of(first) != {}
-    saved["journal"]["bad_steps"][0]["origin"]["where"] = "elsewhere"
+    event = json.loads(saved["journal"]["bad_steps"][0])
+    event["origin"]["where"] = "elsewhere"
+    saved["journal"]["bad_steps"][0] = json.dumps(event)
     with pytest.raises(clipcore.StateError, match="origin"):
         second.load_state_dict(saved)
 

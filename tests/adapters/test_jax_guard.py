@@ -297,8 +297,9 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored():
         run.train(2).set_a_moment("mu", math.nan).train(1).step()
         return run, start
 
-    run, _ = just_before_the_rollback()
-    places = interrupted_at(-1, lambda: run.guard.check(run.state, run.loss))
+    for _ in range(2):  # A process's first rollback compiles, and so has far more places.
+        run, _ = just_before_the_rollback()
+        places = interrupted_at(-1, lambda run=run: run.guard.check(run.state, run.loss))
     outcomes = set()
     for place in range(0, places, places // sampled(300, 12)):
         run, start = just_before_the_rollback()

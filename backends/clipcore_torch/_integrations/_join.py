@@ -28,7 +28,7 @@ def _share_histories(model: DistributedDataParallel, copy_weights: Callable[[], 
     # collectives of `copy_weights` lie between all ranks' writes and their reads.
     store = _internals.store_of(group)
     flags = [f"clipcore/has_clipper/{rank}" for rank in range(group.size())]
-    store.set(flags[group.rank()], "")
+    store.add(flags[group.rank()], 1)  # Unlike `set`, it returns only once the store has it.
     source = copy_weights()
     if not store.check(flags):
         return

@@ -44,6 +44,8 @@ class Rest:
     def __init__(self) -> None:
         self._uses = np.empty(0)
         """For each tensor, the highest of late, as it would be at the last step's rates."""
+        self._is_due = np.empty(0, bool)
+        """A tensor without a gradient owes its sample until it next steps."""
         self._rates: Sequence[float] = ()
         self._steps = 0
 
@@ -58,12 +60,15 @@ class Rest:
         """Call it before each step, with the learning rate of each of the optimizer's groups."""
         if len(is_stepped) != len(self._uses):
             self._uses = np.full(len(is_stepped), _USE_ON_WAKING)
+            self._is_due = np.zeros(len(is_stepped), bool)
         self._uses = _grown(self._uses, self._rates, rates)
         self._rates = rates
         self._steps += 1
         stepped = np.array(is_stepped, bool)
         is_high = self._uses > _LOW_USE
-        sampled = stepped & ~is_high & (self._steps % _STEPS_PER_SAMPLE == 0)
+        is_due = self._is_due | (self._steps % _STEPS_PER_SAMPLE == 0)
+        self._is_due = is_due & ~stepped
+        sampled = stepped & ~is_high & is_due
         return Watchlist(tuple((stepped & is_high).tolist()), tuple(sampled.tolist()), rates)
 
     def observe(self, watched: Watchlist, uses: NDArray[np.float64]) -> None:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from clipcore import Recovery, StateError
 from clipcore._recovery._policy import Reading, RecoveryPolicy
 from clipcore._recovery._record import Record
+from clipcore._recovery._rest import Rest
 
 
 class World:
@@ -287,3 +288,12 @@ def test_settings_pickle_by_their_public_name():
 def test_a_damaged_record_is_refused(change):
     with pytest.raises(StateError, match="damaged state"):
         Record.load({**Record().dump(), **change})
+
+
+def test_a_tensor_that_sits_out_a_sample_gets_it_at_its_next_step():
+    rest, sampled_at = Rest(), []
+    for step in range(1, 101):
+        watched = rest.watchlist([1e-3], [step % 2 == 1])
+        rest.observe(watched, np.zeros(1))
+        sampled_at += [step] * watched.sampled[0]
+    assert sampled_at == [33, 65, 97]

@@ -8,7 +8,7 @@ import torch
 
 import clipcore_torch
 from compatibility import runs
-from compatibility.guards import GuardCallbacks, GuardState, GuardStateInLines, JaxGuard, KerasGuard
+from compatibility.guards import GUARDS
 from compatibility.runs import AFTER_SAVING, BEFORE_SAVING, build, sizes
 from compatibility.scenarios import HuggingFace, Lightning, dump, linear_loss, torch_model, undump
 
@@ -140,10 +140,13 @@ class DeepSpeedCheckpoint:
         optimizer = torch.optim.SGD(model.parameters(), 1.0, 0.5)
         config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0}
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        return engine, self.attached_to(engine)
+
+    def attached_to(self, engine):
         clippers = [clipcore_torch.Clipper(build(text)) for text in (FIRST, SECOND)]
         for clipper in clippers:
             clipper.attach(engine)
-        return engine, clippers
+        return clippers
 
     def train(self, engine, steps):
         for step in steps:
@@ -169,7 +172,16 @@ class DeepSpeedCheckpoint:
         return [weight_sizes(engine.module), [clipper.state_dict() for clipper in clippers]]
 
 
+class GuardInDeepSpeedCheckpoint(DeepSpeedCheckpoint):
+    def attached_to(self, engine):
+        return [clipcore_torch.Guard(engine, engine.module)]
+
+    def resume(self, objects):
+        _, (guard,) = objects
+        return {"metrics": guard.metrics(), "events": guard.events()}
+
+
 def of_format(version):
     """Release 0.1 could pickle no handle, and attach to no engine."""
-    guards = [GuardState, GuardStateInLines, GuardCallbacks, JaxGuard, KerasGuard]
-    return {2: [Handles, UsedCallbacks, DeepSpeedCheckpoint], 3: guards}.get(version, [])
+    added_in_3 = [*GUARDS, GuardInDeepSpeedCheckpoint]
+    return {2: [Handles, UsedCallbacks, DeepSpeedCheckpoint], 3: added_in_3}.get(version, [])

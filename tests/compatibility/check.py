@@ -13,6 +13,8 @@ WRITTEN_BY = {
     "HuggingFace": ("transformers", "5.27"),
     "KerasFile": ("keras", "3.16"),
     "KerasGuard": ("keras", "3.16"),
+    "KerasGuardPickle": ("keras", "3.16"),
+    "KerasGuardWeights": ("keras", "3.16"),
     "KerasPickles": ("keras", "3.16"),
 }
 

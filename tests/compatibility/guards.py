@@ -1,5 +1,6 @@
 """Scenarios in which a guard is saved. What it decides later may change, and what it knew not."""
 
+import contextlib
 import json
 import math
 import shutil
@@ -7,10 +8,22 @@ import tempfile
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 
 import clipcore
 import clipcore_torch
-from compatibility.scenarios import HuggingFace, Lightning, dump, linear_loss, torch_model, undump
+from compatibility import runs
+from compatibility.runs import sizes
+from compatibility.scenarios import (
+    HuggingFace,
+    Lightning,
+    dump,
+    linear_loss,
+    no_state,
+    same,
+    torch_model,
+    undump,
+)
 
 
 def known_to(guard):
@@ -27,7 +40,7 @@ class GuardState:
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         return model, optimizer, clipcore_torch.Guard(optimizer, model)
 
-    def save(self, folder, rules):
+    def trained(self):
         model, optimizer, guard = self.fresh()
         for step in range(14):
             model.zero_grad()
@@ -38,6 +51,10 @@ class GuardState:
             loss.backward()
             optimizer.step()
         assert guard.metrics()["rollbacks"] == 1
+        return model, guard
+
+    def save(self, folder, rules):
+        _, guard = self.trained()
         (folder / self.file).write_text(json.dumps(guard.state_dict()) + "\n")
         return guard
 
@@ -54,6 +71,42 @@ class GuardStateInLines(GuardState):
     """The same with each as a line, as release 0.3.0 writes them."""
 
     file = "guard_in_lines.json"
+
+
+class GuardInDistributedCheckpoint(GuardState):
+    """This loader asks the file for every key that a new guard has, and fails on a missing one."""
+
+    def save(self, folder, rules):
+        _, guard = self.trained()
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            dcp.save({"guard": guard}, checkpoint_id="guard_dcp")  # The metadata names this path.
+            shutil.copytree("guard_dcp", folder / "guard_dcp")
+        return guard
+
+    def load(self, folder, rules):
+        guard = self.fresh()[2]
+        dcp.load({"guard": guard}, checkpoint_id=folder / "guard_dcp")
+        return guard
+
+
+class PicklesOfAGuardedRun(GuardState):
+    """A whole model that has a guard, and both callbacks with the record of a rollback."""
+
+    def save(self, folder, rules):
+        from clipcore_torch import lightning, transformers
+
+        model, guard = self.trained()
+        callbacks = [module.GuardCallback() for module in (lightning, transformers)]
+        for callback in callbacks:
+            callback.load_state_dict(guard.state_dict())
+        return dump(folder / "guarded_run.pickle", (model, callbacks))
+
+    def load(self, folder, rules):
+        return undump(folder / "guarded_run.pickle")
+
+    def resume(self, objects):
+        model, callbacks = objects
+        return [linear_loss(model, 0).item(), *map(known_to, callbacks)]
 
 
 class GuardCallbacks:
@@ -101,18 +154,23 @@ class JaxGuard:
         params = {"layers": np.ones((2, 3), "f"), "head": np.ones(3, "f")}
         return guard, {"params": params, "opt_state": guard.optimizer.init(params)}
 
-    def save(self, folder, rules):
+    def trained(self, steps):
         import jax
         import optax
-        import orbax.checkpoint as ocp
 
         guard, tree = self.fresh()
         tree = guard.check(tree)
-        for step in range(14):
+        for step in range(steps):
             params = jax.tree.map(lambda a, s=step: a * (math.nan if s == 3 else 1), tree["params"])
             updates, state = guard.optimizer.update(params, tree["opt_state"], params)
             tree = {"params": optax.apply_updates(params, updates), "opt_state": state}
             tree = guard.check(tree, params["head"].sum())
+        return guard, tree
+
+    def save(self, folder, rules):
+        import orbax.checkpoint as ocp
+
+        guard, tree = self.trained(14)
         assert guard.metrics()["rollbacks"] == 1
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(folder.resolve() / "orbax_guard", guard.for_saving(tree))
@@ -131,6 +189,68 @@ class JaxGuard:
         return {"metrics": guard.metrics(), "events": guard.events()}
 
 
+class JaxGuardPickles(JaxGuard):
+    """The same tree in a pickle, and one from step 7, where release 0.3 handed out a snapshot."""
+
+    def save(self, folder, rules):
+        import jax
+
+        self.write(folder, [jax.device_get(self.trained(steps)[1]) for steps in (14, 7)])
+        return self.load(folder, rules)
+
+    def write(self, folder, trees):
+        dump(folder / "guarded_trees.pickle", trees)
+
+    def load(self, folder, rules):
+        return undump(folder / "guarded_trees.pickle")
+
+    def resume(self, trees):
+        found = []
+        for saved in trees:
+            guard, _ = self.fresh()
+            tree = guard.check(saved)
+            updates, _ = guard.optimizer.update(tree["params"], tree["opt_state"], tree["params"])
+            found.append([super().resume(guard), sizes(updates.values())])
+        return found
+
+
+class JaxGuardInFlax(JaxGuardPickles):
+    """The first of those trees, as flax writes it."""
+
+    def write(self, folder, trees):
+        from flax import serialization
+
+        (folder / "guarded.msgpack").write_bytes(serialization.to_bytes(trees[0]))
+
+    def load(self, folder, rules):
+        from flax import serialization
+
+        content = (folder / "guarded.msgpack").read_bytes()
+        return [serialization.from_bytes(self.fresh()[1], content)]
+
+
+class JaxGuardsOptimizer:
+    """`guard.optimizer` in a pickle, as it is when a whole train state is pickled."""
+
+    def save(self, folder, rules):
+        import optax
+
+        import clipcore_jax
+
+        optimizer = clipcore_jax.Guard(optax.GradientTransformation(no_state, same)).optimizer
+        optimizer.init(runs.weights())
+        return dump(folder / "guards_optimizer.pickle", optimizer)
+
+    def load(self, folder, rules):
+        return undump(folder / "guards_optimizer.pickle")
+
+    def resume(self, optimizer):
+        weights = runs.weights()
+        return sizes(
+            optimizer.update(runs.gradients(0), optimizer.init(weights), weights)[0].values()
+        )
+
+
 class KerasGuard:
     """After a rollback, in a `.keras` file."""
 
@@ -140,8 +260,11 @@ class KerasGuard:
         model, guard = guarded()
         fit(model, 14, [guard, Harm(3, "head/kernel", math.nan)])
         assert guard.metrics()["rollbacks"] == 1
-        model.save(folder / "guarded.keras")
+        self.write(folder, model)
         return guard
+
+    def write(self, folder, model):
+        model.save(folder / "guarded.keras")
 
     def load(self, folder, rules):
         import keras
@@ -152,3 +275,38 @@ class KerasGuard:
 
     def resume(self, guard):
         return {"metrics": guard.metrics(), "events": guard.events()}
+
+
+class KerasGuardWeights(KerasGuard):
+    """The same in a `.weights.h5` file."""
+
+    def write(self, folder, model):
+        model.save_weights(folder / "guarded.weights.h5")
+
+    def load(self, folder, rules):
+        from keras_.guarded import guarded
+
+        model, guard = guarded()
+        model.optimizer.build(model.trainable_variables)
+        model.load_weights(folder / "guarded.weights.h5")
+        return guard
+
+
+class KerasGuardPickle(KerasGuard):
+    """The same model in a pickle."""
+
+    def write(self, folder, model):
+        dump(folder / "guarded_keras.pickle", model)
+
+    def load(self, folder, rules):
+        import clipcore_keras
+
+        return clipcore_keras.Guard(undump(folder / "guarded_keras.pickle").optimizer)
+
+
+GUARDS = [
+    *(GuardState, GuardStateInLines, GuardInDistributedCheckpoint),
+    *(GuardCallbacks, PicklesOfAGuardedRun),
+    *(JaxGuard, JaxGuardPickles, JaxGuardInFlax, JaxGuardsOptimizer),
+    *(KerasGuard, KerasGuardWeights, KerasGuardPickle),
+]

@@ -68,7 +68,7 @@ if __name__ == "__main__":
     is_new = not (folder / "outputs.json").exists()
     outputs = {} if is_new else json.loads((folder / "outputs.json").read_text())
     for kind in [*scenarios.of_format(version), *attached.of_format(version)]:
-        can_run = (kind is attached.DeepSpeedCheckpoint) == ("RANK" in os.environ)
+        can_run = issubclass(kind, attached.DeepSpeedCheckpoint) == ("RANK" in os.environ)
         if can_run and kind.__name__ not in outputs:
             outputs[kind.__name__] = kind().resume(kind().save(folder, runs.FORMATS[version]))
     write(folder / "outputs.json", outputs)

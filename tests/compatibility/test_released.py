@@ -12,9 +12,14 @@ from compatibility.record import DATA, parameters
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:fused=True is not used"),
+    pytest.mark.filterwarnings("ignore:torch.distributed is"),
     pytest.mark.xdist_group("compatibility"),  # JAX compiles the same operations for each scenario.
 ]
-IN_OWN_PROCESS = [*scenarios.KERAS, attached.DeepSpeedCheckpoint]
+IN_OWN_PROCESS = [
+    *scenarios.KERAS,
+    attached.DeepSpeedCheckpoint,
+    attached.GuardInDeepSpeedCheckpoint,
+]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ import clipcore
 import clipcore_torch
 import stacked
 from common import build
-from compatibility.attached import DeepSpeedCheckpoint
+from compatibility.attached import DeepSpeedCheckpoint, GuardInDeepSpeedCheckpoint
 from compatibility.check import check_resumes
 from launch import shared_folder
 from sweeps import sampled
@@ -329,6 +329,7 @@ def test_the_engines_checkpoints_carry_the_history():
 
 def test_a_released_checkpoint_restores_clippers_in_the_order_of_attaching():
     check_resumes(DeepSpeedCheckpoint, 2)
+    check_resumes(GuardInDeepSpeedCheckpoint, 3)
 
 
 def test_its_own_clipping_warns_and_acts_as_a_cap():

@@ -3,8 +3,9 @@
 import argparse
 from statistics import mean
 
-from guard_study.grid import CELLS, FOR_ALL, METHODS
+from guard_study.grid import CELLS, FOR_ALL, HELD_OUT, METHODS, is_compared
 from guard_study.jobs import add_options, results_of
+from guard_study.loops import LOOPS
 from guard_study.runs import TROUBLES
 from guard_study.tasks import TASKS
 from study.report import markdown
@@ -27,21 +28,28 @@ def table(results, cells, methods):
         rollbacks = sum(runs[seed]["rollbacks"] for seed in seeds)
         return f"{lost:.3f}" + (f" ({rollbacks})" if rollbacks else "")
 
-    rows = [[*key, *(cell(*key, method) for method in methods)] for key in cells]
+    rows = [
+        [task + (" (held out)" if task in HELD_OUT else ""), trouble]
+        + [cell(task, trouble, method) for method in methods]
+        for task, trouble in cells
+    ]
     return markdown([["Task", "Trouble", *methods], *rows])
 
 
 def main():
     parser = argparse.ArgumentParser(prog="guard_study", description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, metavar="TASK")
+    tasks = [*TASKS, *LOOPS]
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks, metavar="TASK")
     parser.add_argument("--troubles", nargs="+", choices=TROUBLES, default=TROUBLES)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--tuning", action="store_true", help="leave out the held-out tasks")
     add_options(parser)
     options = parser.parse_args()
 
     cells = [cell for cell in CELLS if cell[0] in options.tasks and cell[1] in options.troubles]
+    cells = [cell for cell in cells if not (options.tuning and cell[0] in HELD_OUT)]
     methods = options.methods
-    asked = [(*cell, m) for cell in cells for m in methods if m in FOR_ALL or cell[0] == "MiniLM"]
+    asked = [(*cell, m) for cell in cells for m in methods if is_compared(*cell, m)]
     references = [(task, "healthy", method) for task, _ in cells for method in FOR_ALL[:2]]
     jobs = [(*key, seed) for seed in options.seeds for key in dict.fromkeys(references + asked)]
 

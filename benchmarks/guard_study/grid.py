@@ -6,7 +6,8 @@ import warnings
 
 import clipcore
 import clipcore_torch
-from guard_study.runs import TROUBLES, train
+from guard_study.loops import LOOPS
+from guard_study.runs import TROUBLES, train, train_in_own_loop
 from guard_study.tasks import TASKS, TODAYS
 
 
@@ -22,26 +23,43 @@ def attached(rule):
 METHODS = {
     "no clipping": attached(clipcore.no_op(nonfinite="keep")),
     "fixed 1.0": attached(clipcore.clip_norm(1.0, nonfinite="keep")),
-    "step_guard": attached(clipcore.step_guard()),
+    "step_guard": attached(clipcore.step_guard(adaptive=False)),
     "Guard": clipcore_torch.Guard,
+    "Guard, no bound": lambda optimizers, model: clipcore_torch.Guard(
+        optimizers, model, clipcore.spike_guard()
+    ),
     "ZClip": attached(clipcore.zclip(nonfinite="keep")),
-    "step_guard(0.001)": attached(clipcore.step_guard(0.001)),
+    "step_guard(0.001)": attached(clipcore.step_guard(0.001, adaptive=False)),
     "Guard, fine-tuning": lambda optimizers, model: clipcore_torch.Guard(
         optimizers, model, clipcore.step_guard(0.001, adaptive=True)
     ),
 }
 FOR_ALL = list(METHODS)[:4]
 _FAST = ["transformer", "recurrent", "convolutional", "zero start"]
+RATE_FAULTS = ["5 steps at x100", "rate jumps x100", "rate rises to x100"]
+"""These also run under a guard without a bound, where only a rollback can help."""
+HELD_OUT = [
+    *("recurrent", "Muon", "Llama", "LoRA", "MiniLM", "factorisation", "rare rows"),
+    *("long zero start", "PPO", "late loss term"),
+]
+"""No threshold of the policy for rollbacks was chosen on these tasks."""
 _LONG = [name for name in TASKS if name.startswith("long")]
 CELLS = [
     *((task, "healthy") for task in TASKS if task != "language model"),
+    *((task, "healthy") for task in LOOPS),
     *itertools.product([*TODAYS, "MiniLM"], ["rate x30"]),
-    *itertools.product([*_FAST, "Muon"], ["rate jumps x100"]),
+    *itertools.product([*_FAST, "Muon"], RATE_FAULTS),
     *itertools.product(_LONG, ["rate x100"]),
-    *itertools.product([*_FAST, "batch norm"], ["garbage", "late garbage"]),
+    *itertools.product([*_FAST, "batch norm"], ["garbage", "late garbage", "one label"]),
     *itertools.product(["batch norm"], ["NaN batch", "huge batch"]),
     *itertools.product([*_FAST, "batch norm"], ["NaN weight", "huge weight", "NaN moment"]),
 ]
+
+
+def is_compared(task, trouble, method):
+    if method == "Guard, no bound":
+        return trouble in RATE_FAULTS
+    return method in FOR_ALL or task == "MiniLM"
 
 
 def run(job):
@@ -49,6 +67,9 @@ def run(job):
     logging.disable()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = train(TASKS[task], TROUBLES[trouble], METHODS[method], seed)
+        if task in LOOPS:
+            result = train_in_own_loop(LOOPS[task], METHODS[method], seed)
+        else:
+            result = train(TASKS[task], TROUBLES[trouble], METHODS[method], seed)
     ours = {str(w.message)[:60] for w in caught if w.category.__module__.startswith("clipcore")}
     return job, {**result, "warnings": sorted(ours)}

@@ -26,6 +26,11 @@ class Trouble:
     """Multiplies the rate throughout."""
     later_rate: float = 1
     """The same from the step `at` on."""
+    steps_of_later_rate: float = math.inf
+    rise: float = 0
+    """The share of the run over which the rate grows to that, by one factor at each step."""
+    one_label: float = 0
+    """For this share of the run, every target is the same."""
     garbage: float = 0
     """For this share of the run."""
     input_factor: float | None = None
@@ -33,12 +38,21 @@ class Trouble:
     harm: Callable | None = None
     at: float = 0.5
 
+    def rate_factor(self, step, steps):
+        since = step - round(self.at * steps)
+        if not 0 <= since < self.steps_of_later_rate:
+            return 1
+        return self.later_rate ** min((since + 1) / max(self.rise * steps, 1), 1)
+
 
 TROUBLES = {
     "healthy": Trouble(),
     "rate x30": Trouble(rate=30),
     "rate x100": Trouble(rate=100),
     "rate jumps x100": Trouble(later_rate=100),
+    "5 steps at x100": Trouble(later_rate=100, steps_of_later_rate=5),
+    "rate rises to x100": Trouble(later_rate=100, rise=0.4, at=0.3),
+    "one label": Trouble(one_label=0.15),
     "garbage": Trouble(garbage=0.1),
     "late garbage": Trouble(garbage=0.1, at=0.8),
     "NaN batch": Trouble(input_factor=math.nan, at=0.9),
@@ -70,13 +84,15 @@ def train(task, trouble, protect, seed, after_step=lambda step, model: None):
     start = round(trouble.at * task.steps)
 
     def rate(step):
-        return task.schedule((step + 1) / task.steps) * (trouble.later_rate if step >= start else 1)
+        return task.schedule((step + 1) / task.steps) * trouble.rate_factor(step, task.steps)
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, rate) for each in optimizers]
     try:
         for step in range(task.steps):
             source = task.later_data if task.later_data and step >= start else task.data
             x, y = source().batch(generator, start <= step < start + trouble.garbage * task.steps)
+            if start <= step < start + trouble.one_label * task.steps:
+                y = torch.zeros_like(y)
             if step == start and trouble.input_factor is not None:
                 x = x * trouble.input_factor
             if step == start and trouble.harm:
@@ -93,3 +109,18 @@ def train(task, trouble, protect, seed, after_step=lambda step, model: None):
         return {"before": before, "error": math.inf, "rollbacks": 0}
     rollbacks = protection.metrics().get("rollbacks", 0)
     return {"before": before, "error": held_out_error(task, model), "rollbacks": rollbacks}
+
+
+def train_in_own_loop(loop, protect, seed):
+    """The same for a function of `loops.py`, which may protect several optimizers."""
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    protections = []
+
+    def protect_and_keep(optimizers, model):
+        protections.append(protect(optimizers, model))
+        return protections[-1]
+
+    before, error = loop(protect_and_keep)
+    rollbacks = sum(each.metrics().get("rollbacks", 0) for each in protections)
+    return {"before": before, "error": error, "rollbacks": rollbacks}

@@ -9,8 +9,8 @@ from clipcore._criteria._criterion import Criterion
 from clipcore._criteria._moving import EMA, ZStat, max_clipping, mean_clipping, reciprocal_clipping
 from clipcore._criteria._windowed import Percentile
 from clipcore._errors import StateError
+from clipcore._guard._settings import Recovery
 from clipcore._numpy import Clipper
-from clipcore._recovery._recovery import Recovery
 from clipcore._replay import replay
 from clipcore._rules._adagc import adagc
 from clipcore._rules._agc import agc

@@ -30,6 +30,44 @@ from clipcore._engine._state import State, cast_state, with_record_of
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._engine._update import Update, UpdateOutcome
 from clipcore._errors import warn
+from clipcore._guard._compiled_backend import AnotherRunError, CompiledRun
+from clipcore._guard._compiled_guard import CompiledGuard
+from clipcore._guard._controller import Backend, Controller, PendingStats
+from clipcore._guard._jax_arrays import JaxArrays
+from clipcore._guard._log import GuardLog, OnEvent, SavedGuard, checked_on_event, rule_for_guard
+from clipcore._guard._nan_origin import (
+    MOST_ROWS,
+    BadStepEvidence,
+    CannotReplay,
+    Origin,
+    Where,
+    first_among_ranks,
+    origin_of,
+)
+from clipcore._guard._programs import fingerprint, fingerprinted, vector_of_norms
+from clipcore._guard._settings import checked_recovery
+from clipcore._guard._snapshots import (
+    Extent,
+    Extents,
+    Folder,
+    on_disk,
+    prepare_folder,
+    require_memory,
+)
+from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._tensors import Pieces, Places, Program, Tensors
+from clipcore._guard._unchecked import Checklist, UpdateChecks, may_leave_unchecked
+from clipcore._guard._writes import (
+    FIRST_HABIT,
+    FIRST_JUMP_COUNT,
+    HABITUAL,
+    LARGEST_REPAIRED_BUFFER,
+    FrozenWeights,
+    WriteDetector,
+    is_buffer_ruined,
+    is_corrupt,
+    next_habit,
+)
 from clipcore._numerics import filled_like, narrowed
 from clipcore._ops import Ops
 from clipcore._ops._arrays import Arrays
@@ -39,30 +77,6 @@ from clipcore._ops._ranks import Ranks, Reduction, ShardedRanks, Sharding, Split
 from clipcore._ops._storage import Storage, careful_norm, product
 from clipcore._ops._xla import xla_ops
 from clipcore._ops._xla_stacks import Stack, StackedKernels
-from clipcore._recovery._chronicle import Chronicle
-from clipcore._recovery._damage import (
-    LARGEST_WATCHED_BUFFER,
-    Extent,
-    have_weights_leapt,
-    is_buffer_ruined,
-)
-from clipcore._recovery._guard_state import SavedGuard, rule_for_guard
-from clipcore._recovery._jax_arrays import JaxArrays
-from clipcore._recovery._journal import Journal
-from clipcore._recovery._lookout import Sight
-from clipcore._recovery._news import News, OnEvent, guards_events, guards_metrics
-from clipcore._recovery._origin import MOST_ROWS, Origin, Where, first_among_ranks
-from clipcore._recovery._overseer import Overseen, Overseer
-from clipcore._recovery._policy import RecoveryPolicy
-from clipcore._recovery._record import Record, describe_rollback
-from clipcore._recovery._recovery import checked_recovery
-from clipcore._recovery._rest import Rest, Watchlist, may_rest
-from clipcore._recovery._room import Folder, on_disk, prepare_folder, require_memory
-from clipcore._recovery._rounds import AnotherRunError
-from clipcore._recovery._shelf import Shelf
-from clipcore._recovery._signs import Signs
-from clipcore._recovery._tensors import Pieces, Places, Program, Tensors
-from clipcore._recovery._witness import CannotRepeat, Witness, origin_of
 from clipcore._replay import check_norms_suffice
 from clipcore._report import report_as_text
 from clipcore._rules._monitor import monitor
@@ -88,19 +102,20 @@ __all__ = [  # noqa: RUF022
     # Noticing that a run has stopped learning
     "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
     # Guarding a run
-    "rule_for_guard", "checked_recovery", "RecoveryPolicy", "Record", "Extent",
-    "describe_rollback", "SavedGuard", "is_buffer_ruined", "have_weights_leapt",
-    "LARGEST_WATCHED_BUFFER",
-    "Rest", "Watchlist", "may_rest",
-    # Saying what happened
-    "Journal", "Chronicle", "Origin", "Where", "MOST_ROWS", "first_among_ranks", "Witness",
-    "origin_of", "CannotRepeat", "report_as_text",
-    # Keeping snapshots, and reading a step
-    "Shelf", "Folder", "on_disk", "require_memory", "Signs",
+    "rule_for_guard", "checked_recovery", "checked_on_event", "OnEvent", "Controller", "Backend",
+    "PendingStats", "StepStats", "Findings", "GuardLog", "SavedGuard", "report_as_text",
+    "UpdateChecks", "Checklist", "may_leave_unchecked",
+    # Finding writes and corruption
+    "WriteDetector", "FrozenWeights", "is_corrupt", "Extent", "Extents", "is_buffer_ruined",
+    "next_habit", "FIRST_HABIT", "HABITUAL", "FIRST_JUMP_COUNT", "LARGEST_REPAIRED_BUFFER",
+    # Tracing a NaN
+    "Origin", "Where", "MOST_ROWS", "first_among_ranks", "BadStepEvidence", "origin_of",
+    "CannotReplay",
+    # Keeping snapshots
+    "Folder", "prepare_folder", "on_disk", "require_memory",
     # Guarding compiled steps
-    "Overseer", "Overseen", "AnotherRunError", "Sight", "Places", "JaxArrays", "prepare_folder",
-    "News", "OnEvent", "Recording", "guards_events", "guards_metrics",
-    "Tensors", "Pieces", "Program",
+    "CompiledGuard", "CompiledRun", "AnotherRunError", "Places", "Tensors", "Pieces", "Program",
+    "JaxArrays", "Recording", "vector_of_norms", "fingerprint", "fingerprinted",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
     "Recorded", "with_record_of",

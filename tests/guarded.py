@@ -10,6 +10,9 @@ import clipcore_torch
 from clipcore_torch._params._sharding import own_part
 
 
+WITHOUT_A_BOUND = "spike_guard"
+
+
 def make_model(batch_norm=True):
     torch.manual_seed(0)
     middle = nn.BatchNorm1d(8) if batch_norm else nn.Identity()
@@ -77,6 +80,15 @@ class Run:
             self.model.zero_grad()
             self.backward(change(rows(self.steps)))
             self.update()
+        return self
+
+    def train_too_fast(self, change=lambda batch: batch):
+        """Two steps at 300 times the learning rate, which ruin a model that has no bound."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        for factor, steps in [(300, 2), (1 / 300, 0)]:
+            for group in groups:
+                group["lr"] *= factor
+            self.train(steps, change)
         return self
 
     def train_until_rollback(self):

@@ -10,28 +10,26 @@ import optax
 from clipcore import Recovery, Rule, StateError
 from clipcore._adapter import (
     JaxArrays,
-    News,
     Notices,
     OnEvent,
     SavedGuard,
+    checked_on_event,
     checked_recovery,
     checked_stacked,
-    guards_events,
-    guards_metrics,
     prepare_folder,
     report_as_text,
     rule_for_guard,
 )
 from clipcore_jax._guarded import Guarding
 from clipcore_jax._last_state import LastState
-from clipcore_jax._stretch import Stretch
+from clipcore_jax._run import GuardedRun
 from clipcore_jax._transform import Clipping
 
 T = TypeVar("T")
 
 
 class Guard:
-    """Clips spikes, bounds updates, and takes a failing run back to a state in which it was well.
+    """Clips spikes, bounds updates, and rolls a failing run back to a healthy state.
 
     Train with `guard.optimizer`, and pass the run's state through `check` after each step. With
     several processes, each needs a guard, and all make the same calls of `check`.
@@ -39,7 +37,7 @@ class Guard:
     Args:
         optimizer: Any optax transformation.
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
-            `step_guard(adaptive=True)`, and may improve between releases.
+            `step_guard()`, and may improve between releases.
         recover: A `clipcore.Recovery`, or whether to use the default one.
         stacked: Name patterns of arrays whose first axis counts layers or experts, as under
             `scan`. Each slice is then a tensor of its own, named as in `layers.w[3]`.
@@ -75,7 +73,7 @@ class Guard:
         self._guarding = guarding = Guarding(optimizer, clipping)
         self._has_own_rule = rule is not None
         self._settings = checked_recovery(recover)
-        self._news = News(on_event)
+        self._on_event = checked_on_event(on_event)
         if self._settings is not None:
             prepare_folder(self._settings.folder)
         self.optimizer = optax.GradientTransformationExtraArgs(guarding.init, guarding.update)
@@ -83,67 +81,70 @@ class Guard:
         self._arrays = JaxArrays(jax)
         """It holds a tree's leaves only during a call."""
         self._notices = Notices()
-        self._stretch: Stretch | None = None
+        self._run: GuardedRun | None = None
 
     def check(self, tree: T, loss: Any = None) -> T:
         """Call it outside `jit` after each step, and train on from the tree that it returns.
 
-        It waits for the device only to take a snapshot, or in trouble. The first call trusts the
+        It waits for the device only to take a snapshot, or after a fault. The first call trusts the
         tree that it gets, so one more call before the first step covers that step too.
 
         Args:
             tree: Any pytree with the weights and the `opt_state`. Other float arrays in it, such
-                as `batch_stats`, go back with them. Integers, keys and lone numbers do not.
-            loss: That of the step. Of an array it takes the mean. With none, the run goes back
+                as `batch_stats`, roll back with them. Integers, keys and lone numbers do not.
+            loss: That of the step. Of an array it takes the mean. With none, the run rolls back
                 only after NaN or inf.
         """
         leaves, structure = jax.tree.flatten(tree)
         if any(isinstance(each, jax.core.Tracer) for each in (*leaves, loss)):
             raise TypeError("guard.check runs on the host: call it outside jit, scan and grad")
         self._arrays.arrays = leaves
-        stretch = None
+        run = None
         try:
-            if self._stretch is not None and self._stretch.fits(tree, structure):
-                stretch = self._stretch
-            if stretch is None or not stretch.after_step(loss):
-                stretch = None
-                stretch = self._start(tree, has_stepped=loss is not None)
-            if self._news.is_wanted:
-                recording = stretch.last_state.recording()
-                self._news.tell(recording, stretch.saved, stretch.last_step_in_journal())
+            if self._run is not None and self._run.fits(tree, structure):
+                run = self._run
+            if run is None or not run.after_step(loss):
+                run = None
+                run = self._start(tree, has_stepped=loss is not None)
             return _with_leaves(tree, structure, leaves, self._arrays.arrays)
         except BaseException:
-            if stretch is not None:
-                stretch.keep_unreturned(leaves)
+            if run is not None:
+                run.keep_unreturned(leaves)
             raise
         finally:
             self._arrays.arrays = []
 
     def for_saving(self, tree: T) -> T:
-        """The tree to save, to evaluate, or to keep at the end: `tree` with the run's own weights.
+        """The tree to save, to evaluate, or to keep at the end. All processes must call it.
 
-        That is nearly always `tree` itself. But to tell damage from harder data, `check` hands out
-        a snapshot for a few single steps. And if `check` has raised, this gives what it would have
-        returned.
+        `check` judges each step one step late. This waits for the last one, and applies a rollback
+        that is due, so it nearly always returns `tree` itself. If `check` has raised, it gives what
+        that would have returned. Training can go on from either tree.
 
         Args:
             tree: What the last `check` returned, or was given if it raised.
         """
+        if self._run is None:
+            return tree
         leaves, structure = jax.tree.flatten(tree)
-        arrays = JaxArrays(jax, leaves)
-        if self._stretch is not None:
-            self._stretch.show_own_state(arrays, structure)
-        return _with_leaves(tree, structure, leaves, arrays.arrays)
+        self._arrays.arrays = leaves
+        try:
+            if not self._run.fits(tree, structure):
+                raise ValueError("for_saving takes the whole tree that guard.check gets")
+            self._run.catch_up()
+            return _with_leaves(tree, structure, leaves, self._arrays.arrays)
+        finally:
+            self._arrays.arrays = []
 
     def metrics(self) -> dict[str, Any]:
         """Those of `metrics`, with `rollbacks` and `rate_factor`, as of the last `check`."""
         last_state, saved = self._as_of_last_check()
-        return guards_metrics(last_state.metrics(), saved)
+        return saved.log.metrics(last_state.metrics())
 
     def events(self) -> list[dict[str, Any]]:
         """Spikes, rollbacks, and steps with NaN or inf, up to the last `check`. Oldest first."""
         last_state, saved = self._as_of_last_check()
-        return guards_events(last_state.events(), saved)
+        return saved.log.events(last_state.events())
 
     def report(self) -> str:
         """What `clipcore report` prints: what happened, what was done, and what to change."""
@@ -157,28 +158,23 @@ class Guard:
         raise TypeError("a guard cannot be pickled or copied: the opt_state holds all to be saved")
 
     def _as_of_last_check(self) -> tuple[LastState, SavedGuard]:
-        if self._stretch is None:
+        if self._run is None:
             return LastState(self._guarding.rule, self._arrays), self._guarding.unused()
-        return self._stretch.last_state, self._stretch.saved
+        return self._run.last_state, self._run.saved
 
-    def _start(self, tree: Any, *, has_stepped: bool) -> Stretch:
-        """A new run, or one from a checkpoint: no earlier weights may come back."""
-        ended = self._stretch
-        self._stretch = None
-        if ended is not None:
-            ended.close()
-        stretch = Stretch(self._guarding, tree, self._arrays, self._notices)
-        notes = stretch.first_notes
+    def _start(self, tree: Any, *, has_stepped: bool) -> GuardedRun:
+        """Begin a new run, or one from a checkpoint. No earlier weights may come back."""
+        self._run = None  # First, so that its snapshots make room.
+        run = GuardedRun(self._guarding, tree, self._arrays, self._notices)
+        notes = run.first_notes
         if not (self._has_own_rule or notes.is_of(self._guarding.rule)):
             raise StateError(
                 f"the saved guard ran {notes.saved.rule_text}, and an optax state cannot change "
                 "its optimizer's rule: pass that rule, or the one that you want, to Guard"
             )
-        stretch.begin(self._settings)
-        last_step = stretch.last_state.recording().last_step
-        self._news.start_after(last_step - has_stepped)
-        self._stretch = stretch
-        return stretch
+        run.begin(self._settings, self._on_event, has_stepped=has_stepped)
+        self._run = run
+        return run
 
 
 def _with_leaves(tree: T, structure: Any, old: list[Any], new: list[Any]) -> T:

@@ -11,7 +11,7 @@ import optax
 from numpy.typing import NDArray
 
 from clipcore import Rule, StateError
-from clipcore._adapter import Journal, Record, SavedGuard, have_weights_leapt
+from clipcore._adapter import GuardLog, SavedGuard, fingerprint, fingerprinted, vector_of_norms
 from clipcore_jax._gradients import is_float, is_none
 from clipcore_jax._rate import RateReader
 from clipcore_jax._stacks import Leaves
@@ -20,19 +20,21 @@ from clipcore_jax._transform import Clipping
 from clipcore_jax._wrap import WrappedState, step_around
 
 _NOTES_BYTES = 2**16
-"""Room for a rule's text, a full journal, and the 100 rollbacks that a record keeps."""
+"""Room for a rule's text, and a log that is full."""
 _LONGEST_RULE = 2000
 
 
 class GuardState(NamedTuple):
-    """Its structure is part of users' checkpoints. The names tell its leaves in any tree."""
+    """The optax state of a guard. Its structure and its names are part of users' checkpoints."""
 
     clip_state: ClipState
     inner_state: optax.OptState
     guard_rate: jax.Array
     guard_rate_factor: jax.Array
     guard_weight_norms: jax.Array
+    """For each float parameter, the sum of what the updates have added to its norm."""
     guard_leaps: jax.Array
+    """The sum of what the updates have added to the `fingerprint` of the optimizer's state."""
     guard_stamp: jax.Array
     """It grows whenever `check` writes to the state."""
     guard_notes: jax.Array
@@ -46,6 +48,7 @@ class Notes:
     saved: SavedGuard
     steps_beyond_checks: int = 0
     step_on_trial: int | None = None
+    """Release 0.3 set it in a tree that held the weights of this earlier step."""
 
     def encoded(self) -> NDArray[np.uint8]:
         saved = self.saved._replace(rule_text=(self.saved.rule_text or "")[:_LONGEST_RULE])
@@ -80,7 +83,7 @@ class Guarding:
         self._rate_reader = RateReader(optimizer)
 
     def unused(self) -> SavedGuard:
-        return SavedGuard(repr(self.rule), None, Record(), Journal())
+        return SavedGuard(repr(self.rule), None, GuardLog())
 
     def init(self, params: optax.Params) -> GuardState:
         self.params = _shapes_of(params)
@@ -89,7 +92,7 @@ class Guarding:
             *wrapped,
             guard_rate=jnp.zeros((), jnp.float32),
             guard_rate_factor=jnp.ones((), jnp.float32),
-            guard_weight_norms=jnp.zeros(len(self._floats_in(params)), jnp.float32),
+            guard_weight_norms=jnp.zeros(self._count_slices(params), jnp.float32),
             guard_leaps=jnp.zeros((), jnp.int32),
             guard_stamp=jnp.zeros((), jnp.int32),
             guard_notes=jnp.array(Notes(self.unused()).encoded()),
@@ -108,28 +111,48 @@ class Guarding:
             self.params = _shapes_of(updates if params is None else params)
         wrapped = WrappedState(state.clip_state, state.inner_state)
         factor = state.guard_rate_factor
-        step = step_around(
+        updates, (clip_state, inner) = step_around(
             self.clipping, self._optimizer, updates, wrapped, params, extra_args, factor
         )
-        rate = self._rate_reader.rate(state.inner_state, step.state.inner_state)
-        clip_state, inner_state = step.state
-        state = state._replace(clip_state=clip_state, inner_state=inner_state, guard_rate=rate)
-        if step.weight_norms is None:
-            return step.updates, state
+        marks = _fingerprint_of(inner) - _fingerprint_of(state.inner_state)
+        return updates, state._replace(
+            clip_state=clip_state,
+            inner_state=inner,
+            guard_rate=self._rate_reader.rate(state.inner_state, inner),
+            guard_weight_norms=_add_norm_changes(state.guard_weight_norms, params, updates),
+            guard_leaps=state.guard_leaps + jnp.asarray(marks, state.guard_leaps.dtype),
+        )
 
-        floats = self._floats_in(params)
-        before = state.guard_weight_norms
-        now: Any = jax.lax.stop_gradient(step.weight_norms[floats].astype(before.dtype))
-        now = jnp.where(step.is_skipped | ~jnp.isfinite(now), before, now)
-        has_leapt = jnp.any(jnp.asarray(have_weights_leapt(before, now)))
-        leaps = state.guard_leaps + has_leapt
-        return step.updates, state._replace(guard_weight_norms=now, guard_leaps=leaps)
-
-    def _floats_in(self, params: optax.Params) -> NDArray[np.intp]:
-        """Their positions among the rule's tensors. There is one at least, as Orbax asks."""
+    def _count_slices(self, params: optax.Params) -> int:
+        """Checkpoints have an entry for each float slice of the rule, and one at least."""
         flags = [is_float(leaf) for leaf in jax.tree.leaves(params, is_none)] or [False]
-        found = np.flatnonzero(Leaves(params, self.clipping.stacked).repeated(flags))
-        return found if len(found) else np.zeros(1, np.intp)
+        return int(np.count_nonzero(Leaves(params, self.clipping.stacked).repeated(flags))) or 1
+
+
+def is_fingerprinted(array: Any) -> bool:
+    return is_float(array) and not jnp.iscomplexobj(array) and array.dtype.itemsize > 1
+
+
+def _fingerprint_of(inner_state: optax.OptState) -> Any:
+    arrays = [leaf for leaf in jax.tree.leaves(inner_state) if hasattr(leaf, "dtype")]
+    shapes = {i: array.shape for i, array in enumerate(arrays) if is_fingerprinted(array)}
+    return fingerprint(jnp, [arrays[i] for i in fingerprinted(shapes)])
+
+
+def _add_norm_changes(
+    sums: jax.Array, params: optax.Params | None, updates: optax.Updates
+) -> jax.Array:
+    """From these sums, `check` tells what the optimizer did to the weights from what others did."""
+    if params is None:
+        return sums
+    pairs = zip(*(jax.tree.leaves(tree, is_none) for tree in (params, updates)), strict=False)
+    floats = jax.lax.stop_gradient([(jnp.asarray(w), u) for w, u in pairs if is_float(w)])
+    before = [weight for weight, _ in floats]
+    after = [w if u is None else (w + u).astype(w.dtype) for w, u in floats]
+    one = jnp.ones(1, jnp.float32)
+    changes = vector_of_norms(jnp, after, one) - vector_of_norms(jnp, before, one)
+    changes = jnp.where(jnp.isfinite(changes), changes, 0).astype(sums.dtype)[: len(sums)]
+    return sums + jnp.pad(changes, (0, len(sums) - len(changes)))
 
 
 def _shapes_of(tree: Any) -> Any:

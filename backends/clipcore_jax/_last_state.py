@@ -13,9 +13,9 @@ from clipcore._adapter import (
     Layout,
     Policy,
     Recording,
-    Sight,
     State,
     StatefulClipper,
+    StepStats,
     Tensor,
     at_step,
 )
@@ -35,7 +35,7 @@ class LastState(StatefulClipper):
     """It gives the metrics and the events, and the warnings that no compiled step can give."""
 
     def __init__(self, rule: Rule, arrays: JaxArrays) -> None:
-        # The host runs the rule only on steps without gradients, for which any limit will do.
+        # The host never runs the rule, so any value of a scheduled limit will do.
         xp: Any = np
         super().__init__(at_step(rule, xp, lambda: xp.int32(0)))
         self._arrays = arrays
@@ -56,13 +56,13 @@ class LastState(StatefulClipper):
     def recording(self) -> Recording:
         return self._recording()
 
-    def report(self, sight: Sight) -> None:
+    def report(self, stats: StepStats) -> None:
         policy = self._policy
-        has_bad_update = sight.steps > 0 and sight.update_ratio < 0 <= sight.norm
-        bad = 0 if has_bad_update else sight.bad_steps
+        has_bad_update = stats.has_bad_update and not stats.has_bad_gradients
+        bad = 0 if has_bad_update else stats.nonfinite_steps
         self._reporter.report_update(policy, has_bad_update)
         self._reporter.report_counts(
-            policy, steps=sight.steps, bad=bad, skipped=sight.skipped_steps
+            policy, steps=stats.steps, bad=bad, skipped=stats.skipped_steps
         )
 
     def _native_state(self) -> State:

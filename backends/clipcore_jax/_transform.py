@@ -128,10 +128,10 @@ class Clipping:
         params: optax.Params | None,
         is_skipped: Any,
         rate_factor: Any = 1.0,
-    ) -> tuple[optax.Updates, ClipState, Array | None]:
-        """The second half of a step, and the weights' norms. `updates_again` is as in `Stepped`."""
+    ) -> tuple[optax.Updates, ClipState]:
+        """The second half of a step. `updates_again` is as in `Stepped`."""
         if not self.bounds_updates():
-            return updates, state, None
+            return updates, state
         step = self._tensors_of(updates, state, params, is_counted=True)
         assert step.weights is not None
         pairs = zip(step.weights, step.tensors, strict=True)
@@ -148,7 +148,7 @@ class Clipping:
             changes, measured = own(jax.tree.leaves(updates_again, is_none) or [None]), changes
         scaled = update.scale(changes, measured, is_skipped)
         bounded = _with_leaves(updates, step.leaves.joined(scaled))
-        return bounded, repacked(step.rule, update.finish().state, state), update.weight_norms
+        return bounded, repacked(step.rule, update.finish().state, state)
 
     def _policy_without_optimizer(self) -> Policy:
         bound = bind(self.rule, UNKNOWN)

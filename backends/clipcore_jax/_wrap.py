@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,14 +34,6 @@ class WrappedState(NamedTuple):
         return WrappedState(clipping.start(params), inner)
 
 
-class WrappedStep(NamedTuple):
-    updates: optax.Updates
-    state: WrappedState
-    is_skipped: jax.Array
-    weight_norms: Any
-    """None unless the rule bounds updates."""
-
-
 @dataclass(frozen=True)
 class _Wrapping:
     """Its bound methods are the functions of `wrap`. Users' pickles name it."""
@@ -63,7 +55,7 @@ class _Wrapping:
         params: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, WrappedState]:
-        return step_around(self.clipping, self.optimizer, updates, state, params, extra_args)[:2]
+        return step_around(self.clipping, self.optimizer, updates, state, params, extra_args)
 
 
 def step_around(
@@ -74,7 +66,7 @@ def step_around(
     params: optax.Params | None,
     extra_args: Mapping[str, object],
     rate_factor: jax.Array | None = None,
-) -> WrappedStep:
+) -> tuple[optax.Updates, WrappedState]:
     """Clip, run the optimizer, and bound. `rate_factor` scales the updates and their bound."""
     policy = clipping.policy(None)
     grads, clip_state, outcome = clipping.clip(
@@ -102,10 +94,10 @@ def step_around(
         inner = unless_skipped(inner)
         again = None
     factor = 1.0 if rate_factor is None else rate_factor
-    updates, clip_state, norms = clipping.bound(updates, again, clip_state, params, skip, factor)
+    updates, clip_state = clipping.bound(updates, again, clip_state, params, skip, factor)
     if policy.may_skip:
         updates = jax.tree.map(functools.partial(_unless, skip), updates)
-    return WrappedStep(updates, WrappedState(clip_state, inner), skip, norms)
+    return updates, WrappedState(clip_state, inner)
 
 
 def _times(factor: jax.Array, update: jax.Array) -> jax.Array:

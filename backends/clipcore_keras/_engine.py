@@ -70,17 +70,16 @@ class Engine(abc.ABC):
 
     def bound(
         self, job: Job, variables: Variables, before: list[Tensor], factor: Array | float = 1.0
-    ) -> Array:
+    ) -> None:
         """Bound the moves that `variables` have made since their `snapshot`s, which may be None.
 
-        `factor` is a guard's, on the rate. Returns the norms of the snapshots.
+        `factor` is a guard's, on the learning rate.
         """
         ops, state = self.opened(job)
         update = Update(ops, job.rule, state, before, factor)
         bounded = update.among(before)
         self.move_back(variables, bounded, lambda new: update.bound(new, bounded))
         self.keep_update(job, update.finish())
-        return update.weight_norms
 
     def move_back(
         self,

@@ -3,19 +3,27 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import keras
 
 from clipcore import Recovery
-from clipcore._adapter import AnotherRunError, Notices, Overseen, Overseer, Places
+from clipcore._adapter import (
+    AnotherRunError,
+    CompiledGuard,
+    CompiledRun,
+    Notices,
+    OnEvent,
+    Places,
+)
 from clipcore_keras._guarded_optimizer import GuardedOptimizer
 from clipcore_keras._internals import built_variables, variables_never_trained
-from clipcore_keras._loss_meter import LossMeter
-from clipcore_keras._tensors import Logs, variable_lists
+from clipcore_keras._loss_meter import LossMeter, MetricSums
+from clipcore_keras._tensors import Logs, is_float, variable_lists
 
 
 class GuardedFit:
-    """For one set of variables, which must all have been built."""
+    """Guards one set of variables, which must all have been built, through any number of fits."""
 
     def __init__(
         self,
@@ -23,19 +31,18 @@ class GuardedFit:
         optimizer: GuardedOptimizer,
         settings: Recovery | None,
         notices: Notices,
+        on_event: OnEvent | None,
     ) -> None:
         self.tensors = optimizer._engine.tensors_of(model)
         self.identity = identity_of(model)
         self._optimizer = optimizer
         self._notices = notices
+        self._on_event = on_event
         self._has_loss_scaler = model.optimizer is not optimizer
         variables = [variable for each in variable_lists(model) for variable in each]
         self._positions = {id(variable): i for i, variable in enumerate(variables)}
         self._places = self._places_in(model)
-        means = [m for m in model.metrics if m.name == "loss" and isinstance(m, keras.metrics.Mean)]
-        self._meter = LossMeter(
-            self.tensors, self._of(m.total for m in means), self._of(m.count for m in means)
-        )
+        self._meter = LossMeter(self.tensors, self._sums_in(model))
 
         accumulated = optimizer._accumulation.steps if optimizer._accumulation else 1
         self._calls_in_a_round = math.ceil(accumulated / model.steps_per_execution)
@@ -44,79 +51,116 @@ class GuardedFit:
         if settings is not None and isinstance(settings.every, int):
             every = math.ceil(settings.every / self._steps_in_a_round)
             self._settings = dataclasses.replace(settings, every=every)
-        self._overseer: Overseer | None = None
+        self._guard: CompiledGuard | None = None
         self._calls = 0
         self._loads = 0
+        self._has_paused = False
 
-    def last_step_in_journal(self) -> int:
-        return 0 if self._overseer is None else self._overseer.last_step_in_journal
+    def pause(self) -> None:
+        """Call it between two fits, where the user may train or write without the guard."""
+        self._has_paused = True
 
-    def forget(self) -> None:
-        """Free the snapshots. The next call trusts the weights that it finds."""
-        self._overseer = None
-
-    def around(self, run_steps: Callable[[], Logs]) -> Logs:
-        """Weights are on trial only in here, so no callback and no evaluation ever sees them."""
-        if self._overseer is None or self._loads != self._optimizer._loads:
-            self._overseer = None  # First, so that its snapshots make room.
-            self._overseer = self._started()
-        overseer = self._overseer
+    def around(self, run_steps: Callable[[], Logs], *, can_wait: bool) -> Logs:
+        """Run one call of the train function. If the host `can_wait`, it is judged at once."""
+        if self._guard is None or self._loads != self._optimizer._loads:
+            self._guard = None  # First, so that its snapshots make room.
+            self._guard = self._started()
+        guard = self._guard
+        guard.controller.before_step()
+        if self._has_paused:
+            self._has_paused = False
+            guard.backend.copy_buffers()
         try:
-            overseer.before_steps()
             logs, loss = self._meter.measure(run_steps)
             self._calls += 1
-            overseer.after_steps(loss, ends_round=self._calls % self._calls_in_a_round == 0)
+            ends_step = self._calls % self._calls_in_a_round == 0
+            can_wait |= self.tensors.spans_processes()  # They may differ in their callbacks.
+            guard.after_call(loss, ends_step=ends_step, can_wait=can_wait)
         except AnotherRunError:  # The clipper was reset, or was given an earlier state.
-            self.forget()
+            self._guard = None
         except BaseException:
-            overseer.settle()
+            guard.controller.finish_pending()
             raise
         return logs
 
-    def _started(self) -> Overseer:
+    def catch_up(self) -> None:
+        """Between two calls, wait for the last one, and apply any rollback that is due."""
+        if self._guard is not None and self._loads == self._optimizer._loads:
+            try:
+                self.tensors.between_calls(self._guard.catch_up)
+            except AnotherRunError:
+                self._guard = None
+
+    def _started(self) -> CompiledGuard:
         optimizer = self._optimizer
         (clipper,) = optimizer.gradient_transformers
-        run = Overseen(
+        run = CompiledRun(
             self.tensors,
             self._places,
             clipper._bound,
             clipper._policy,
-            len(built_variables(optimizer)),
-            self._keep_record,
             'update a keras.metrics.Mean named "loss" in your train_step',
-            optimizer._engine.is_first_process(),
             self._has_loss_scaler,
         )
-        rounds = run.steps_so_far() // self._steps_in_a_round
-        overseer = Overseer(run, self._settings, optimizer._saved, self._notices, rounds)
-        overseer.begin()
+        tensors, positions, steps = self.tensors, self._places.clipper, run.steps_so_far()
+        optimizer._log.on_event = self._on_event
+        optimizer._log.is_first_process = optimizer._engine.is_first_process()
         self._calls = 0
         self._loads = optimizer._loads
-        return overseer
-
-    def _keep_record(self, overseer: Overseer) -> None:
-        self._optimizer._saved = overseer.saved
+        return CompiledGuard(
+            run,
+            self._settings,
+            optimizer._log,
+            self._notices,
+            clock=steps // self._steps_in_a_round,
+            recording=lambda: run.rule.recording(positions.map(tensors.read)),
+            announced_step=steps,
+        )
 
     def _places_in(self, model: keras.Model) -> Places:
         optimizer = self._optimizer
         (clipper,) = optimizer.gradient_transformers
-        weights = self._of(built_variables(optimizer))
-        named = zip(built_variables(optimizer), clipper._layout.names or (), strict=True)
+        built = built_variables(optimizer)
+        entries = {self._positions.get(id(variable)): i for i, variable in enumerate(built)}
+        weights: dict[int, int | None] = {p: i for p, i in entries.items() if p is not None}
+        named = zip(built, clipper._layout.names or (), strict=True)
         # A lone number is more often a schedule than a statistic.
-        buffers = self._of(v for v in variables_never_trained(model) if _is_float(v) and v.shape)
+        buffers = self._of(v for v in variables_never_trained(model) if is_float(v) and v.shape)
+        never_trained = {*weights, *self._of(variables_never_trained(model))}
+        frozen = self._of(v for v in model.weights if is_float(v))
         inner = optimizer.inner_optimizer.variables
-        moments = [v for v in inner if _is_float(v) and v.name != "learning_rate"]
-        rate, rate_factor, weight_norms, leaps = self._of(optimizer._variables_of_update())
+        moments = [v for v in inner if is_float(v) and v.name != "learning_rate"]
+        moments += [model.optimizer.dynamic_scale] if self._has_loss_scaler else []
+        rate, rate_factor, norm_changes, marks = self._of(optimizer._variables_of_update())
         return Places(
             weights=weights,
             names={self._positions[id(v)]: name for v, name in named if id(v) in self._positions},
             buffers=[position for position in buffers if position not in weights],
-            moments=[*self._of(moments), weight_norms],
+            moments=self._of(moments),
+            fingerprinted=self._of(optimizer._fingerprinted()),
             clipper=clipper._native_state().map(lambda variable: self._positions[id(variable)]),
             rate=rate,
             rate_factor=rate_factor,
-            leaps=leaps,
-            others=self._of(optimizer._accumulated().values()),
+            norm_changes=norm_changes,
+            fingerprint_changes=marks,
+            frozen=[position for position in frozen if position not in never_trained],
+        )
+
+    def _sums_in(self, model: keras.Model) -> MetricSums:
+        (clipper,) = self._optimizer.gradient_transformers
+        means = [m for m in model.metrics if m.name == "loss" and isinstance(m, keras.metrics.Mean)]
+        totals, counts = self._of(m.total for m in means), self._of(m.count for m in means)
+        others = [i for i in self._of(model.metrics_variables) if i not in totals + counts]
+        positions: Any = self._places.clipper
+        names = clipper._bound.metric_names.counts
+        return MetricSums(
+            tuple(totals),
+            tuple(counts),
+            tuple(others),
+            positions.counts,
+            names.index("steps"),
+            names.index("skipped_steps"),
+            skips_nonfinite=clipper._policy.on_bad_step != "keep",
         )
 
     def _of(self, variables: Iterable[keras.Variable]) -> list[int]:
@@ -128,7 +172,3 @@ def identity_of(model: keras.Model) -> object:
     """What a `GuardedFit` depends on."""
     variables = [id(variable) for each in variable_lists(model) for variable in each]
     return id(model), model.steps_per_execution, variables
-
-
-def _is_float(variable: keras.Variable) -> bool:
-    return bool(keras.backend.is_float_dtype(variable.dtype))

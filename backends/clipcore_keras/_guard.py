@@ -1,5 +1,7 @@
 """The guard for Keras."""
 
+import functools
+import threading
 from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
@@ -7,12 +9,10 @@ import keras
 
 from clipcore import Recovery, Rule
 from clipcore._adapter import (
-    News,
     Notices,
     OnEvent,
+    checked_on_event,
     checked_recovery,
-    guards_events,
-    guards_metrics,
     prepare_folder,
     report_as_text,
     rule_for_guard,
@@ -26,7 +26,7 @@ from clipcore_keras._transformer import GradientTransformer
 
 
 class Guard(ClipMetrics):
-    """Clips spikes, bounds updates, and takes a failing run back to a state in which it was well.
+    """Clips spikes, bounds updates, and rolls a failing run back to a healthy state.
 
     Compile the model with `guard.optimizer`, and list the guard among `fit`'s callbacks. It does
     all that `ClipMetrics` does, under the prefix `guard/`, and adds `rollbacks` and `rate_factor`.
@@ -34,7 +34,7 @@ class Guard(ClipMetrics):
     Args:
         optimizer: A stock optimizer. Or that of a loaded model which had a guard, to go on with it.
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
-            `step_guard(adaptive=True)`, and may improve between releases.
+            `step_guard()`, and may improve between releases.
         recover: A `clipcore.Recovery`, or whether to use the default one.
         on_event: It is called with each event. The host then waits for every step.
 
@@ -60,7 +60,7 @@ class Guard(ClipMetrics):
     ) -> None:
         super().__init__()
         self._settings = checked_recovery(recover)
-        self._news = News(on_event)
+        self._on_event = checked_on_event(on_event)
         if self._settings is not None:
             prepare_folder(self._settings.folder)
         self._guarded = _guarded(optimizer, rule)
@@ -72,14 +72,16 @@ class Guard(ClipMetrics):
         self._fitted: keras.Model = None
         """The model. On JAX, each use of `self.model` would write to all of its variables."""
         self._is_fit_checked = False
+        self._thread: int | None = None
+        self._does_keras_wait = True
 
     def metrics(self) -> dict[str, Any]:
         """Those of the clipper, the count of `rollbacks`, and the `rate_factor`."""
-        return guards_metrics(self._current_clipper().metrics(), self._guarded._saved)
+        return self._guarded._log.metrics(self._current_clipper().metrics())
 
     def events(self) -> list[dict[str, Any]]:
         """Spikes, rollbacks, and steps with NaN or inf. Oldest first."""
-        return guards_events(self._current_clipper().events(), self._guarded._saved)
+        return self._guarded._log.events(self._current_clipper().events())
 
     def report(self) -> str:
         """What `clipcore report` prints: what happened, what was done, and what to change."""
@@ -94,15 +96,10 @@ class Guard(ClipMetrics):
             )
         super().on_train_begin(logs)
         self._guarded._is_watched = True
-        self._is_fit_checked = self._has_begun_epoch = False
+        self._is_fit_checked = False
+        self._thread = threading.get_ident()
         if self._fit is not None:
-            self._fit.forget()
-
-    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        super().on_epoch_begin(epoch, logs)
-        if not self._has_begun_epoch:  # By now, BackupAndRestore has loaded its counts.
-            self._has_begun_epoch = True
-            self._news.start_after(self._epoch_starts[0])
+            self._fit.pause()
 
     def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         """No callback runs right after a step, before all others. So it wraps the next one."""
@@ -111,24 +108,28 @@ class Guard(ClipMetrics):
 
         def train_once(*arguments: Any) -> Any:
             model.train_function = train_function
-            try:
-                return self._train(train_function, arguments)
-            finally:
-                self._tell(0 if self._fit is None else self._fit.last_step_in_journal())
+            return self._train(batch, train_function, arguments)
 
         model.train_function = train_once
 
+    def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        # Keras calls this in another thread, unless some callback makes it wait for each step.
+        self._does_keras_wait = threading.get_ident() == self._thread
+
+    def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self._catch_up()
+
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self._catch_up()
         super().on_epoch_end(epoch, logs)
         if logs is not None:
-            own = guards_metrics({}, self._guarded._saved)
+            own = self._guarded._log.metrics({})
             logs.update({f"guard/{name}": value for name, value in own.items()})
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        self._catch_up()
+        self._is_fit_checked = False
         super().on_train_end(logs)
-        self._tell(self.metrics()["steps"])
-        if self._fit is not None:
-            self._fit.forget()
 
     def __repr__(self) -> str:
         return f"Guard({self._clipper.rule!r}, recover={self._settings or False!r})"
@@ -137,17 +138,27 @@ class Guard(ClipMetrics):
         raise TypeError("a guard cannot be pickled or copied: the model's file holds all of it")
 
     def _steps_told_elsewhere(self) -> Container[int]:
-        return {bad_step.step for bad_step in self._guarded._saved.journal.bad_steps}
+        return {bad_step.step for bad_step in self._guarded._log.bad_steps}
 
     def _prefix(self, position: int) -> str:
         return "guard"
 
-    def _train(self, train_function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def _train(
+        self, batch: int, train_function: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> Any:
         if not self._is_fit_checked:
             self._prepare_fit()
-        if self._fit is None:
+        if (fit := self._fit) is None:
             return train_function(*arguments)
-        return self._fit.tensors.train(self._fit.around, train_function, *arguments)
+        # Wherever another callback may save the model next, the step is judged at once.
+        is_last = batch + self._fitted.steps_per_execution >= (self.params.get("steps") or 0)
+        can_wait = is_last or self._does_keras_wait
+        around = functools.partial(fit.around, can_wait=can_wait)
+        return fit.tensors.train(around, train_function, *arguments)
+
+    def _catch_up(self) -> None:
+        if self._fit is not None and self._is_fit_checked:
+            self._fit.catch_up()
 
     def _prepare_fit(self) -> None:
         """TensorFlow builds in the first step. If it builds layers too, it is not watched."""
@@ -157,13 +168,10 @@ class Guard(ClipMetrics):
         if not self._guarded.built:
             return
         if self._fit is None or self._fit.identity != identity_of(model):
-            self._fit = GuardedFit(model, self._guarded, self._settings, self._notices)
+            self._fit = GuardedFit(
+                model, self._guarded, self._settings, self._notices, self._on_event
+            )
         self._is_fit_checked = True
-
-    def _tell(self, last_step_in_journal: int) -> None:
-        if self._news.is_wanted:
-            recording = self._current_clipper()._recording()
-            self._news.tell(recording, self._guarded._saved, last_step_in_journal)
 
     def _current_clipper(self) -> GradientTransformer:
         _ = self.model  # On JAX, this brings the variables up to date.

@@ -1,4 +1,4 @@
-"""The guard's optimizer: it obeys a factor on the rate, and saves the record of rollbacks."""
+"""The guard's optimizer: it applies a factor to the learning rate, and saves the guard's log."""
 
 import json
 from collections.abc import Sequence
@@ -8,10 +8,20 @@ import keras
 import numpy as np
 
 from clipcore import Rule, StateError
-from clipcore._adapter import Journal, Record, SavedGuard, State, Tensor, have_weights_leapt, warn
+from clipcore._adapter import (
+    GuardLog,
+    SavedGuard,
+    State,
+    Tensor,
+    fingerprint,
+    fingerprinted,
+    vector_of_norms,
+    warn,
+)
 from clipcore_keras._engine import Action, Job, Variables
 from clipcore_keras._internals import Optimizer
 from clipcore_keras._optimizer import ClippedOptimizer, read_json
+from clipcore_keras._tensors import is_float
 from clipcore_keras._transformer import GradientTransformer
 
 
@@ -28,8 +38,7 @@ class GuardedOptimizer(ClippedOptimizer):
         name: str | None = None,
     ) -> None:
         super().__init__(inner_optimizer, gradient_transformers, name)
-        self._saved = SavedGuard(None, None, Record(), Journal())
-        """All but the rule and the clipper."""
+        self._log = GuardLog()
         self._loads = 0
         self._has_own_rule = True
         self._needs_its_guard = True
@@ -42,11 +51,18 @@ class GuardedOptimizer(ClippedOptimizer):
         dtype = self._engine.state_dtype(variables)
         self._rate = variable("rate", (), "zeros", "float32")
         self._rate_factor = variable("rate_factor", (), "ones", dtype)
-        self._weight_norms = variable("weight_norms", (len(variables),), "zeros", dtype)
-        self._leaps = variable("leaps", (), "zeros", "int")
+        # These two are described in `Places`. Their names are part of users' checkpoints.
+        self._norm_changes = variable("weight_norms", (len(variables),), "zeros", dtype)
+        self._fingerprint_changes = variable("leaps", (), "zeros", "int")
 
     def _variables_of_update(self) -> Variables:
-        return [self._rate, self._rate_factor, self._weight_norms, self._leaps]
+        return [self._rate, self._rate_factor, self._norm_changes, self._fingerprint_changes]
+
+    def _fingerprinted(self) -> Variables:
+        own = self.inner_optimizer.variables
+        return [
+            own[i] for i in fingerprinted({i: v.shape for i, v in enumerate(own) if is_float(v)})
+        ]
 
     def _update_and_bound(
         self, update: Action, jobs: Sequence[Job], weights: Variables, before: list[Tensor]
@@ -54,29 +70,34 @@ class GuardedOptimizer(ClippedOptimizer):
         inner = self.inner_optimizer
         first = getattr(inner, "optimizers", [inner])[0]
         self._rate.assign(keras.ops.cast(first.learning_rate, "float32"))
+        engine = self._engine
+        mark = fingerprint(keras.ops, [*map(engine.read, self._fingerprinted())])
         update()
-        self._engine.outside_graphs_of_torch(lambda: self._slow_and_bound(jobs, weights, before))
+        mark = fingerprint(keras.ops, [*map(engine.read, self._fingerprinted())]) - mark
+        self._fingerprint_changes.assign_add(keras.ops.cast(mark, self._fingerprint_changes.dtype))
+        engine.outside_graphs_of_torch(lambda: self._slow_and_bound(jobs, weights, before))
 
     def _slow_and_bound(
         self, jobs: Sequence[Job], weights: Variables, before: list[Tensor]
     ) -> None:
         engine = self._engine
-        own = State(self._leaps, self._rate_factor, {"norms": self._weight_norms})
-        ops, (leaps, factor, history, *_) = engine.opened(
+        own = State(self._fingerprint_changes, self._rate_factor, {"sums": self._norm_changes})
+        ops, (_, factor, history, *_) = engine.opened(
             self._clippers[0]._job()._replace(variables=own)
         )
-        xp = ops.xp
-        norms_before = history["norms"]
-        factors = xp.zeros_like(norms_before) + factor
+        factors = ops.xp.zeros_like(history["sums"]) + factor
         engine.move_back(
             weights, before, lambda new: ops.kernels.shrink_changes(new, before, factors)
         )
         for job in jobs:
-            norms = engine.bound(job, weights, before, factor)
-            norms = xp.where(xp.isfinite(norms), norms, norms_before)
-            has_leapt = ops.any(have_weights_leapt(norms_before, norms))
-            self._leaps.assign(leaps + xp.astype(has_leapt, leaps.dtype)[0])
-            self._weight_norms.assign(norms)
+            engine.bound(job, weights, before, factor)
+
+        xp, one = keras.ops, keras.ops.ones((1,), "float32")
+        pairs = list(zip(weights, before, strict=True))
+        old = vector_of_norms(xp, [one if was is None else was for _, was in pairs], one)
+        new = vector_of_norms(xp, [one if was is None else engine.read(w) for w, was in pairs], one)
+        changes = xp.where(xp.isfinite(new - old), new - old, 0.0)
+        self._norm_changes.assign_add(xp.cast(changes, self._norm_changes.dtype))
 
     def finalize_variable_values(self, var_list: Variables) -> None:
         super().finalize_variable_values(var_list)
@@ -84,7 +105,7 @@ class GuardedOptimizer(ClippedOptimizer):
         self._is_watched = False
         if self._needs_its_guard and not was_watched:
             warn(
-                "the guard was not among fit's callbacks, so the run could not go back: pass "
+                "the guard was not among fit's callbacks, so the run could not roll back: pass "
                 "callbacks=[guard]. For a loaded model, that is Guard(model.optimizer)"
             )
 
@@ -93,9 +114,7 @@ class GuardedOptimizer(ClippedOptimizer):
         store["guard"] = np.frombuffer(json.dumps(self._dump(None)).encode(), np.uint8)
 
     def _dump(self, of_clipper: object) -> dict[str, Any]:
-        return self._saved._replace(
-            rule_text=repr(self._clippers[0].rule), clipper=of_clipper
-        ).dump()
+        return SavedGuard(repr(self._clippers[0].rule), of_clipper, self._log).dump()
 
     def load_own_variables(self, store: Any) -> None:
         saved = SavedGuard.load(read_json(store, "guard") if "guard" in set(store.keys()) else None)
@@ -105,7 +124,7 @@ class GuardedOptimizer(ClippedOptimizer):
                 "optimizer's rule: pass that rule, or the one that you want, to Guard"
             )
         super().load_own_variables(store)
-        self._saved = saved
+        self._log = saved.log
         self._loads += 1
 
     def get_config(self) -> dict[str, Any]:

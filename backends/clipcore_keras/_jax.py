@@ -20,7 +20,7 @@ from clipcore._adapter import (
 )
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
 from clipcore_keras._internals import hand_over_jax_state
-from clipcore_keras._tensors import Around, Logs, ModelTensors
+from clipcore_keras._tensors import Around, Logs, ModelTensors, variable_lists
 
 Values: TypeAlias = list[jax.Array]
 Change: TypeAlias = Callable[[Values], Values]
@@ -51,6 +51,18 @@ class _JaxTensors(JaxArrays, ModelTensors):
             return around(run_steps), present_state()
         finally:
             hand_over_jax_state(self._model, present_state())
+            self.arrays = []
+
+    def between_calls(self, work: Callable[[], object]) -> None:
+        self._model.jax_state_sync()  # The next call of the train function reads the variables.
+        variables = [variable for each in variable_lists(self._model) for variable in each]
+        self.arrays = before = [variable.value for variable in variables]
+        try:
+            work()
+        finally:
+            for variable, old, new in zip(variables, before, self.arrays, strict=True):
+                if new is not old:
+                    variable.assign(new)
             self.arrays = []
 
 

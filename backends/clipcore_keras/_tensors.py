@@ -22,12 +22,20 @@ def variable_lists(model: keras.Model) -> list[list[keras.Variable]]:
     return [*own, model.optimizer.variables, model.metrics_variables]
 
 
+def is_float(variable: keras.Variable) -> bool:
+    return bool(keras.backend.is_float_dtype(variable.dtype))
+
+
 class ModelTensors(Tensors):
-    """They are in the order of `variable_lists`."""
+    """A model's tensors, in the order of `variable_lists`."""
 
     @abc.abstractmethod
     def train(self, around: Around, train_function: Callable[..., Any], *arguments: Any) -> Any:
         """Returns what `train_function(*arguments)` does."""
+
+    def between_calls(self, work: Callable[[], object]) -> None:
+        """Run `work`, which reads and writes the tensors, outside the train function."""
+        work()
 
     def summed_over_processes(self, numbers: Sequence[Tensor]) -> Sequence[Tensor]:
         """For metrics' variables, where each process has its own."""
@@ -77,6 +85,9 @@ class StatefulTensors(ModelTensors):
 
     def in_any_process(self, flag: bool) -> bool:
         return flag
+
+    def spans_processes(self) -> bool:
+        return False
 
     @abc.abstractmethod
     def _compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]: ...

@@ -31,11 +31,16 @@ class _TorchTensors(StatefulTensors):
         torch.distributed.all_reduce(sums)
         return sums.unbind()
 
-    def agreed(self, most: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
+    def most(self, result: Tensor) -> Tensor:
         if _has_ranks():
-            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
-            torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
-        return most, least
+            torch.distributed.all_reduce(result, torch.distributed.ReduceOp.MAX)
+        return result
+
+    def least(self, result: Tensor) -> Tensor:
+        return -self.most(-result)
+
+    def spans_processes(self) -> bool:
+        return _has_ranks()
 
     def in_any_process(self, flag: bool) -> bool:
         (count,) = self.summed_over_processes([keras.ops.convert_to_tensor(float(flag))])

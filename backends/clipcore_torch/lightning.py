@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from clipcore._adapter import require
@@ -33,18 +33,19 @@ from torch.optim import Optimizer
 
 from clipcore import Recovery, Rule, StateError
 from clipcore._adapter import rule_for_callback
+from clipcore_torch._attach._patching import wrap_method
 from clipcore_torch._clipper import Clipper, with_settings_of
 from clipcore_torch._guard import clipper_for_guard
+from clipcore_torch._guard._callback import GuardingCallback
+from clipcore_torch._guard._runtime import GuardRuntime
 from clipcore_torch._integrations import _internals
 from clipcore_torch._integrations._callback import (
     AttachingCallback,
     LoggedClipper,
     warn_of_own_clipping,
 )
-from clipcore_torch._integrations._guard_callback import GuardingCallback
 from clipcore_torch._params._internals import is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
-from clipcore_torch._recovery._guardian import Guardian
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
 from clipcore_torch._runtime._runtime import OnEvent
 
@@ -136,6 +137,8 @@ class ClipCallback(AttachingCallback, Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._follow_optimizers(trainer, pl_module)
+        for logged in self._logged:
+            logged.before_forward()
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
@@ -188,9 +191,9 @@ class ClipCallback(AttachingCallback, Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._detach()
-        # The events may say why. After a device's error they cannot be read.
+        # The events may say why. After a device's error neither they nor the weights can be read.
         with contextlib.suppress(RuntimeError):
+            self._detach()
             self._log_events(is_first_rank=trainer.is_global_zero, is_last=True)
 
     def _clippers(self) -> dict[int, BaseClipper]:
@@ -230,6 +233,8 @@ class ClipCallback(AttachingCallback, Callback):
             knows_shards = is_fsdp1_wrapper(outer) or find_engine(outer) is not None
             model = outer if outer is not None and knows_shards else pl_module
             logged.attach(optimizers[position], model, self._on_event_of(position))
+            if self._repairs_buffers():
+                logged.repair_buffers_of(pl_module)
         return [logged for logged, _ in new]
 
     def _on_event_of(self, position: int) -> OnEvent | None:
@@ -243,7 +248,7 @@ class GuardCallback(GuardingCallback, ClipCallback):
     """A `clipcore_torch.Guard` on the Trainer's optimizer, with its state in the checkpoints.
 
     It logs six metrics, which begin with `guard/`. With several optimizers it clips and bounds each
-    one's steps, but never goes back. The arguments are those of `Guard`.
+    one's steps, but never rolls back. The arguments are those of `Guard`.
     """
 
     def __init__(
@@ -255,26 +260,38 @@ class GuardCallback(GuardingCallback, ClipCallback):
         on_event: OnEvent | None = None,
     ) -> None:
         ClipCallback.__init__(self, clipper_for_guard(rule, stacked), on_event=on_event)
-        self._guardian = Guardian(self._clipper, recover, on_event, has_own_rule=rule is not None)
+        self._guard = GuardRuntime(self._clipper, recover, on_event, has_own_rule=rule is not None)
+        self._patches = []
 
     @property
     def state_key(self) -> str:
         # Without the rule, since the checkpoint says which it was.
         return "clipcore.Guard"
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        # `on_save_checkpoint` comes too late, when the weights are in the checkpoint already.
+        self._patches.append(wrap_method(trainer, "save_checkpoint", self._save_checkpoint))
+
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *args: Any
     ) -> None:
         super().on_train_batch_start(trainer, pl_module)
-        self._before_forward()
-        if (watch := self._guardian.watch) is not None:
+        if (supervisor := self._guard.supervisor) is not None:
             # With manual optimization, the step would also run the optimizer.
             again = functools.partial(_training_step, trainer, pl_module)
-            watch.note_call(again if pl_module.automatic_optimization else None, (args, {}))
+            supervisor.note_call(again if pl_module.automatic_optimization else None, (args, {}))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._show_own_weights()  # In the middle of an accumulation, no step has done that.
-        super().on_train_batch_end(trainer, pl_module)
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._guard.before_saving()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._guard.before_saving()
+        super().on_train_end(trainer, pl_module)
+
+    def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._guard.before_saving()
+        save(*args, **kwargs)
 
     def _follow_optimizers(
         self, trainer: Trainer, pl_module: LightningModule

@@ -14,18 +14,18 @@ from transformers.trainer_callback import TrainerCallback
 
 from clipcore import Recovery, Rule
 from clipcore._adapter import rule_for_callback
-from clipcore_torch._attach._patching import Undo, replace_attribute, undo_all, wrap_method
+from clipcore_torch._attach._patching import replace_attribute, wrap_method
 from clipcore_torch._clipper import Clipper
 from clipcore_torch._drop_ins import clip_grad_norm_
 from clipcore_torch._guard import clipper_for_guard
+from clipcore_torch._guard._callback import GuardingCallback
+from clipcore_torch._guard._runtime import GuardRuntime
+from clipcore_torch._guard._supervisor import GuardSupervisor
 from clipcore_torch._integrations._callback import AttachingCallback, warn_of_own_clipping
 from clipcore_torch._integrations._deepspeed._engine import Saveable
 from clipcore_torch._integrations._deepspeed._internals import turn_off_own_clipping
-from clipcore_torch._integrations._guard_callback import GuardingCallback
 from clipcore_torch._params._internals import calling_object, is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
-from clipcore_torch._recovery._guardian import Guardian
-from clipcore_torch._recovery._watch import Watch
 from clipcore_torch._runtime._runtime import OnEvent
 
 __all__ = ["ClipCallback", "GuardCallback"]
@@ -113,6 +113,8 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         logged.attach(
             kwargs["optimizer"] if engine is None else engine, kwargs["model"], self._on_event
         )
+        if self._repairs_buffers():
+            logged.repair_buffers_of(kwargs["model"])
         if trainer is not None:
             self._restore_trainers_norm = _measure_without_writing(trainer)
         self._start_over_for_a_new(kwargs["model"])
@@ -124,6 +126,9 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         if logged.runtime.wants_loss and engine is None:
             self._observe_losses_of(trainer)
         state.stateful_callbacks[self._key] = _StateWhenSaved(self)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._logged[0].before_forward()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._logged[0].runtime.losses.forget()  # A GradScaler may have dropped their step.
@@ -193,17 +198,11 @@ class GuardCallback(GuardingCallback, ClipCallback):
         on_event: OnEvent | None = None,
     ) -> None:
         ClipCallback.__init__(self, clipper_for_guard(rule, stacked), on_event=on_event)
-        self._guardian = Guardian(self._clipper, recover, on_event, has_own_rule=rule is not None)
-        self._patches: list[Undo] = []
+        self._guard = GuardRuntime(self._clipper, recover, on_event, has_own_rule=rule is not None)
+        self._patches = []
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_patches": []}
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._show_own_weights()  # Another callback may save a checkpoint here.
-
-    def _set_up(self, watch: Watch) -> None:
-        watch.watch_the_inputs()
+    def _add_hooks(self, supervisor: GuardSupervisor) -> None:
+        supervisor.watch_the_inputs()
 
     def _meet_trainers_clipping(self, args: Any, engine: Any) -> None:
         self._patches.append(replace_attribute(args, "max_grad_norm", 0.0))
@@ -212,20 +211,15 @@ class GuardCallback(GuardingCallback, ClipCallback):
 
     def _begin_run(self, trainer: Any) -> None:
         self._start_guarding()
-        if trainer is not None:
-            self._patches.append(wrap_method(trainer, "training_step", self._training_step))
+        # Only after the last callback is it known whether the Trainer will save or evaluate.
+        for name in () if trainer is None else ("on_step_end", "on_epoch_end"):
+            self._patches.append(wrap_method(trainer.callback_handler, name, self._after_callbacks))
 
-    def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            self._before_forward()
-            return step(*args, **kwargs)
-        except BaseException:
-            self._show_own_weights()  # The Trainer tells no callback of an exception.
-            raise
-
-    def _detach(self) -> None:
-        super()._detach()
-        undo_all(self._patches)
+    def _after_callbacks(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        control = call(*args, **kwargs)
+        if control.should_save or control.should_evaluate or control.should_training_stop:
+            self._guard.before_saving()
+        return control
 
 
 def _measure_without_writing(trainer: Any) -> Callable[[], None] | None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clipcore._recovery._curve import Course
+from clipcore._guard._curve import LossCurve
 
 if TYPE_CHECKING:
     from matplotlib.figure import SubFigure
@@ -16,7 +16,9 @@ _BOUNDED = "#fe9929"
 _WIDE_RANGE = 30
 
 
-def draw_course(part: "SubFigure", course: Course, rollbacks: Sequence[Mapping[str, Any]]) -> None:
+def draw_course(
+    part: "SubFigure", course: LossCurve, rollbacks: Sequence[Mapping[str, Any]]
+) -> None:
     from matplotlib.ticker import PercentFormatter
 
     losses, shares = part.subplots(2, sharex=True, height_ratios=[3, 1])

@@ -41,7 +41,7 @@ def draw(saved: Saved) -> "Figure":
         recording = monitor.recording
         events = worst_first(recording)
         heat = heat_map(recording, events) if events and recording.names else None
-        course = monitor.journal.curve.course()
+        course = monitor.log.curve.means()
         contents.append((monitor, course, events, heat))
         if len(course.step):
             heights.append(_COURSE_INCHES)
@@ -53,7 +53,7 @@ def draw(saved: Saved) -> "Figure":
     for monitor, course, events, heat in contents:
         place, recording, *_ = monitor
         if len(course.step):
-            draw_course(next(parts), course, monitor.record.events)
+            draw_course(next(parts), course, monitor.log.record.standing_rollbacks())
         name = Path(saved.source).name + (f", {place[-70:]}" if len(contents) > 1 else "")
         count = f"{len(events):,} event{'s' * (len(events) != 1)}"
         title = f"{name}: {count} kept of {recording.last_step:,} steps"

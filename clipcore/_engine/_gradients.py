@@ -32,11 +32,11 @@ class Gradients:
         tensors: Sequence[Tensor],
         weights: Sequence[Tensor] | None = None,
         loss: Array | None = None,
-        awake: Mask = None,
+        checked: Mask = None,
     ) -> None:
-        """`awake` are the tensors whose updates are bounded in this step. The others rest."""
-        self.are_all_resting = awake is not None and not any(awake)
-        self._awake = awake
+        """`checked` marks the tensors whose updates are measured and bounded in this step."""
+        self.are_all_unchecked = checked is not None and not any(checked)
+        self._checked = checked
         self.ops = ops
         self.weights = weights
         self.loss = loss
@@ -81,7 +81,7 @@ class Gradients:
         """Each gradient's dot product with its weights. Those not `wanted` may be left at 0."""
         assert self.weights is not None
         ranks = self.ops.ranks
-        tensors = _only(self._awake, _only(chosen, self._tensors))
+        tensors = _only(self._checked, _only(chosen, self._tensors))
         own = self.ops.kernels.dot_products(tensors, self.weights, wanted)
         return self._after_scaling(ranks.agree(ranks.reduce_shards(own, "sum")))
 

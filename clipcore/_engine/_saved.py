@@ -26,7 +26,7 @@ from clipcore._numerics import NUMPY
 from clipcore._ops._numpy import NUMPY_ARRAYS
 from clipcore._types import Array
 
-NEWEST_FORMAT = 3
+NEWEST_FORMAT = 4
 
 
 def json_number(value: float) -> float | str:

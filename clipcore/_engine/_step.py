@@ -37,18 +37,18 @@ def clip_step(
     grads: Sequence[Tensor],
     weights: Sequence[Tensor] | None,
     loss: Array | None = None,
-    awake: Mask = None,
+    checked: Mask = None,
     record_later: Callable[[Recorded], None] | None = None,
 ) -> Outcome:
     """Clip `grads`. Raising and skipping, if the outcome asks for them, are left to the caller.
 
     Args:
-        awake: As in `Gradients`.
+        checked: As in `Gradients`.
         record_later: It takes what a monitor would record, for an adapter that does so elsewhere.
     """
     if weights is None and rule.needs.weights:
         raise ValueError(f"{rule.needs.weights} needs the weights: pass params as well")
-    gradients = Gradients(ops, grads, weights, loss, awake)
+    gradients = Gradients(ops, grads, weights, loss, checked)
     if not rule.is_monitor:
         return _step(gradients, rule, policy, state)
     norms = gradients.norms(None, rule.norm_type)  # The rule inside then needs no read of its own.

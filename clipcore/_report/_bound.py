@@ -20,7 +20,7 @@ _HEALTHY_RATIO = 0.025
 
 def rate_too_high(monitor: Monitor) -> str | None:
     """A guard knows of the whole run, and a monitor alone only of its last steps."""
-    course = monitor.journal.curve.course()
+    course = monitor.log.curve.means()
     steps = monitor.recording.last_step
     shares = _shares_far_over(monitor)
     if len(course.step):
@@ -33,7 +33,10 @@ def rate_too_high(monitor: Monitor) -> str | None:
     else:
         is_high = steps >= _FEWEST_STEPS and np.mean([*shares.values()] or [0]) > _MANY_TENSORS
         ratio = monitor.update_ratio
-    is_cut_for_it = any(event["cause"] == "rate" for event in monitor.record.events)
+    is_cut_for_it = any(
+        event["action"] == "rate_cut" or event.get("cause") == "rate"
+        for event in monitor.log.record.events
+    )
     if not (is_high or is_cut_for_it):
         return None
     excess = ratio / _HEALTHY_RATIO

@@ -12,7 +12,7 @@ _LEAST_FALL = 0.02
 
 class Losses:
     def __init__(self, monitor: Monitor) -> None:
-        losses = monitor.journal.curve.course().loss
+        losses = monitor.log.curve.means().loss
         losses = losses[np.isfinite(losses)]
         parts = np.array_split(losses, _PARTS) if len(losses) >= 2 * _PARTS else []
         self._steps = monitor.recording.last_step

@@ -7,9 +7,7 @@ from clipcore._criteria._criterion import parse_array
 from clipcore._engine._recording import Recording
 from clipcore._engine._saved import is_a_monitors, parse_tensors
 from clipcore._errors import StateError
-from clipcore._recovery._guard_state import SavedGuard
-from clipcore._recovery._journal import Journal
-from clipcore._recovery._record import Record
+from clipcore._guard._log import GuardLog, SavedGuard
 from clipcore._rules._monitor_state import recording_in
 
 
@@ -23,9 +21,8 @@ class Monitor(NamedTuple):
     """Of the last step, or 0."""
     far_over: Mapping[str, float]
     """By name, on which share of the last 50 or so steps a tensor was far over its bound."""
-    record: Record
-    journal: Journal
-    """Both are empty without a guard."""
+    log: GuardLog
+    """It is empty without a guard."""
 
 
 def monitors_in_state(place: str, state: Mapping[str, Any]) -> list[Monitor]:
@@ -48,7 +45,7 @@ def _monitor(place: str, saved: Any, guard: SavedGuard) -> Monitor:
     far_over = dict(_far_over_in(saved, recording.names))
     own = float(ratio) if type(ratio) in (int, float) else 0.0
     bounded = bounded if type(bounded) is int else None
-    return Monitor(place, recording, bounded, own, far_over, guard.record, guard.journal)
+    return Monitor(place, recording, bounded, own, far_over, guard.log)
 
 
 def _far_over_in(saved: object, labels: tuple[str, ...]) -> Iterator[tuple[str, float]]:

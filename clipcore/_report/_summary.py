@@ -16,7 +16,7 @@ from clipcore._report._verdict import verdict_on
 def summary_of(monitor: Monitor) -> dict[str, Any]:
     recording = monitor.recording
     events = worst_first(recording)
-    bad_steps = monitor.journal.bad_steps
+    bad_steps = monitor.log.bad_steps
     origins = {each.step: {"origin": each.origin.dump()} for each in reversed(bad_steps)}
     return {
         "place": monitor.place,
@@ -28,7 +28,7 @@ def summary_of(monitor: Monitor) -> dict[str, Any]:
         "events_not_kept": int(np.max(recording.kept.number, initial=0)) - len(events),
         "events": [{**_strict(event), **origins.get(event["step"], {})} for event in events],
         "bad_steps": [each.event() for each in bad_steps],
-        "rollbacks": monitor.record.events,
+        "rollbacks": monitor.log.record.standing_rollbacks(),
         "layers": _ranked_layers([event for event in events if not event["widespread"]]),
     }
 

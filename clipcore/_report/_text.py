@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from clipcore._errors import printable
-from clipcore._recovery._origin import Origin
+from clipcore._guard._nan_origin import Origin
 from clipcore._report._events import Event, is_bad
 
 # Each has its own bound, so that a run of bad steps cannot hide the spike before it.

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from clipcore._engine._stalls import WINDOW
 from clipcore._errors import listed
-from clipcore._recovery._journal import BadStep
-from clipcore._recovery._record import CAUSES
+from clipcore._guard._log import BadStep
+from clipcore._guard._record import CAUSES
 from clipcore._report._bound import layers_held_back, rate_too_high
 from clipcore._report._events import layer_of
 from clipcore._report._losses import Losses
@@ -22,6 +22,8 @@ _FEWEST_OF_A_LAYER = 3
 
 _AFTER_A_ROLLBACK = {
     "loss": "Look at the data and the learning rate between those steps.",
+    "collapse": "Look for a shard with one label, or with empty samples, between those steps.",
+    "dead": "Look for inputs of the wrong scale, or for wrong labels, between those steps.",
     "nonfinite": "Look for what wrote to the weights between those steps.",
     "rate": "Start with a lower one.",
     "state": "Look at the optimizer's settings, and for what else writes to the weights.",
@@ -40,7 +42,7 @@ _AFTER_A_NAN = {
 def verdict_on(monitor: Monitor) -> list[str]:
     """One or more findings, of a few sentences each."""
     recording = monitor.recording
-    if not (recording.last_step or monitor.journal.bad_steps):
+    if not (recording.last_step or monitor.log.bad_steps):
         return ["No step has been taken yet."]
     steps = recording.steps()
     norms = Norms(recording.norms, recent_medians(recording.norms), lambda i: f"step {steps[i]:,}")
@@ -48,16 +50,16 @@ def verdict_on(monitor: Monitor) -> list[str]:
     layer = rate or _spiking_layer(monitor, norms) or layers_held_back(monitor)
     growth = None if rate or Losses(monitor).is_at_its_best() else norms.growth()
     # Spikes are a symptom of each of those, and of whatever led to a rollback.
-    crowd = None if monitor.record.events else norms.crowded_spikes()
+    crowd = None if monitor.log.record.standing_rollbacks() else norms.crowded_spikes()
     spikes = None if layer or growth else crowd or _bad_batches(monitor, norms)
-    findings = [_lost_steps(monitor), layer, _rollbacks(monitor), *_nans(monitor, norms)]
+    findings = [_lost_steps(monitor), layer, *_actions(monitor), *_nans(monitor, norms)]
     findings += [_ruined_buffers(monitor), growth, spikes]
     return [*filter(None, findings)] or [Losses(monitor).rise() or _healthy(monitor)]
 
 
 def _lost_steps(monitor: Monitor) -> str | None:
     recording = monitor.recording
-    course = monitor.journal.curve.course()
+    course = monitor.log.curve.means()
     is_bad = ~np.isfinite(recording.norms)
     if len(course.step):
         is_recent = np.cumsum(course.tries[::-1])[::-1] - course.tries < WINDOW
@@ -83,25 +85,43 @@ def _lost_steps(monitor: Monitor) -> str | None:
     )
 
 
-def _rollbacks(monitor: Monitor) -> str | None:
-    record = monitor.record
-    if not record.events:
-        return None
-    last = record.events[-1]
-    when = "once," if record.rollbacks == 1 else f"{record.rollbacks:,} times, last"
-    factor = record.rate_factor
-    rate = f" The learning rate is now multiplied by {factor:.2g}." if factor < 1 else ""
-    return (
-        f"The guard rolled back {when} from step {last['step']:,} to step {last['to_step']:,}, "
-        f"because {CAUSES[last['cause']]}. {_AFTER_A_ROLLBACK[last['cause']]}{rate}"
-    )
+def _actions(monitor: Monitor) -> list[str]:
+    """What the guard has done to the run."""
+    record = monitor.log.record
+    findings = []
+    undone = [str(event["step"]) for event in record.events_of("rollback_undone")]
+    if standing := record.standing_rollbacks():
+        last, count = standing[-1], record.rollbacks - len(undone)
+        when = "once," if count == 1 else f"{count:,} times, last"
+        findings.append(
+            f"The guard rolled back {when} from step {last['step']:,} to step {last['to_step']:,}, "
+            f"because {CAUSES[last['cause']]}. {_AFTER_A_ROLLBACK[last['cause']]}"
+        )
+    if undone:
+        findings.append(
+            f"At step {listed(undone)} the guard undid a rollback, as the earlier weights did no "
+            "better on the same data."
+        )
+    for event in record.events_of("stood_down"):
+        findings.append(f"Since step {event['step']:,} the guard has left a rising loss alone.")
+    if repaired := [str(event["step"]) for event in record.events_of("repaired")]:
+        findings.append(
+            f"At step {listed(repaired)} the guard put earlier values into tensors that held NaN, "
+            "inf or huge values. Look at what wrote to the weights just before."
+        )
+    if (factor := record.rate.factor) < 1 and (findings or record.events_of("rate_cut")):
+        last_finding = findings.pop() if findings else ""
+        findings.append(
+            f"{last_finding} The learning rate is now multiplied by {factor:.2g}.".strip()
+        )
+    return findings
 
 
 def _nans(monitor: Monitor, norms: Norms) -> list[str]:
-    if not monitor.journal.bad_steps:
+    if not monitor.log.bad_steps:
         return [*filter(None, [norms.nonfinite() or _early_nans(monitor)])]
     by_place: dict[object, list[BadStep]] = {}
-    for bad_step in monitor.journal.bad_steps:
+    for bad_step in monitor.log.bad_steps:
         origin = bad_step.origin
         if not origin.is_from_loss_scale():
             by_place.setdefault((origin.where, origin.module), []).append(bad_step)
@@ -131,7 +151,7 @@ def _early_nans(monitor: Monitor) -> str | None:
 
 
 def _ruined_buffers(monitor: Monitor) -> str | None:
-    if not (steps := monitor.journal.ruined_buffers):
+    if not (steps := monitor.log.ruined_buffers):
         return None
     return (
         f"At step {listed([*map(str, steps)])} a batch left NaN, inf or huge values in buffers "
@@ -143,7 +163,7 @@ def _spikes_that_stand(monitor: Monitor) -> NDArray[np.bool_]:
     """Of the kept events: the finite ones, but for those that a rollback has undone."""
     kept = monitor.recording.kept
     stands = np.isfinite(kept.norm)
-    for event in monitor.record.events:
+    for event in monitor.log.record.standing_rollbacks():
         stands &= (kept.step <= event["to_step"]) | (kept.step > event["step"])
     return stands
 
@@ -202,4 +222,11 @@ def _healthy(monitor: Monitor) -> str:
         if flags.any()
     ]
     what = f"{listed(parts)}, nothing else" if parts else "no spike, and no NaN"
-    return f"Healthy: {what}. {Losses(monitor).course()}".strip()
+    sentences = [f"Healthy: {what}.", Losses(monitor).course(), _accepted_rises(monitor)]
+    return " ".join(filter(None, sentences))
+
+
+def _accepted_rises(monitor: Monitor) -> str | None:
+    if not (steps := [str(event["step"]) for event in monitor.log.record.events_of("loss_rose")]):
+        return None
+    return f"It rose near step {listed(steps)}, which the guard took for a change of the data."

@@ -60,7 +60,7 @@ def _checked_ratio(name: str, ratio: object) -> float:
 def step_guard(
     ratio: Ratio | Schedule = "auto",
     *,
-    adaptive: bool = False,
+    adaptive: bool = True,
     near_zero_steps: bool = False,
     exclude: Patterns = (),
     nonfinite: Nonfinite = "auto",
@@ -71,14 +71,14 @@ def step_guard(
 
     Args:
         ratio: As in `clip_update`.
-        adaptive: As in `clip_update`.
+        adaptive: As in `clip_update`. A fixed bound stalls a healthy run that has far to go.
         near_zero_steps: As in `spike_guard`.
         exclude: Name patterns of tensors that both parts leave alone.
         nonfinite: As in `clip_norm`.
 
     >>> import clipcore
     >>> clipcore.step_guard()
-    chain(spike_guard(), clip_update())
+    chain(spike_guard(), clip_update(adaptive=True))
     """
     patterns = _settings.patterns("exclude", exclude)
     spikes = spike_guard(near_zero_steps=near_zero_steps, exclude=patterns)

@@ -256,7 +256,7 @@ class Combined(BoundRule):
             return part.measure(seen.gradients, seen.active)
         ops = seen.ops
         norms = seen.norms
-        if not seen.gradients.are_all_resting:  # Or the bound has no use for them.
+        if not seen.gradients.are_all_unchecked:  # Or the bound has no use for them.
             norms = ops.xp.where(seen.active, seen.gradients.norms(None, self.norm_type), 0.0)
         total = [*earlier.values()][-1][1].total
         reported = ops.xp.where(seen.active, total, seen.reported)

@@ -189,7 +189,7 @@ class YieldingBound(FixedBound):
         return [self.from_rows(ops, flags)]
 
     def apply(self, seen: Measured, state: State) -> Applied:
-        if seen.gradients.are_all_resting:
+        if seen.gradients.are_all_unchecked:
             return Applied(seen.total)
         ops = seen.ops
         xp = ops.xp

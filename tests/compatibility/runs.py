@@ -1,5 +1,6 @@
 """The rules and gradients behind the saved files. Changing one would invalidate those files."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -103,7 +104,9 @@ _SCALES = [1, 1.2, 0.8, math.nan, 1.1, 0.9, 1, 40, 2.5, 1]
 
 
 def build(text):
-    return eval(text, {**vars(clipcore), **OWN_CODE})
+    """When the fixtures were written, `step_guard` had a fixed bound by default."""
+    as_it_was = {"step_guard": functools.partial(clipcore.step_guard, adaptive=False)}
+    return eval(text, {**vars(clipcore), **as_it_was, **OWN_CODE})
 
 
 def needs_optimizer(text):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
-from guarded import Run, adamw, loss_of, make_model, rollbacks_of, rows, set_a_weight, weights_of
+from guarded import WITHOUT_A_BOUND, Run, adamw, loss_of, make_model, rollbacks_of, rows, set_a_weight, weights_of
 from sweeps import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
@@ -32,8 +32,8 @@ def set_a_moment(run, key, value):
 
 HARMS = {
     "NaN weight": (lambda run: set_a_weight(run.model, math.nan), "nonfinite"),
-    "large weight": (lambda run: set_a_weight(run.model, 20), "loss"),
-    "huge weight": (lambda run: set_a_weight(run.model, 1e4), "state"),
+    "high learning rate": (Run.train_too_fast, "loss"),
+    "huge weight": (lambda run: set_a_weight(run.model, 1e6), "state"),
     "NaN moment": (lambda run: set_a_moment(run, "exp_avg", math.nan), "state"),
     "inf second moment": (lambda run: set_a_moment(run, "exp_avg_sq", math.inf), "state"),
     "huge second moment": (lambda run: set_a_moment(run, "exp_avg_sq", 1e30), "state"),
@@ -43,9 +43,10 @@ OPTIMIZERS = {"plain": adamw, "fused": lambda m: adamw(m, fused=True), "two": tw
 
 @pytest.mark.parametrize("optimizers", OPTIMIZERS)
 @pytest.mark.parametrize("harm", HARMS)
-def test_it_goes_back_to_exactly_the_state_of_a_good_step(harm, optimizers, caplog):
+def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, optimizers, caplog):
     seen = []
-    run = Run(OPTIMIZERS[optimizers], on_event=seen.append)
+    rule = WITHOUT_A_BOUND if harm == "high learning rate" else None
+    run = Run(OPTIMIZERS[optimizers], rule=rule, on_event=seen.append)
     states = {run.train(20).steps: run.state() for _ in range(3)}
     do_harm, cause = HARMS[harm]
     do_harm(run.train(5))
@@ -128,10 +129,9 @@ def test_a_skipped_step_leaves_no_trace_in_the_buffers(first_steps):
 def test_a_huge_batch_does_not_stay_in_batch_norm():
     run = Run().train(5)
     before = run.model[1].running_var.clone()
-    run.train(1, lambda batch: batch * torch.tensor([1e6] * 4 + [1]))
-    assert_close(run.model[1].running_var, before, **EXACTLY)
     with pytest.warns(UserWarning, match="put them back"):
-        run.train(1)
+        run.train(1, lambda batch: batch * torch.tensor([1e6] * 4 + [1]))
+    assert_close(run.model[1].running_var, before, **EXACTLY)
 
 
 @pytest.mark.parametrize("first_steps", [0, 5])
@@ -185,8 +185,7 @@ class WithClosure(Run):
 
 @pytest.mark.parametrize("kind", [FromOutputs, Compiled, WithClosure])
 def test_the_loss_need_not_be_passed(kind):
-    run = kind(model=WithLoss()).train(65)
-    set_a_weight(run.model, 20)
+    run = kind(model=WithLoss(), rule=WITHOUT_A_BOUND).train(65).train_too_fast()
     assert run.train_until_rollback()["cause"] == "loss"
 
 
@@ -253,7 +252,7 @@ def test_bfloat16_weights_go_back(is_on_disk, tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["new"] * is_on_disk
 
 
-def test_frozen_weights_are_not_in_a_snapshot():
+def test_frozen_weights_that_do_not_keep_changing_are_in_no_snapshot():
     model = make_model()
     model[0].requires_grad_(False)
     run = Run(model=model).train(45)
@@ -349,28 +348,18 @@ def test_damaged_state_changes_nothing(change):
     assert run.guard.state_dict() == before
 
 
-def test_a_copy_of_the_model_is_free_of_the_guard():
-    run = FromOutputs(model=WithLoss()).train(3)
-    torch.save(run.model, file := io.BytesIO())
-    assert b"clipcore_torch" not in file.getvalue()
-    twin = copy.deepcopy(run.model)
-    for _ in range(30):
-        assert twin(rows(0) * math.nan)["loss"].isnan()
-        run.train(1)
-    assert run.guard.metrics()["steps"] == run.model.net[1].num_batches_tracked / 2 == 33
-
-
 def test_remove_leaves_nothing_behind():
     run = Run().train(3)
     run.guard.remove()
     assert "step" not in vars(run.optimizers[0])
+    assert vars(run.model).keys() == vars(make_model()).keys()
     assert run.model._forward_hooks == run.model._forward_pre_hooks == {}
     assert run.train(2).guard.metrics()["steps"] == 3
 
 
 def test_without_recovery_it_only_clips_and_bounds():
     run = Run(recover=False).train(45)
-    set_a_weight(run.model, 1e4)
+    set_a_weight(run.model, 1e6)
     assert run.train(30).guard.metrics()["rollbacks"] == 0
     assert run.guard.metrics()["bounded_steps"] > 0
 

@@ -1,4 +1,4 @@
-"""A guard must itself be safe: interrupts, a full disk, too little memory, weights on trial."""
+"""A guard must itself be safe: interrupts, a full disk and too little memory."""
 
 import gc
 import math
@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import clipcore
-from clipcore._recovery import _room
-from guarded import Run, loss_of, rollbacks_of, set_a_weight, weights_of
+from clipcore._guard import _snapshots
+from guarded import Run, rollbacks_of, set_a_weight
 from interrupts import interrupted_at
 from sweeps import sampled
 
@@ -63,52 +63,13 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored(stride):
 
 
 @pytest.mark.parametrize("stride", sampled([1, 41], [41]))
-def test_nor_does_one_inside_a_snapshot_cost_the_trusted_one(stride):
+def test_an_interrupt_inside_a_snapshot_does_not_cost_the_trusted_one(stride):
     for place in range(0, places_in_next_step(tiny().train(15)), stride):
         run = tiny().train(15)
         run.backward(torch.ones(2, 5))
         interrupted_at(place, run.update)
         set_a_weight(run.model, math.nan)
         assert run.train_until_rollback()["to_step"] in (0, 8), place
-
-
-def test_between_steps_a_loop_never_sees_weights_that_are_on_trial():
-    run = Run().train(45)
-    set_a_weight(run.model, 20)
-    losses = []
-    while not rollbacks_of(run.guard) and run.steps < 80:
-        assert run.model[3].weight.abs().max() > 10
-        losses.append(run.train(1).loss)
-    assert sum(loss < 1 for loss in losses) == 3
-
-
-class NeverCallsTheModel(Run):
-    def backward(self, batch):
-        loss = loss_of(self.model.forward, batch)
-        self.guard.observe_loss(loss)
-        loss.backward()
-
-
-def on_trial_between_steps():
-    run = NeverCallsTheModel().train(45)
-    set_a_weight(run.model, 20)
-    while run.model[3].weight.abs().max() > 10:
-        run.train(1)
-    assert not rollbacks_of(run.guard)
-    return run
-
-
-def test_where_it_must_see_them_remove_brings_back_its_own():
-    run = on_trial_between_steps()
-    run.guard.remove()
-    assert run.model[3].weight.abs().max() > 10
-
-
-def test_and_a_checkpoint_that_is_loaded_then_stays():
-    run, other = on_trial_between_steps(), Run().train(3)
-    run.model.load_state_dict(other.model.state_dict())
-    run.guard.load_state_dict(other.guard.state_dict())
-    assert_close(weights_of(run.model), weights_of(other.model))
 
 
 @pytest.fixture
@@ -142,28 +103,28 @@ def test_a_full_disk_costs_only_the_new_snapshots(fill_the_disk, tmp_path):
 
 @pytest.mark.parametrize("free", [100, 2000], ids=["for the weights", "for the moments"])
 def test_snapshots_that_would_not_fit_are_given_up_at_the_start(free, monkeypatch, tmp_path):
-    monkeypatch.setattr(_room, "_free_memory", lambda: free)
+    monkeypatch.setattr(_snapshots, "_free_memory", lambda: free)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder") as caught:
         run = Run().train(2)
     assert len(caught) == 1
-    set_a_weight(run.train(60).model, 20)
+    set_a_weight(run.train(60).model, 1e6)
     assert run.train(30).guard.metrics()["rollbacks"] == 0
 
     run = Run(recover=clipcore.Recovery(folder=tmp_path)).train(45)
-    set_a_weight(run.model, 20)
+    set_a_weight(run.model, 1e6)
     assert run.train_until_rollback()["to_step"] == 20
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only on Linux")
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(_room, "_CGROUP", tmp_path)
+    monkeypatch.setattr(_snapshots, "_CGROUP", tmp_path)
     (tmp_path / "memory.stat").write_text("anon_thp 5\nanon 3000\nfile 6000\n")
     (tmp_path / "memory.max").write_text("max\n")
-    _room.require_memory(4000)
+    _snapshots.require_memory(4000)
     (tmp_path / "memory.max").write_text("10000\n")
-    _room.require_memory(3500)
+    _snapshots.require_memory(3500)
     with pytest.raises(MemoryError):
-        _room.require_memory(3501)
+        _snapshots.require_memory(3501)
 
 
 def test_a_healthy_run_holds_two_snapshots():

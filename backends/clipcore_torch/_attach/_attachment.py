@@ -88,6 +88,10 @@ class Attachment:
     def optimizers(self) -> list[Optimizer]:
         return [target.wrapped for target in self.targets]
 
+    def stepped(self) -> "Attachment":
+        """The attachment that sees the steps. An engine may leave them to an ordinary optimizer."""
+        return self
+
     def is_attached(self) -> bool:
         return self in self.targets[0].attachments
 
@@ -123,11 +127,11 @@ class Attachment:
         by_kernel = all(map(kernel_can_skip, optimizers))
         with unscaled(others, zeroes_bad_steps=self.runtime.policy.on_bad_step == "zero"):
             tensors = self.runtime.find_tensors(found)
-            is_left_out = self.begin_round(tensors, loss) or is_skipped
-            seen = tensors.without_gradients() if is_left_out else tensors
+            self.begin_round(tensors, loss)
+            seen = tensors.without_gradients() if is_skipped else tensors
             skip = self.runtime.decide(seen, loss, self.on_event, kernel_can_skip=by_kernel)
         self.check_up(tensors, found.modules, optimizers)
-        self._skip = is_left_out or skip
+        self._skip = is_skipped or skip
         if self.runtime.bound_rule.needs.update:
             self._round = found, tensors.without_gradients()
         for each in others:
@@ -136,11 +140,11 @@ class Attachment:
             self._waiting[id(each)] = _ClippedGradients.of(params)
         return self._skip
 
-    def begin_round(self, tensors: StepTensors, loss: object) -> bool:
-        """Returns whether a supervisor leaves the step out."""
+    def begin_round(self, tensors: StepTensors, loss: object) -> None:
         self._has_stepped_for_scaler = True
         self._skip = True  # Until it is decided, which may raise.
-        return self.supervisor is not None and self.supervisor.begin(tensors, loss)
+        if self.supervisor is not None:
+            self.supervisor.begin(tensors, loss)
 
     def check_up(
         self, tensors: StepTensors, modules: Sequence[nn.Module], optimizers: Sequence[Any]
@@ -157,14 +161,17 @@ class Attachment:
     def watch_scaler(self, scaler: object) -> None:
         """It may drop this step without calling the optimizer, and then only its `update` tells."""
         if self.supervisor is not None and not self._scaler_patches:
+            self.supervisor.note_scaler(scaler)
             self._has_stepped_for_scaler = False
             self._scaler_patches.append(wrap_method(scaler, "update", self._update_scaler))
 
     def bound(self) -> UpdateBound | None:
         """This round's, if the rule bounds updates. It starts at the first call."""
-        watchlist = self.runtime.watchlist
-        is_resting = watchlist is not None and not (any(watchlist.awake) or any(watchlist.sampled))
-        if is_resting:
+        checklist = self.runtime.checklist
+        is_unchecked = checklist is not None and not (
+            any(checklist.checked) or any(checklist.sampled)
+        )
+        if is_unchecked:
             self._scratch.free()
         elif self._bound is None and self.runtime.bound_rule.needs.update:
             if not self._has_bounded:

@@ -40,15 +40,15 @@ class UpdateBound:
                 tensors.weights, tensors.owners, tensors.layout.shapes, strict=True
             )
         ]
-        awake = trained
+        checked = trained
         sampled = []
-        if (watchlist := runtime.watchlist) is not None:
-            pairs = list(zip(trained, watchlist.awake, watchlist.sampled, strict=True))
-            awake = [weight if is_awake else None for weight, is_awake, _ in pairs]
+        if (checklist := runtime.checklist) is not None:
+            pairs = list(zip(trained, checklist.checked, checklist.sampled, strict=True))
+            checked = [weight if is_checked else None for weight, is_checked, _ in pairs]
             trained = [weight if any(flags) else None for weight, *flags in pairs]
-            sampled = [i for i, w in enumerate(trained) if w is not None and awake[i] is None]
+            sampled = [i for i, w in enumerate(trained) if w is not None and checked[i] is None]
         self._update = runtime.start_update(tensors, trained)
-        self._weights = self._update.among(awake)
+        self._weights = self._update.among(checked)
         sampled = [i for i in sampled if i in runtime.bound_rule.bounded]
         self._sample = Sample(tensors.weights, sampled) if sampled else None
         for position, weight in enumerate(self._weights):

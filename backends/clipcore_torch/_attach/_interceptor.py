@@ -134,8 +134,11 @@ class OptimizerTarget(Target):
             self._running = None
             step.end()
             step.check_after_stepping()
-        elif step.depth == 0 and step.bounds and _internals.runs_hooks(self.wrapped):
-            step.end_update()
+        elif step.depth == 0 and _internals.runs_hooks(self.wrapped):
+            # The other hooks are to see the weights as the bound and a guard have left them.
+            is_supervised = any(each.supervisor for each in step.attachments)
+            if step.bounds or is_supervised:
+                step.end()
 
 
 def _is_traced() -> bool:

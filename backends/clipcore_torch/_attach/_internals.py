@@ -1,11 +1,11 @@
-"""The private parts of optimizers, schedulers and gradient scalers that a step depends on."""
+"""The private parts of optimizers, schedulers, scalers and modules that a step depends on."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.hooks import RemovableHandle
 
@@ -113,6 +113,16 @@ def autograd_nodes_made() -> int:
 def versions(tensors: Sequence[Tensor | None]) -> list[int]:
     """One grows with each write to the tensor, or to another view of the same buffer."""
     return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def saved_buffer_names(module: nn.Module) -> Iterator[str]:
+    names = module._buffers.keys()
+    return (name for name in names if name not in module._non_persistent_buffers_set)
+
+
+def buffer_named(module: nn.Module, name: str) -> Tensor | None:
+    """It is quicker than `getattr`, and a parametrization computes nothing for it."""
+    return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
 
 
 def is_stepping(optimizer: Optimizer) -> bool:

@@ -110,15 +110,14 @@ class Step(abc.ABC):
         for bound in self.bounds:
             bound.apply()
 
-    def end_update(self) -> None:
-        """Bound what is left, and let each clipper count the update if its round is over."""
+    @never_compiled
+    def end(self) -> None:
+        """Bound what is left, and let each clipper count the update if its round is over.
+
+        It runs after an exception too, since the optimizer may have moved some weights.
+        """
+        undo_all(self.patches)
         self.bound_update()
         self.bounds = []
         for attachment in self.attachments:
             attachment.end_step()
-
-    @never_compiled
-    def end(self) -> None:
-        """It runs after an exception too, since the optimizer may have moved some weights."""
-        undo_all(self.patches)
-        self.end_update()

@@ -1,6 +1,5 @@
 """The places in a step at which a guard has a say."""
 
-import abc
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -10,20 +9,20 @@ from clipcore_torch._attach._patching import Undo
 from clipcore_torch._params._tensors import StepTensors
 
 
-class Supervisor(abc.ABC):
-    """A list's optimizers share one `begin` and one `end`."""
+class Supervisor:
+    """Follows an attachment's steps. A list's optimizers share one `begin` and one `end`."""
 
-    @abc.abstractmethod
-    def begin(self, tensors: StepTensors | None, closure_loss: object) -> bool:
-        """Before clipping. Returns whether to skip the step, and to let no rule learn from it.
+    def begin(self, tensors: StepTensors | None, closure_loss: object) -> None:
+        """Called before clipping. `tensors` is None for a step that a GradScaler has dropped."""
 
-        `tensors` is None for a step that a GradScaler has dropped.
-        """
-
-    @abc.abstractmethod
     def around_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
-        """Before these step. Whatever it adds to `undos` is called once they have."""
+        """Called before the optimizers step. What it adds to `undos` is called once they have."""
 
-    @abc.abstractmethod
     def end(self, skip: bool | Tensor, *, was_clipped: bool) -> None:
-        """After the update is bounded. It is called again if it raises, and between steps."""
+        """Called after the update is bounded, again if it raises, and between steps."""
+
+    def note_scaler(self, scaler: object) -> None:
+        """Called with the GradScaler that is about to step the optimizer."""
+
+    def before_saving(self) -> None:
+        """Called on all ranks before the model is saved or evaluated."""

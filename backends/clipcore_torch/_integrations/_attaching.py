@@ -4,14 +4,8 @@ from torch import nn
 
 from clipcore_torch._attach import attach_to_optimizers
 from clipcore_torch._attach._attachment import Attachment
-from clipcore_torch._integrations._deepspeed._engine import (
-    EngineAttachment,
-    Saveable,
-    attach_to_engine,
-)
-from clipcore_torch._integrations._deepspeed._trained import TrainedByEngine
+from clipcore_torch._integrations._deepspeed._engine import Saveable, attach_to_engine
 from clipcore_torch._params._misuse import find_engine
-from clipcore_torch._recovery._trained import Trained
 from clipcore_torch._runtime._base import BaseClipper
 from clipcore_torch._runtime._runtime import OnEvent
 
@@ -28,15 +22,3 @@ def attach(
     if (engine := find_engine(optimizer, model)) is not None:
         return attach_to_engine(clipper, engine, on_event, saved_by)
     return attach_to_optimizers(clipper, optimizer, model, on_event)
-
-
-def trained_through(attachment: Attachment) -> tuple[Attachment, Trained]:
-    """The attachment that sees the steps, and what those change."""
-    if isinstance(attachment, EngineAttachment):
-        if attachment.partitions is not None:
-            engine = attachment.targets[0].wrapped
-            return attachment, TrainedByEngine(engine, attachment.partitions.storage)
-        assert attachment.on_optimizer is not None
-        attachment = attachment.on_optimizer
-    assert attachment.model is not None
-    return attachment, Trained(attachment.model, attachment.optimizers)

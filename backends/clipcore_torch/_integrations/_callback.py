@@ -8,6 +8,7 @@ from torch import nn
 from clipcore._adapter import EventLog, warn
 from clipcore_torch._attach import target_for
 from clipcore_torch._attach._attachment import Attachment
+from clipcore_torch._attach._buffers import BufferRepair
 from clipcore_torch._integrations._attaching import attach
 from clipcore_torch._integrations._deepspeed._engine import EngineAttachment
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
@@ -22,6 +23,7 @@ class LoggedClipper:
         self.runtime = runtime_of(clipper)
         self.attached_to: object = None
         self.attachment: Attachment | None = None
+        self._buffers: BufferRepair | None = None
         self._label = "clip"
         self._event_log: EventLog | None = None
 
@@ -29,6 +31,15 @@ class LoggedClipper:
         self.detach()
         self.attachment = attach(self.clipper, optimizer, model, on_event, saved_by=None)
         self.attached_to = optimizer
+
+    def repair_buffers_of(self, model: nn.Module) -> None:
+        """From now on, let a step that is skipped leave no trace in the model's buffers."""
+        if self.attachment is not None and self.runtime.policy.on_bad_step != "keep":
+            self._buffers = self.attachment.stepped().supervisor = BufferRepair(model)
+
+    def before_forward(self) -> None:
+        if self._buffers is not None:
+            self._buffers.before_forward()
 
     def join_running_step(self) -> None:
         """For an optimizer that was attached to when its step may have begun."""
@@ -38,7 +49,7 @@ class LoggedClipper:
     def detach(self) -> None:
         if self.attachment is not None:
             self.attachment.remove()
-            self.attachment = self.attached_to = None
+            self.attachment = self.attached_to = self._buffers = None
 
     def begin_logs(self, label: str) -> None:
         """Once a checkpoint is loaded, since what that holds has been logged before."""
@@ -118,6 +129,10 @@ class AttachingCallback:
     def _for_the_log(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
         """From all of one clipper's metrics, to those that the trainer's loggers get."""
         return metrics
+
+    def _repairs_buffers(self) -> bool:
+        """Whether the callback has to do that itself, because no guard does."""
+        return True
 
     def _steps_told_elsewhere(self) -> Container[int]:
         """Those whose events need no line in the log."""

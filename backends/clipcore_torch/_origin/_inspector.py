@@ -1,4 +1,4 @@
-"""Answering the core's questions about a bad step, by a second look where that is safe."""
+"""Answering the core's questions about a bad step, by a forward replay where that is safe."""
 
 import json
 import math
@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clipcore._adapter import CannotRepeat, Origin, Witness, first_among_ranks
+from clipcore._adapter import BadStepEvidence, CannotReplay, Origin, first_among_ranks
 from clipcore_torch._compute._ops import all_reduce, peaks_of
 from clipcore_torch._origin._calls import Call
 from clipcore_torch._origin._internals import storage_of, without_wrappers
-from clipcore_torch._origin._second_look import SecondLook, is_whole, modules_of
+from clipcore_torch._origin._replay import Replay, is_whole, modules_of
 from clipcore_torch._origin._values import Badness, bad_rows, badness_of, batch_size_of, tensors_in
 from clipcore_torch._params._sharding import own_part
 
@@ -22,7 +22,7 @@ _BYTES_OF_AN_ORIGIN = 1024
 
 
 class Evidence(NamedTuple):
-    """What this rank has kept of one step. The flags are as in `Witness`."""
+    """What this rank has kept of one step. The flags are as in `BadStepEvidence`."""
 
     calls: list[Call | None]
     losses: list[Tensor]
@@ -35,25 +35,25 @@ class Inspector:
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.model = without_wrappers(model)
         self._optimizers = optimizers
-        self._second_look = SecondLook(self.model)
+        self._replay = Replay(self.model)
 
     def tidy_up(self) -> None:
-        self._second_look.tidy_up()
+        self._replay.tidy_up()
 
-    def witness(self, step: Evidence, device: torch.device, *, may_repeat: bool) -> Witness:
+    def examine(self, step: Evidence, device: torch.device, *, may_replay: bool) -> BadStepEvidence:
         """It reaches no collective."""
-        look = self._second_look if may_repeat and is_whole(self.model) else None
-        return _Witness(self.model, self._optimizers, step, device, look)
+        replay = self._replay if may_replay and is_whole(self.model) else None
+        return _Examination(self.model, self._optimizers, step, device, replay)
 
 
-class _Witness(Witness):
+class _Examination(BadStepEvidence):
     def __init__(
         self,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         step: Evidence,
         device: torch.device,
-        second_look: SecondLook | None,
+        replay: Replay | None,
     ) -> None:
         self.losses = [loss.item() for loss in step.losses]
         self.micro_batches = len(step.calls)
@@ -64,7 +64,7 @@ class _Witness(Witness):
         self._optimizers = optimizers
         self._calls = step.calls
         self._device = device
-        self._second_look = second_look
+        self._replay = replay
 
     def peaks_of_weights(self) -> Mapping[str | None, float]:
         return self._peaks(lambda param: [getattr(param, "ds_tensor", param)])
@@ -82,12 +82,12 @@ class _Witness(Witness):
                     return Origin("input", rows=bad_rows(tensor, batch_size_of(call.inputs)))
         return None
 
-    def origin_on_a_second_look(self, micro_batch: int, *, goes_backward: bool) -> Origin | None:
+    def origin_in_replay(self, micro_batch: int, *, goes_backward: bool) -> Origin | None:
         call = self._calls[micro_batch]
-        look = self._second_look
-        if look is None or call is None or call.function is None or not call.is_intact():
-            raise CannotRepeat
-        return look.origin_in(call, self._device, goes_backward=goes_backward)
+        replay = self._replay
+        if replay is None or call is None or call.function is None or not call.is_intact():
+            raise CannotReplay
+        return replay.origin_in(call, self._device, goes_backward=goes_backward)
 
     def _peaks(self, tensors_of: Callable[[Tensor], list[Tensor]]) -> dict[str | None, float]:
         """By module, with one wait for each device."""

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that a second look at a step depends on."""
+"""The private parts of PyTorch that a replay of a step depends on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -15,6 +15,7 @@ from clipcore._adapter import (
     NONFINITE_MESSAGE,
     UNKNOWN,
     BoundRule,
+    Checklist,
     Layout,
     Outcome,
     Policy,
@@ -22,7 +23,6 @@ from clipcore._adapter import (
     State,
     StatefulClipper,
     Update,
-    Watchlist,
     cast_state,
     checked_stacked,
     clip_step,
@@ -85,14 +85,12 @@ class Runtime(StatefulClipper):
         self.slicer = Slicer(checked_stacked(stacked))
         self.fused = FusedStep() if fused else None
         self.losses = Losses()
-        self.weight_norms: Array | None = None
-        """As the last bound on an update found them."""
         self.rate_factor = 1.0
         """A guard's, for the bound."""
-        self.watchlist: Watchlist | None = None
+        self.checklist: Checklist | None = None
         """A guard's, for this step. Without one, every update is bounded."""
         self.uses: Array | None = None
-        """What the bound found of the tensors on the watchlist."""
+        """What the bound found of the tensors on the checklist."""
         self.is_supervised = False
         """Whether a guard reads the losses too."""
         self.first_param_id = 0
@@ -161,12 +159,12 @@ class Runtime(StatefulClipper):
         xp = TorchArrays(self._device).xp
         return metrics(xp, self._bound.metric_names, self._state, lambda a: a.to(dtype, copy=True))
 
-    def signs_of_last_step(self) -> dict[str, Any]:
-        """For a guard. They stay on the device."""
+    def stats_of_last_step(self) -> dict[str, Any]:
+        """What a guard needs to know of the last step. The values stay on the device."""
         readings = self._own_state().readings
         is_bad = readings < 0  # NaN and inf have negative codes.
         at = self._bound.metric_names.readings.index
-        signs = {
+        stats = {
             "has_bad_gradients": is_bad[at("norm")],
             "norm": readings[at("norm")],
             "clipped_norm": readings[at("clipped_norm")],
@@ -175,9 +173,9 @@ class Runtime(StatefulClipper):
         self._was_bounded = 0.0
         if self._needs.update:
             ratio = readings[at("update_ratio")]
-            signs["update_ratio"] = ratio / self.rate_factor if 0 < self.rate_factor < 1 else ratio
-            signs["has_bad_update"] = is_bad[at("update_ratio")]
-        return signs
+            stats["update_ratio"] = ratio / self.rate_factor if 0 < self.rate_factor < 1 else ratio
+            stats["has_bad_update"] = is_bad[at("update_ratio")]
+        return stats
 
     def share_far_over(self) -> Any:
         """The mean over all bounded tensors. It stays on the device."""
@@ -269,10 +267,9 @@ class Runtime(StatefulClipper):
         if not self._awaits_update:  # A list's round was still open at a reset or a load.
             return
         with torch.no_grad(), without_numpy_warnings(tensors.ops):
-            self.weight_norms = update.weight_norms
             outcome = update.finish()
             self._was_bounded = outcome.bounded[0]
-            if self.watchlist is not None:
+            if self.checklist is not None:
                 self.uses = update.uses(estimates)
             self._write_whole(functools.partial(overwrite, self._state_for(tensors), outcome.state))
         self._reports.add_update(self._reporter, tensors, self._policy, outcome.bad)
@@ -296,11 +293,20 @@ class Runtime(StatefulClipper):
         is_eager = not torch.compiler.is_compiling()
         late = self._late_records_for(tensors, needs_event=needs_event) if is_eager else None
         state = self._state_for(tensors)
-        awake = None if self.watchlist is None else self.watchlist.awake
+        checked = None if self.checklist is None else self.checklist.checked
         unrecorded: list[Recorded] = []
         with torch.no_grad(), without_numpy_warnings(ops):
             loss = self.losses.take_mean(tensors, closure_loss) if self._needs.loss else None
-            arguments = ops, self._bound, policy, state, tensors.grads, tensors.weights, loss, awake
+            arguments = (
+                ops,
+                self._bound,
+                policy,
+                state,
+                tensors.grads,
+                tensors.weights,
+                loss,
+                checked,
+            )
             outcome = None
             if self.fused is not None and is_eager:  # torch.compile fuses the plain step itself.
                 outcome = self.fused.take(*arguments)

@@ -41,7 +41,7 @@ class FusedStep:
         grads: Grads,
         weights: Sequence[Tensor],
         loss: Array | None,
-        awake: tuple[bool, ...] | None,
+        checked: tuple[bool, ...] | None,
     ) -> Outcome | None:
         """Clip and write the gradients. None leaves the step, untouched, to plain operations."""
         try:
@@ -52,12 +52,12 @@ class FusedStep:
                 warn(f"fused=True is not used, because {error}. Plain operations clip instead")
             return None
         own = {p: passes.norms(p) for p in dict.fromkeys(statistics.orders) if p != PRODUCTS}
-        gradients = Gradients(ops, grads, weights, awake=awake)
+        gradients = Gradients(ops, grads, weights, checked=checked)
 
         def read(p: float) -> Array:
             if p != PRODUCTS:
                 return ops.ranks.agree(ops.ranks.join_shards(own[p], p))
-            if gradients.are_all_resting:
+            if gradients.are_all_unchecked:
                 return ops.arrays.constant((0.0,) * len(grads), ops.arrays.dtype)
             return gradients.products_with_weights(None, ops.arrays.constant((True,), torch.bool))
 

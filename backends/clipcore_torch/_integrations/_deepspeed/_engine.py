@@ -43,6 +43,9 @@ class EngineAttachment(Attachment):
             self.on_optimizer.remove()
         super().remove()
 
+    def stepped(self) -> Attachment:
+        return self.on_optimizer or self
+
     def _stepped_tensors(self) -> StepTensors:
         assert self.partitions is not None
         return self.runtime.slicer.sliced(self.partitions.masters())
@@ -136,6 +139,8 @@ class _EngineTarget(Target):
 
     def _save(self, save: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         given = inspect.signature(save).bind(*args, **kwargs).arguments
+        for supervisor in filter(None, [each.stepped().supervisor for each in self.attachments]):
+            supervisor.before_saving()
         states = [(each.saved_by or each.clipper).state_dict() for each in self.attachments]
         return save(**{**given, "client_state": {**given.get("client_state", {}), _KEY: states}})
 

@@ -97,6 +97,11 @@ class OptimizerStorage:
     def loss_scale(self) -> float:
         return float(getattr(self.outer, "loss_scale", None) or 1)
 
+    def set_loss_scale(self, scale: float) -> None:
+        """ZeRO keeps it in a scaler, and the float16 optimizers in a config or in themselves."""
+        inner = getattr(self.outer, "loss_scale_config", self.outer)
+        getattr(self.outer, "loss_scaler", inner).cur_scale = scale
+
     def master(self, slot: Slot) -> Tensor:
         """The tensor that the inner optimizer has, of which `slot` is a stretch."""
         found: Tensor = self.outer.fp32_groups[slot.group][slot.position]

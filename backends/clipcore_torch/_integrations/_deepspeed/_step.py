@@ -55,13 +55,13 @@ class EngineStep(Step):
 
     def _clip(self, attachment: Attachment) -> bool:
         tensors = attachment.runtime.slicer.sliced(self._tensors)
-        is_left_out = attachment.begin_round(tensors, None) or self.is_skipped
-        tensors = tensors.without_gradients() if is_left_out else tensors
+        attachment.begin_round(tensors, None)
+        tensors = tensors.without_gradients() if self.is_skipped else tensors
         attachment.runtime.prepare(tensors.layout, tensors.device)
         skip = attachment.runtime.decide(tensors, None, attachment.on_event, kernel_can_skip=False)
         modules = [] if attachment.model is None else [attachment.model]
         attachment.check_up(tensors, modules, self._optimizers())
-        is_skipped = is_left_out or bool(skip)
+        is_skipped = self.is_skipped or bool(skip)
         attachment.note_skip(is_skipped)
         return is_skipped
 

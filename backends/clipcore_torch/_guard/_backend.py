@@ -1,0 +1,209 @@
+"""The primitives with which the core's controller guards a PyTorch run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from clipcore._adapter import (
+    Backend,
+    Extent,
+    Extents,
+    Findings,
+    Folder,
+    Origin,
+    PendingStats,
+    StepStats,
+    UpdateChecks,
+    origin_of,
+)
+from clipcore_torch._attach._buffers import BufferRepair
+from clipcore_torch._compute._namespace import EagerNamespace
+from clipcore_torch._compute._ops import all_reduce, statistics_dtype
+from clipcore_torch._compute._transfer import OnTheirWay, in_one_vector, is_on_a_device
+from clipcore_torch._guard._copies import size_of
+from clipcore_torch._guard._snapshot import SavedRun, moments_of
+from clipcore_torch._guard._trained import Trained
+from clipcore_torch._guard._writes import Norms, WriteTracker
+from clipcore_torch._origin._inspector import Evidence, Inspector, agreed
+from clipcore_torch._runtime._runtime import Runtime
+
+_FLAGS = [flag for flag in Findings if flag]
+
+
+class RankStats(NamedTuple):
+    """One rank's part of `StepStats`. The numbers and tensors are summed over the ranks."""
+
+    loss_total: Any = 0.0
+    loss_count: Any = 0.0
+    was_dropped: Any = 0.0
+    was_skipped: Any = 0.0
+    was_bounded: Any = 0.0
+    has_bad_gradients: Any = 0.0
+    has_bad_update: Any = 0.0
+    has_ruined_buffers: Any = 0.0
+    norm: Any = 0.0
+    clipped_norm: Any = 0.0
+    update_ratio: Any = 0.0
+    share_far_over: Any = 0.0
+    weight_change: Any = 0.0
+    rate: Any = 0.0
+    ranks: Any = 1.0
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+class TorchBackend(Backend):
+    """The supervisor hands it each step through `end_step`.
+
+    Attributes:
+        recovers: Without recovery it touches no tensor, and each rank keeps its stats to itself.
+        steps: How many steps the run has counted.
+        device: Where the clipper's state is.
+    """
+
+    way_to_pass_the_loss = "call guard.observe_loss(loss) for each micro-batch"
+
+    def __init__(self, runtime: Runtime, trained: Trained, *, recovers: bool) -> None:
+        self.recovers = recovers
+        self.steps: int = runtime.metrics()["steps"]
+        self.device = trained.device()
+        self.inspector = Inspector(trained.model, trained.optimizers)
+        self.buffers = BufferRepair(trained.model) if recovers else None
+        self.writes = WriteTracker(trained)
+        self.checks = UpdateChecks()
+        self._runtime = runtime
+        self._trained = trained
+        self._ended: tuple[RankStats, Evidence, bool] | None = None
+        self._tries = 0
+
+    def end_step(self, own: RankStats, evidence: Evidence, *, can_wait: bool) -> None:
+        """Repair the buffers and measure the weights, for the `send_stats` that follows."""
+        if self.recovers and self.buffers is not None:
+            own = own._replace(has_ruined_buffers=self.buffers.after_step(own.was_skipped))
+            change = self.writes.after_update(own.was_skipped, own.has_bad_gradients)
+            own = own._replace(weight_change=change)
+        self._tries += 1
+        self._ended = own, evidence, can_wait
+
+    def clock(self) -> int:
+        return self.steps
+
+    def step(self) -> int:
+        return self.steps
+
+    def send_stats(self, own: Findings) -> PendingStats:
+        assert self._ended is not None
+        (values, evidence, can_wait), self._ended = self._ended, None
+        own |= self.writes.take_findings(leave=0 if can_wait else 1)
+        arriving = self._summed([*values, *(float(bool(own & flag)) for flag in _FLAGS)])
+        read = functools.partial(self._read, arriving, self.steps, is_first=self._tries == 1)
+        return PendingStats(read, functools.partial(self._find_nan, evidence, self._tries))
+
+    def inspect(self) -> Findings:
+        if self.buffers is not None:
+            self.buffers.repair_nonfinite()
+        return self.writes.inspect()
+
+    def any_rank(self, own: Findings) -> Findings:
+        return _findings_in(self._summed([float(bool(own & flag)) for flag in _FLAGS])())
+
+    def measure_extents(self) -> Callable[[], Extents]:
+        trained = self._trained
+        groups = Norms.at([*trained.weights, *trained.masters()]), Norms(moments_of(trained))
+        arriving = OnTheirWay([vector for norms in groups for vector in norms.vectors])
+
+        @functools.cache
+        def read() -> Extents:
+            arrived = arriving.read()
+            return Extents(*(Extent.of(norms.in_order(arrived).tolist()) for norms in groups))
+
+        return read
+
+    def snapshot_bytes(self) -> int:
+        trained = self._trained
+        places = [*trained.weights, *trained.masters(), *trained.teachers, *trained.buffers]
+        tensors = [tensor for place in places if (tensor := place()) is not None]
+        return size_of([*tensors, *moments_of(trained)])
+
+    def snapshot(self, folder: Folder) -> SavedRun:
+        self._trained.refresh(finds_modules=True)
+        self.writes.measure_frozen_weights()
+        return SavedRun(self._trained, folder)
+
+    def restore(self, contents: SavedRun, *, only_corrupt: bool) -> None:
+        contents.restore(only_corrupt=only_corrupt)
+
+    def accept(self) -> None:
+        self.writes.accept()
+        self.checks.check_all()
+        if self.buffers is not None and self._tries:
+            self.buffers.start_again()
+
+    def set_rate_factor(self, factor: float) -> None:
+        self._runtime.rate_factor = factor
+
+    def _summed(self, values: list[Any]) -> Callable[[], list[float]]:
+        """Start summing over the ranks, which is a collective. The result reads the sums."""
+        values = [value if is_on_a_device(value) else float(value) for value in values]
+        if self.recovers and has_other_ranks():
+            values = [all_reduce(_vector(values, self.device), dist.group.WORLD, "sum")]
+        elif all(type(value) is float for value in values):
+            return values.copy
+        arriving = OnTheirWay(values)
+        return lambda: [value for part in arriving.read() for value in part.tolist()]
+
+    def _read(self, sums: Callable[[], list[float]], step: int, *, is_first: bool) -> StepStats:
+        values = sums()
+        total = RankStats(*values[: len(RankStats._fields)])
+        findings = _findings_in(values[len(total) :])
+        if is_first and total.was_skipped and self._trained.buffers:
+            # The first snapshot came after that step's forward pass, and holds what it wrote.
+            findings |= Findings.WEIGHTS_WRITTEN
+        return StepStats(
+            step,
+            loss=total.loss_total / total.loss_count if total.loss_count else None,
+            steps=int(not total.was_dropped),
+            skipped_steps=int(bool(total.was_skipped) and not total.was_dropped),
+            bounded_steps=int(bool(total.was_bounded)),
+            nonfinite_steps=int(bool(total.has_bad_gradients or total.has_bad_update)),
+            was_dropped=bool(total.was_dropped),
+            has_bad_gradients=bool(total.has_bad_gradients),
+            has_bad_update=bool(total.has_bad_update),
+            has_ruined_buffers=bool(total.has_ruined_buffers),
+            norm=total.norm / total.ranks,
+            clipped_norm=total.clipped_norm / total.ranks,
+            update_ratio=total.update_ratio / total.ranks,
+            share_far_over=total.share_far_over / total.ranks,
+            weight_change=total.weight_change / total.ranks,
+            rate=total.rate / total.ranks,
+            findings=findings,
+        )
+
+    def _find_nan(self, kept: Evidence, tries: int, stats: StepStats, may_replay: bool) -> Origin:
+        """With recovery it is a collective, since all ranks then have the same stats."""
+        kept = kept._replace(is_late=tries != self._tries)
+        may_replay = may_replay and not self._runtime.has_groups()
+        evidence = self.inspector.examine(kept, self.device, may_replay=may_replay)
+        return agreed(origin_of(evidence, stats), self.device, is_shared=self.recovers)
+
+
+def _findings_in(counts: list[float]) -> Findings:
+    return Findings(sum(flag for flag, count in zip(_FLAGS, counts, strict=True) if count))
+
+
+def _vector(values: list[Tensor | float], device: torch.device) -> Tensor:
+    """Join the values in their order, since ranks may differ in which of them are tensors."""
+    dtype = statistics_dtype(device)
+    if device.type == "cpu":
+        return torch.tensor([float(value) for value in values], dtype=dtype, device=device)
+    # A kernel fills in each number, since a copy from the host would wait.
+    number = EagerNamespace(device, dtype).number
+    tensors = [value if isinstance(value, Tensor) else number(value, dtype) for value in values]
+    vector, places = in_one_vector([number(0.0, dtype), *tensors])
+    return torch.cat([vector[place] for place in places[1:]])

@@ -1,0 +1,264 @@
+"""A guard's part in each PyTorch step: it gathers the step's values, and calls the controller."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from clipcore import Recovery
+from clipcore._adapter import Checklist, Controller, GuardLog, Notices, may_leave_unchecked, warn
+from clipcore_torch._attach._internals import stepping_scaler, versions
+from clipcore_torch._attach._patching import Undo, undo_all
+from clipcore_torch._attach._supervisor import Supervisor
+from clipcore_torch._compute._kernels import is_capturing
+from clipcore_torch._compute._transfer import OnTheirWay
+from clipcore_torch._guard import _internals
+from clipcore_torch._guard._backend import RankStats, TorchBackend, has_other_ranks
+from clipcore_torch._guard._hooks import OutputLosses, watch_inputs, watch_losses
+from clipcore_torch._guard._trained import Trained
+from clipcore_torch._origin._calls import Calls
+from clipcore_torch._origin._inspector import Evidence
+from clipcore_torch._params._tensors import StepTensors
+from clipcore_torch._runtime._runtime import Runtime
+
+
+class GuardSupervisor(Supervisor):
+    """Guards one run, from its start or from a resume."""
+
+    def __init__(
+        self, runtime: Runtime, trained: Trained, settings: Recovery | None, log: GuardLog
+    ) -> None:
+        self._runtime = runtime
+        self._trained = trained
+        self._log = log
+        self._notices = Notices()
+        self._backend = TorchBackend(runtime, trained, recovers=settings is not None)
+        self._controller = Controller(self._backend, settings, log, self._notices)
+        self._hooks: list[Undo] = []
+        self._output_losses: OutputLosses | None = None
+        self._calls = Calls()
+        self._is_joining = False
+        self._under_way: tuple[RankStats, Evidence] | None = None
+        self._unread_uses: tuple[Checklist, OnTheirWay] | None = None
+        self._settings_after_step: list[object] = []
+        self._forward_passes = 0
+        self._usual_passes = self._usual_losses = 0
+        """How many forward passes and losses the last step had."""
+
+    def watch_the_losses(self) -> None:
+        """Take the loss from the model's outputs, for a loop that may give none."""
+        self._output_losses = OutputLosses(self._backend.device)
+        self._hooks += watch_losses(self._trained.model, self, self._output_losses)
+
+    def watch_the_inputs(self) -> None:
+        """Count each call of the model as a micro-batch."""
+        self._hooks += watch_inputs(self._trained.model, self, GuardSupervisor._note_call_of_model)
+
+    def note_call(self, function: Callable[..., object] | None, inputs: Any) -> None:
+        """Keep a micro-batch, so that a NaN can be traced. Call it before the forward pass."""
+        backend = self._backend
+        if is_capturing(backend.device):
+            return
+        self._is_joining |= _internals.is_joining(_internals.running_ddp())
+        self._forward_passes += 1
+        if self._forward_passes == 2 * self._usual_passes + 2:
+            self._check_a_loop_that_does_not_step()
+        if backend.recovers and backend.buffers is not None:
+            backend.buffers.before_forward()
+        self._calls.add(function, inputs, backend.device)
+
+    def note_loss(self) -> None:
+        """Call it after the user has given a loss. A loop may skip the step if that is NaN."""
+        losses = self._runtime.losses.observed()
+        if len(losses) <= self._usual_losses or not self._usual_losses:
+            return
+        if has_other_ranks():
+            if len(losses) == 2 * self._usual_losses + 2:
+                self._check_a_loop_that_does_not_step()
+        elif not any(loss.isfinite() for loss in losses[-2:]):
+            self.begin(None, None)
+            self.end(True, was_clipped=False)
+
+    def note_scaler(self, scaler: object) -> None:
+        self._trained.scaler = scaler
+
+    def before_saving(self) -> None:
+        if self._under_way is None and not self._is_joining:
+            self._controller.catch_up()
+
+    def close(self, *, restores: bool) -> None:
+        """Take the hooks off. If it `restores`, no known corruption is left in the model."""
+        try:
+            self._controller.finish_pending()
+            if restores:
+                self._controller.restore_if_corrupt(is_alone=not has_other_ranks())
+        finally:
+            self._runtime.rate_factor = 1.0
+            self._runtime.checklist = None
+            undo_all(self._hooks)
+
+    # A step
+
+    def begin(self, tensors: StepTensors | None, closure_loss: object) -> None:
+        backend, trained = self._backend, self._trained
+        if tensors is not None:
+            backend.device = tensors.device
+        if is_capturing(backend.device):
+            if not backend.recovers:
+                return
+            raise RuntimeError(
+                "a CUDA graph cannot hold a step that may roll back: pass recover=False"
+            )
+        self._stop_recovery_under_join()
+        if trained.scaler is None and trained.has_loss_scale():
+            trained.scaler = stepping_scaler()
+        self._controller.before_step()
+        if self._controller.can_roll_back:
+            backend.writes.before_update()
+
+        losses = self._runtime.losses
+        losses.observe_if_none(closure_loss)
+        losses.observe_if_none(self._output_losses and self._output_losses.take_mean())
+        own = RankStats(*losses.total_and_count(), rate=trained.rate())
+        if tensors is None:
+            own = own._replace(has_bad_gradients=1.0, was_dropped=1.0)
+        else:
+            self._usual_passes = self._forward_passes
+            self._usual_losses = max(own.loss_count, 1)
+            self._choose_updates_to_check(tensors)
+            backend.steps += 1
+        self._forward_passes = 0
+        evidence = Evidence(
+            self._calls.take(),
+            losses.observed(),
+            has_loss_scale=tensors is None or trained.has_loss_scale(),
+            keeps_bad_gradients=self._runtime.policy.on_bad_step == "keep",
+        )
+        self._under_way = own, evidence
+
+    def around_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
+        if not self._backend.recovers:
+            return
+        groups = {id(group): group for each in optimizers for group in each.param_groups}
+        if self._runtime.rate_factor < 1:
+            for group in groups.values():
+                _scale_rate(group, self._runtime.rate_factor, undos)
+        before = [(group, dict(group)) for group in groups.values()]
+        undos.append(functools.partial(self._note_state_in_groups, before))
+
+    def end(self, skip: bool | Tensor, *, was_clipped: bool) -> None:
+        backend, runtime = self._backend, self._runtime
+        backend.inspector.tidy_up()
+        if self._under_way is None:
+            self._controller.finish_pending()
+            self._log.announce()
+            return
+        (own, evidence), self._under_way = self._under_way, None
+        runtime.losses.forget()
+        if was_clipped:
+            own = own._replace(**runtime.stats_of_last_step())
+        own = own._replace(share_far_over=runtime.share_far_over(), was_skipped=skip)
+        # Nothing is queued behind a step that the host knows to be skipped. `on_event` has waited
+        # already, but may be on one rank alone, and all ranks have to read at the same step.
+        has_waited = self._log.on_event is not None and not (backend.recovers and has_other_ranks())
+        can_wait = backend.device.type == "cpu" or skip is True or has_waited
+        self._read_uses()
+        with torch.no_grad():
+            backend.end_step(own, evidence, can_wait=can_wait)
+            self._controller.after_step(can_wait=can_wait)
+        for stats in self._controller.last_stats:
+            backend.checks.observe_stats(stats)
+        self._settings_after_step = self._settings_of_groups()
+
+    def _choose_updates_to_check(self, tensors: StepTensors) -> None:
+        runtime, checks, ranks = self._runtime, self._backend.checks, tensors.ops.ranks
+        runtime.checklist = runtime.uses = None
+        rates = self._trained.rates_on_the_host()
+        # Only a run that can roll back can afford an update that the bound has missed.
+        is_all_well = self._controller.can_roll_back and runtime.rate_factor == 1
+        # Pipeline stages share a collective in each bound, and would leave out different ones.
+        if (
+            not (is_all_well and rates and may_leave_unchecked(runtime.bound_rule))
+            or ranks.has_stages
+        ):
+            checks.check_all()
+            return
+        if self._settings_of_groups() != self._settings_after_step:
+            checks.check_all()
+        if ranks.has_shards:  # Which gradients are None may differ between the ranks.
+            is_stepped = [param.requires_grad for param in tensors.owners]
+        else:
+            is_stepped = [grad is not None for grad in tensors.grads]
+        runtime.checklist = checks.checklist(rates, is_stepped)
+
+    def _read_uses(self) -> None:
+        """Send this step's uses of the bound on their way, and take note of the last step's."""
+        runtime = self._runtime
+        earlier, self._unread_uses = self._unread_uses, None
+        if runtime.checklist is not None and runtime.uses is not None:
+            self._unread_uses = runtime.checklist, OnTheirWay([runtime.uses])
+        runtime.checklist = runtime.uses = None
+        if earlier is not None:
+            self._backend.checks.observe(earlier[0], *earlier[1].read())
+
+    def _settings_of_groups(self) -> list[object]:
+        groups = (group for each in self._trained.optimizers for group in each.param_groups)
+        return [
+            (key, _comparable(value))
+            for group in groups
+            for key, value in group.items()
+            if key not in ("params", "param_names", "lr")
+        ]
+
+    def _note_state_in_groups(self, groups: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+        for group, before in groups:
+            changed = {key for key, value in group.items() if before.get(key) is not value}
+            self._trained.keys_of_state_in_groups |= changed - {"params", "lr"}
+
+    def _note_call_of_model(self, inputs: Any) -> None:
+        self.note_call(self._backend.inspector.model.forward, inputs)
+
+    def _check_a_loop_that_does_not_step(self) -> None:
+        """If the model is changing all the same, it has passed to another optimizer and guard."""
+        if self._under_way is None:
+            with torch.no_grad():
+                is_alone = not has_other_ranks()
+                self._controller.restore_if_corrupt(is_alone=is_alone, spares_written=True)
+
+    def _stop_recovery_under_join(self) -> None:
+        self._is_joining |= _internals.is_joining(self._trained.model)
+        if self._is_joining and self._backend.recovers:
+            self._backend.recovers = False
+            self._controller.stop_recovery()
+            self._notices.warn_once(
+                "join",
+                "under DDP's join the ranks take different numbers of steps, so they cannot roll "
+                "back together: recovery is off, and steps are still clipped and bounded",
+            )
+
+
+def _comparable(setting: object) -> object:
+    """Something that equals its earlier self if the setting has not changed. It reads no tensor."""
+    if isinstance(setting, int | float | str | None):
+        return setting
+    if isinstance(setting, list | tuple):
+        return [*map(_comparable, setting)]
+    return id(setting), versions([setting]) if isinstance(setting, Tensor) else None
+
+
+def _scale_rate(group: dict[str, Any], factor: float, undos: list[Undo]) -> None:
+    """Multiply the learning rate for this step only, so that no scheduler ever sees the factor."""
+    if (rate := group.get("lr")) is None:
+        warn("this optimizer has no 'lr', so the guard cannot cut its learning rate")
+        return
+    scaled = rate * factor
+
+    def put_back() -> None:
+        if group["lr"] is scaled:  # Otherwise the optimizer sets its own.
+            group["lr"] = rate
+
+    undos.append(put_back)
+    group["lr"] = scaled

@@ -1,0 +1,362 @@
+"""The backend that JAX and Keras share, where the host acts only between two compiled calls."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from clipcore._engine._bound import BoundRule
+from clipcore._engine._policy import Policy
+from clipcore._guard._controller import Backend, PendingStats
+from clipcore._guard._nan_origin import BadStepEvidence, Origin, origin_of
+from clipcore._guard._programs import (
+    COUNTED,
+    AfterCall,
+    ClearNonfinite,
+    Counts,
+    FindNonfinite,
+    MeasureNorms,
+    Memory,
+    Readings,
+)
+from clipcore._guard._snapshots import Extent, Extents, Folder
+from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._tensors import Pieces, Places, Tensors
+from clipcore._guard._writes import (
+    LARGEST_REPAIRED_BUFFER,
+    FrozenWeights,
+    Norms,
+    Outcome,
+    WriteDetector,
+    is_corrupt,
+)
+from clipcore._types import Tensor
+
+_TOLERANCE = 2e-5
+"""The step and the guard take a tensor's norm in different programs, which round differently."""
+_FLOAT32_ROUNDING = 2.0**-22
+
+
+class CompiledRun(NamedTuple):
+    """A run, as an adapter describes it.
+
+    Attributes:
+        has_loss_scaler: Whether a step that the rule never saw had gradients that were not finite.
+    """
+
+    tensors: Tensors
+    places: Places
+    rule: BoundRule
+    policy: Policy
+    way_to_pass_the_loss: str
+    has_loss_scaler: bool = False
+
+    def steps_so_far(self) -> int:
+        counts = self.tensors.read(self.places.clipper.arrays()[0])
+        return int(counts[self.rule.metric_names.counts.index("steps")])
+
+
+class AnotherRunError(Exception):
+    """The tensors are not those that the last step left, as after loading a checkpoint."""
+
+    def __init__(self, counts: Counts) -> None:
+        super().__init__()
+        self.counts = counts
+
+
+class _Call(NamedTuple):
+    """What `AfterCall` returned, on the host."""
+
+    counts: Counts
+    readings: Readings
+    norms: Norms
+    norm_changes: Norms
+
+
+class _Saved(NamedTuple):
+    pieces: dict[int, Pieces]
+    norms: Norms
+
+
+class _Writes:
+    """Finds the user's writes in one list of tensors, as what the optimizer's sums leave over."""
+
+    def __init__(self, entries: Sequence[int | None], start: _Call) -> None:
+        self.detector = WriteDetector(start.norms, len(entries), _TOLERANCE)
+        self.last = start
+        self._stepped = [i for i, entry in enumerate(entries) if entry is not None]
+        self._entries = [entry for entry in entries if entry is not None]
+
+    @np.errstate(invalid="ignore")
+    def observe(self, call: _Call, outcome: Outcome) -> tuple[Findings, float]:
+        """Returns the findings, and `StepStats.weight_change`."""
+        last, self.last = self.last, call
+        changes = call.norm_changes - last.norm_changes
+        moves = (call.norms - last.norms)[self._stepped]
+        own = changes[self._entries]
+        is_rounding = abs(moves - own) < _FLOAT32_ROUNDING * abs(call.norm_changes[self._entries])
+        updates = np.zeros_like(call.norms)
+        # A tensor that has not moved at all is a copy, such as the best weights so far.
+        updates[self._stepped] = np.where(is_rounding | (moves == 0), moves, own)
+        was_state_written = call.counts.fingerprint != last.counts.fingerprint
+        found = self.detector.observe(
+            call.norms, updates, outcome, was_state_written=was_state_written
+        )
+        return found, float(np.linalg.norm(changes))
+
+
+class CompiledBackend(Backend):
+    """Call `after_call` after each call of the step. Its clock counts the calls of `send_stats`."""
+
+    _memory: Memory
+
+    def __init__(self, run: CompiledRun, clock: int, *, recovers: bool) -> None:
+        self.way_to_pass_the_loss = run.way_to_pass_the_loss
+        self.restores = 0
+        self._run = run
+        self._tensors = run.tensors
+        self._clock = clock
+        self._recovers = recovers
+        self._weights = dict(run.places.weights)
+        self._frozen = FrozenWeights()
+        self._are_frozen_due = False
+        self._calls: list[Callable[[], _Call]] = []
+        self._found = Findings.NONE
+        self._factor: float | None = None
+        self._may_accumulate = False
+        self._start_measuring()
+
+    def after_call(self, loss: tuple[Tensor, Tensor] | None) -> Callable[[], _Call]:
+        """`loss` is a total and a count. The function that it returns waits for the call."""
+        read, self._memory = self._run_program(self._memory, loss)
+        self._calls.append(read)
+        return read
+
+    def copy_buffers(self) -> Callable[[], _Call]:
+        """Take the buffers and the counts as they are now for the start of the next call."""
+        read, fresh = self._run_program(None, None)
+        self._memory = self._memory._replace(counts=fresh.counts, buffers=fresh.buffers)
+        return read
+
+    def forget_rate_factor(self) -> None:
+        """Have the next `set_rate_factor` write it, since the last write was dropped."""
+        self._factor = None
+
+    def clock(self) -> int:
+        return self._clock
+
+    def step(self) -> int:
+        return self._run.steps_so_far()
+
+    def send_stats(self, own: Findings) -> PendingStats:
+        self._clock += 1
+        calls, self._calls = self._calls, []
+        own, self._found = own | self._found, Findings.NONE
+        read = functools.partial(self._read, calls, self._writes, self._factor or 1.0, own)
+        if self._run.places.frozen and (self._frozen.is_starting() or self._are_frozen_due):
+            self._follow_frozen_weights()
+        return PendingStats(read, self._find_nan)
+
+    def inspect(self) -> Findings:
+        found, self._found = self._found, Findings.NONE
+        return found | self._writes.observe(self._run_program(None, None)[0](), "no step")[0]
+
+    def any_rank(self, own: Findings) -> Findings:
+        """Only a lack of room can differ between the processes."""
+        has_failed = self._tensors.in_any_process(bool(own & Findings.SNAPSHOT_FAILED))
+        return own | Findings.SNAPSHOT_FAILED if has_failed else own
+
+    def measure_extents(self) -> Callable[[], Extents]:
+        norms = dict(zip(self._saved(), self._norms_of(self._saved()).tolist(), strict=True))
+        groups = self._weights, self._run.places.moments
+        extents = Extents(*(Extent.of([norms.get(i, 0.0) for i in group]) for group in groups))
+        return lambda: extents
+
+    def snapshot_bytes(self) -> int:
+        return self._tensors.size_of(self._saved())
+
+    def snapshot(self, folder: Folder) -> _Saved:
+        self._are_frozen_due = True
+        try:
+            pieces = self._tensors.copies_of(self._saved(), folder)
+        except (MemoryError, OSError):
+            self._tensors.in_any_process(True)
+            raise
+        if self._tensors.in_any_process(False):
+            raise MemoryError("another process has no room for them")
+        return _Saved(pieces, self._norms_of(self._saved()))
+
+    def restore(self, contents: _Saved, *, only_corrupt: bool) -> None:
+        pieces = contents.pieces
+        if only_corrupt:
+            flags = is_corrupt(contents.norms, self._norms_of(list(pieces)))
+            pieces = {i: pieces[i] for i, flag in zip(pieces, flags, strict=True) if flag}
+        self.restores += 1
+        self._tensors.restore(pieces)
+        self.clear_accumulators()
+
+    def clear_accumulators(self) -> None:
+        if accumulators := self._run.places.accumulators:
+            self._tensors.run(ClearNonfinite(tuple(accumulators)), None)
+
+    def accept(self) -> None:
+        self._writes.last = self.copy_buffers()()
+        self._writes.detector.norms = self._writes.last.norms
+
+    def set_rate_factor(self, factor: float) -> None:
+        if factor != self._factor:
+            self._tensors.write({self._run.places.rate_factor: factor})
+            self._factor = factor
+
+    def _saved(self) -> list[int]:
+        places = self._run.places
+        return [*self._weights, *places.buffers, *places.moments]
+
+    def _norms_of(self, positions: Sequence[int]) -> Norms:
+        """It waits for the device. A tensor of integers counts as 0."""
+        tensors, places = self._tensors, self._run.places
+        floats = [i for i in positions if i not in places.integers]
+        negated = tensors.run(MeasureNorms(tuple(floats), places.rate), None)
+        found = dict(zip(floats, -tensors.to_host(tensors.least(negated)), strict=True))
+        return np.array([found.get(position, 0.0) for position in positions], float)
+
+    def _start_measuring(self) -> None:
+        places, names = self._run.places, self._run.rule.metric_names
+
+        def entries(present: Sequence[str], *wanted: str) -> tuple[int | None, ...]:
+            return tuple(present.index(name) if name in present else None for name in wanted)
+
+        state: Any = places.clipper
+        shares: Any = self._run.rule.shares_far_over(state)
+        buffers = places.buffers if self._recovers else ()
+        sizes = {buffer: math.prod(self._tensors.form_of(buffer)[0]) for buffer in buffers}
+        self._program = AfterCall(
+            repaired=tuple(i for i, size in sizes.items() if size <= LARGEST_REPAIRED_BUFFER),
+            measured=(*self._weights, *buffers) if self._recovers else (),
+            fingerprinted=tuple(places.fingerprinted),
+            counts=state.counts,
+            counted=entries(names.counts, *COUNTED),
+            readings=state.readings,
+            norm_and_ratio=entries(names.readings, "norm", "update_ratio"),
+            shares_far_over=tuple(position for _, position in shares),
+            rate=places.rate,
+            norm_changes=places.norm_changes,
+            fingerprint_changes=places.fingerprint_changes,
+            stamp=places.stamp,
+        )
+        read, self._memory = self._run_program(None, None)
+        self._writes = _Writes([*self._weights.values()] if self._recovers else [], read())
+
+    def _run_program(
+        self, memory: Memory | None, loss: tuple[Tensor, Tensor] | None
+    ) -> tuple[Callable[[], _Call], Memory]:
+        tensors, count = self._tensors, len(self._program.measured)
+        integers, floats, memory = tensors.run(self._program, (memory, loss))
+        # A fault shows as a higher count, or as a lower reading.
+        integers, floats = tensors.most(integers), tensors.least(floats)
+        tensors.send_to_host(integers)
+        tensors.send_to_host(floats)
+
+        @functools.cache
+        def read() -> _Call:
+            start = len(Readings._fields)
+            readings, norms, changes = np.split(
+                tensors.to_host(floats).astype(float), [start, start + count]
+            )
+            counts = Counts._make(tensors.to_host(integers).tolist())
+            return _Call(counts, Readings._make(readings.tolist()), -norms, changes)
+
+        assert memory is not None
+        return read, memory
+
+    def _read(
+        self, unread: list[Callable[[], _Call]], writes: _Writes, factor: float, found: Findings
+    ) -> StepStats:
+        """Merge the calls that make up one step. One call may also hold several steps."""
+        calls = [read() for read in unread]
+        for call in calls:
+            if call.counts.is_another_run:
+                raise AnotherRunError(call.counts)
+        total = Counts._make(map(sum, zip(*(call.counts for call in calls), strict=True)))
+        last = calls[-1].readings
+        was_dropped = self._run.has_loss_scaler and not total.steps
+        has_bad_gradients = last.norm < 0 if total.steps else was_dropped
+        has_moved = total.steps > total.skipped_steps
+        self._may_accumulate |= len(calls) > 1 or not (total.steps or was_dropped)
+        change = 0.0
+        if self._recovers:
+            outcome: Outcome = "moved" if has_moved else "no step"
+            own, change = writes.observe(calls[-1], "non-finite" if has_bad_gradients else outcome)
+            found |= own
+        loss_count = sum(call.readings.loss_count for call in calls)
+        loss_total = sum(call.readings.loss_total for call in calls)
+        return StepStats(
+            calls[-1].counts.last_step,
+            loss=loss_total / loss_count if loss_count else None,
+            steps=total.steps,
+            skipped_steps=total.skipped_steps,
+            bounded_steps=total.bounded_steps,
+            nonfinite_steps=total.nonfinite_steps,
+            was_dropped=was_dropped,
+            has_bad_gradients=has_bad_gradients,
+            has_bad_update=total.steps > 0 and last.update_ratio < 0,
+            has_ruined_buffers=bool(total.has_ruined_buffers),
+            norm=last.norm,
+            update_ratio=max(last.update_ratio, 0.0) / factor if has_moved else 0.0,
+            share_far_over=last.share_far_over,
+            weight_change=change,
+            rate=last.rate,
+            findings=found,
+        )
+
+    def _follow_frozen_weights(self) -> None:
+        self._are_frozen_due = False
+        frozen = self._run.places.frozen
+        if not self._recovers:
+            return
+        if self._frozen.observe(dict(zip(frozen, self._norms_of(frozen).tolist(), strict=True))):
+            self._weights |= dict.fromkeys(sorted(self._frozen.changing))
+            self._start_measuring()
+            self._found |= Findings.WEIGHTS_WRITTEN  # No snapshot so far holds them.
+
+    def _find_nan(self, stats: StepStats, may_replay: bool) -> Origin:
+        # A finite loss proves nothing if it may be only that of the last micro-batch.
+        loss = stats.loss
+        is_known = loss is not None and not (self._may_accumulate and math.isfinite(loss))
+        evidence = _Evidence(self._run, [loss] if is_known and loss is not None else [])
+        evidence.has_loss_scale = stats.was_dropped
+        return origin_of(evidence, stats)
+
+
+class _Evidence(BadStepEvidence):
+    """What is left of a non-finite step after a compiled call, which has no hooks."""
+
+    def __init__(self, run: CompiledRun, losses: Sequence[float]) -> None:
+        self.losses = losses
+        self.keeps_bad_gradients = run.policy.on_bad_step == "keep"
+        self._tensors = run.tensors
+        self._places = run.places
+        self._bad_weights = self._nonfinite(list(run.places.names))
+
+    def peaks_of_weights(self) -> Mapping[str | None, float]:
+        return {self._module_at(i): peak for i, peak in self._bad_weights.items()}
+
+    def modules_with_bad_moments(self) -> Sequence[str | None]:
+        """Only its shape ties a moment to a weight, which is enough if that holds NaN too."""
+        form_of = self._tensors.form_of
+        shapes = {form_of(i)[0] for i in self._nonfinite(self._places.moments)}
+        return [self._module_at(i) for i in self._bad_weights if form_of(i)[0] in shapes]
+
+    def _module_at(self, position: int) -> str | None:
+        return self._places.names[position].rpartition(".")[0] or None
+
+    def _nonfinite(self, positions: Sequence[int]) -> dict[int, float]:
+        """For each tensor that is not finite, NaN if it holds one, and otherwise inf."""
+        if not positions:
+            return {}
+        found = self._tensors.run(FindNonfinite(tuple(positions)), None)
+        has_nan, has_inf = (self._tensors.to_host(flags).tolist() for flags in found)
+        with_inf = {i: math.inf for i, flag in zip(positions, has_inf, strict=True) if flag}
+        return with_inf | {i: math.nan for i, flag in zip(positions, has_nan, strict=True) if flag}

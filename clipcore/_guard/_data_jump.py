@@ -1,0 +1,61 @@
+"""Following the loss after the data has made it jump, in case that data ruins the model."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from clipcore._guard._settings import THRESHOLDS as T
+
+
+@dataclass
+class DataJump:
+    """While it is followed, the snapshot from before the jump stays the trusted one.
+
+    Attributes:
+        first_loss: The loss of the untrained model.
+        level: The level of the loss before the jump.
+        norm: The usual gradient norm before the jump.
+        cause: Why a rollback is due, once one is.
+    """
+
+    first_loss: float
+    level: float
+    norm: float
+    cause: Literal["collapse", "dead"] | None = None
+    _has_collapsed: bool = False
+    _dead_losses: int = 0
+    _dead_losses_needed: int = T.dead_losses
+    _level_at_last_snapshot: float = math.inf
+
+    def observe(self, level: float, norm: float) -> None:
+        """Take the present level of the loss and of the gradient norm."""
+        if 0 <= level < T.collapse * self.level:
+            self._has_collapsed = True
+        elif self._has_collapsed and self._share_lost(level) > T.lost_after_collapse:
+            self.cause = "collapse"
+        if self._is_as_if_untrained(level):
+            # In a model that can learn, the gradient norm grows with the root of the loss.
+            self._dead_losses += norm < T.dead_norm * self.norm * math.sqrt(level / self.level)
+        else:
+            self._dead_losses = 0
+        if self._dead_losses >= self._dead_losses_needed:
+            self.cause = "dead"
+
+    def is_over(self, level: float) -> bool:
+        """Whether the model is learning the new data as any other. Ask once for each snapshot."""
+        is_falling_fast = level < self._level_at_last_snapshot / 2
+        self._level_at_last_snapshot = level
+        return not (self._has_collapsed or is_falling_fast or self._is_as_if_untrained(level))
+
+    def postponed(self) -> "DataJump | None":
+        """After a rollback that did not help, the data that killed the model may still end."""
+        if self.cause != "dead":
+            return None
+        needed = 3 * self._dead_losses_needed
+        return DataJump(self.first_loss, self.level, self.norm, _dead_losses_needed=needed)
+
+    def _share_lost(self, level: float) -> float:
+        return (level - self.level) / (self.first_loss - self.level)
+
+    def _is_as_if_untrained(self, level: float) -> bool:
+        return level > 0 and abs(self._share_lost(level) - 1) < T.untrained_band

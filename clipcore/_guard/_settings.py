@@ -1,0 +1,141 @@
+"""The settings that users give a guard, and the thresholds that its policy works with."""
+
+import functools
+import os
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from clipcore import _settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """How a guard brings a failing run back. `recover=True` means `Recovery()`.
+
+    Args:
+        every: Steps between snapshots. `"auto"` is 20 at first, doubles at step 2,000 and whenever
+            the run has doubled since, and stops at 640. A snapshot has to prove itself for at least
+            8 steps, so fewer than that count as 8.
+        folder: Keeps the snapshots on disk, in files without a name that vanish with the process.
+            The default is host memory.
+        rate_cut: Multiplies the learning rate if a fault returns after a rollback. The learning
+            rate climbs back while the run is calm. With 1 the guard never changes it.
+        max_rollbacks: After this many without progress, more NaN or inf raises
+            `FloatingPointError`, and a rising loss is left alone.
+
+    >>> import clipcore
+    >>> clipcore.Recovery(every=100)
+    Recovery(every=100, folder=None, rate_cut=0.3, max_rollbacks=10)
+    """
+
+    __module__ = "clipcore"  # So that a pickle names nothing that can move.
+
+    every: int | Literal["auto"] = "auto"
+    folder: str | os.PathLike[str] | None = None
+    rate_cut: float = 0.3
+    max_rollbacks: int = 10
+
+    def __post_init__(self) -> None:
+        if isinstance(self.every, str) and self.every != "auto":
+            raise _settings.invalid("every", self.every, "'auto' or a number of steps")
+        if not (
+            self.folder is None or (isinstance(self.folder, str | os.PathLike) and self.folder)
+        ):
+            raise _settings.invalid("folder", self.folder, "a path or None")
+        expected = "a number above 0 and at most 1"
+        _settings.store(
+            self,
+            every="auto" if self.every == "auto" else _settings.count("every", self.every, 1),
+            folder=self.folder and os.fspath(self.folder),
+            rate_cut=_settings.number("rate_cut", self.rate_cut, expected, lambda v: 0 < v <= 1),
+            max_rollbacks=_settings.count("max_rollbacks", self.max_rollbacks, 1),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Recovery, **asdict(self)), ()
+
+
+def checked_recovery(recover: object) -> Recovery | None:
+    if isinstance(recover, bool):
+        return Recovery() if recover else None
+    if not isinstance(recover, Recovery):
+        raise TypeError(f"recover must be True, False or a clipcore.Recovery, got {recover!r}")
+    return recover
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Every constant of the policy. docs/guard.md describes the behaviour that they produce."""
+
+    # Snapshots
+    first_interval: int = 20
+    longest_interval: int = 640
+    intervals_in_a_run: int = 50
+    """The interval doubles whenever the run is more than twice this many intervals long."""
+    losses_before_trust: int = 8
+    """A snapshot is trusted only after this many losses, which is as long as a rise can hide."""
+    max_snapshot_age: int = 12
+    """After this many intervals, the trusted snapshot gives way to one that is somewhat worse."""
+
+    # The level of the loss
+    level_losses: int = 7
+    """The level is the median of this many losses, so that three bad batches do not move it."""
+    window: int = 20
+    noise_margin: float = 1.3
+    """This times the 90th percentile of the changes between losses is 3 standard deviations."""
+    noise_growth: float = 1.5
+    """A failing run grows noisy, so the margin may only exceed that at the best level this much."""
+    progress_margin: float = 0.1
+    """The least margin, as a share of the loss's fall. A loss near 0 has next to no noise."""
+    level_margin: float = 0.02
+
+    # Rollbacks
+    steps_before_rise: int = 10
+    """How far before a rise the policy looks for its cause."""
+    abnormal: float = 3.0
+    """A gradient norm or a weight change is abnormal at this many times its usual size."""
+    jump: float = 3.0
+    """The loss jumps if it goes from its best to this many margins above that in one step."""
+    new_rate: float = 1.5
+    """A learning rate is new at this many times the highest at which the run was calm."""
+    wild_rate: float = 20.0
+    """At this many times that learning rate, a rise is given no time to heal."""
+    healing_losses: int = 30
+    """A rise is healing as long as its height halves within every this many losses."""
+    probation_losses: int = 5
+    max_useless_rollbacks: int = 2
+    nonfinite_steps: int = 3
+    """This many non-finite steps in a row are rolled back if abnormal steps came first."""
+    unexplained_nonfinite_steps: int = 20
+    """Without such a cause it takes this many, since the data or a loss scaler may be at fault."""
+
+    # Data that ruins the model. Shares are of the loss's fall before the data made it jump.
+    collapse: float = 0.1
+    """Degenerate data takes the loss under this share of its level before the jump."""
+    lost_after_collapse: float = 0.5
+    untrained_band: float = 0.15
+    dead_norm: float = 0.1
+    dead_losses: int = 20
+    """A model is dead after this many losses like its first, with that share of the due gradient."""
+
+    # The learning rate. "Calm" counts snapshots that became trusted since the last rollback.
+    calm_before_climbing: int = 3
+    calm_as_progress: int = 10
+    calm_to_forget: int = 50
+    climbs_for_a_cut: int = 8
+    abrupt_drop: float = 3.0
+    """A scheduled learning rate that falls this many times in one step was lowered on purpose."""
+    high_lr_share: float = 0.5
+    """The learning rate is too high while this share of the tensors is far over its bound."""
+    stalled_windows: int = 3
+    """It then sinks, once this many windows of losses have brought no new best."""
+    idle_bound_share: float = 0.05
+    sinking: float = 0.97
+    climbing: float = 1.0002
+    """A faster climb lets the weights grow until the high learning rate passes under the bound."""
+    lowest_limit: float = 0.01
+    """Some optimizers choose their own step size, and stay over the bound at any learning rate."""
+    reported_limit: float = 0.5
+
+
+THRESHOLDS = Thresholds()

@@ -1,0 +1,138 @@
+"""A run whose steps are compiled, as its guard sees it: a list of tensors, and what each is."""
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clipcore._engine._state import State
+from clipcore._guard._snapshots import Folder, on_disk, require_memory
+from clipcore._types import Tensor
+
+
+class Places(NamedTuple):
+    """Positions in that list. A tensor that has none, such as a step count, never rolls back.
+
+    Attributes:
+        weights: For each weight, its entry in `norm_changes`, or None if no optimizer steps it.
+        names: The names of the weights that the optimizer steps.
+        moments: All that the optimizer remembers of the gradients, and any loss scale.
+        fingerprinted: The part of the optimizer's state that `fingerprint` is taken of.
+        clipper: The clipper's state, with a position in place of each array.
+        rate: The last step's learning rate, without the factor.
+        norm_changes: For each weight, the sum of what the optimizer's steps added to its norm.
+        fingerprint_changes: The same sum for the fingerprint.
+        integers: Those of `moments` that hold no floats.
+        frozen: Weights that are not trained. They roll back only if they keep changing.
+        accumulators: Sums of gradients that would keep a NaN for good.
+        stamp: An integer that no step changes. If it differs, the state is another run's.
+    """
+
+    weights: Mapping[int, int | None]
+    names: Mapping[int, str]
+    buffers: Sequence[int]
+    moments: Sequence[int]
+    fingerprinted: Sequence[int]
+    clipper: State
+    rate: int
+    rate_factor: int
+    norm_changes: int
+    fingerprint_changes: int
+    integers: Sequence[int] = ()
+    frozen: Sequence[int] = ()
+    accumulators: Sequence[int] = ()
+    stamp: int | None = None
+
+
+class Pieces(NamedTuple):
+    """The parts of one tensor that this process holds."""
+
+    arrays: Sequence[NDArray[Any]]
+    form: Any = None
+    """What the adapter needs to put them together."""
+
+
+class Program(Protocol):
+    """A pure function, which can be compiled once for all programs that are equal."""
+
+    @property
+    def reads(self) -> Sequence[int]: ...
+
+    def __call__(
+        self, xp: Any, values: Mapping[int, Tensor], given: Any
+    ) -> tuple[dict[int, Tensor], Any]:
+        """Returns new values for some of what it reads, and a result."""
+
+
+class Tensors(abc.ABC):
+    """The tensors of a run. All of its processes make the same calls in the same order."""
+
+    @abc.abstractmethod
+    def run(self, program: Program, given: Any) -> Any:
+        """Run a program, keep what it writes, and return its result. It does not wait."""
+
+    @abc.abstractmethod
+    def form_of(self, position: int) -> tuple[tuple[int, ...], int]:
+        """The tensor's shape, and how many bytes of it this process holds."""
+
+    @abc.abstractmethod
+    def pieces_of(self, position: int) -> Pieces:
+        """Bring a tensor to the host. The pieces may share its memory."""
+
+    @abc.abstractmethod
+    def restore(self, saved: Mapping[int, Pieces]) -> None:
+        """Write saved pieces back, in such a way that no later step writes to their memory."""
+
+    @abc.abstractmethod
+    def read(self, position: int) -> NDArray[Any]:
+        """The whole of a small tensor."""
+
+    @abc.abstractmethod
+    def write(self, values: Mapping[int, Any]) -> None:
+        """Write whole tensors from the host. Each keeps its dtype and its place."""
+
+    @abc.abstractmethod
+    def to_host(self, result: Tensor) -> NDArray[Any]:
+        """Read a program's result, and wait for it if need be."""
+
+    @abc.abstractmethod
+    def in_any_process(self, flag: bool) -> bool: ...
+
+    @abc.abstractmethod
+    def spans_processes(self) -> bool: ...
+
+    def most(self, result: Tensor) -> Tensor:
+        """The largest values among processes that each have a copy of the model."""
+        return result
+
+    def least(self, result: Tensor) -> Tensor:
+        return result
+
+    def send_to_host(self, result: Tensor) -> None:
+        """Start the copy that `to_host` will ask for."""
+        return
+
+    def size_of(self, positions: Sequence[int]) -> int:
+        return sum(self.form_of(position)[1] for position in positions)
+
+    def copies_of(self, positions: Sequence[int], folder: Folder) -> dict[int, Pieces]:
+        """Copy tensors. A full disk raises `OSError`, and too little memory `MemoryError`."""
+        if folder is None:
+            require_memory(self.size_of(positions))
+            found = zip(positions, map(self.pieces_of, positions), strict=True)
+            return {i: own._replace(arrays=[*map(np.array, own.arrays)]) for i, own in found}
+        forms = {}
+
+        def contents() -> Iterator[NDArray[np.uint8]]:
+            for position in positions:
+                arrays, form = self.pieces_of(position)
+                forms[position] = [(array.dtype, array.shape) for array in arrays], form
+                yield from (np.ravel(array).view(np.uint8) for array in arrays)
+
+        mapped = iter(on_disk(contents(), folder))
+        return {
+            position: Pieces([next(mapped).view(kind).reshape(shape) for kind, shape in own], form)
+            for position, (own, form) in forms.items()
+        }

@@ -141,13 +141,14 @@ class Policy:
     def _begin_rise(self, step: int) -> None:
         losses = self._losses
         self.candidate = None  # Damage comes before its symptom.
-        cause = None if self._has_stood_down else losses.cause_of_rise()
+        may_roll_back = not (self._has_stood_down or self._is_out_of_rollbacks())
+        cause = losses.cause_of_rise() if may_roll_back else None
         if cause is not None:
             self._rise = _Rise(cause, losses.level() - losses.best, is_due=cause == "wild rate")
             return
         self.record.add_event(step, "loss_rose", from_loss=losses.best, to_loss=losses.level())
         first = self.record.first_loss or 0.0
-        if self._jump is None and not self._has_stood_down and 0 < losses.best < first - losses.margin:
+        if self._jump is None and may_roll_back and 0 < losses.best < first - losses.margin:
             self._jump = DataJump(first, losses.best, losses.usual_norm)
         losses.restart()
 

@@ -74,6 +74,8 @@ class WriteDetector:
         self._usual_writes = np.zeros(len(norms))
         self._usual_updates = np.zeros(len(norms))
         self._state_habit = 0.0
+        self._is_first_step = True
+        """The first norms may come after a forward pass, whose writes then go unseen."""
 
     @np.errstate(all="ignore")
     def observe(
@@ -111,7 +113,9 @@ class WriteDetector:
 
         fading = _FADING if has_moved else 1.0
         habits = next_habit(self._habits, is_written)
-        self._habits = np.where(is_written | has_moved, habits, self._habits)
+        is_left_alone = has_moved and not self._is_first_step
+        self._habits = np.where(is_written | is_left_alone, habits, self._habits)
+        self._is_first_step &= not has_moved
         if was_state_written or has_moved:
             self._state_habit = next_habit(self._state_habit, was_state_written)
         self._usual_writes = np.maximum(fading * self._usual_writes, sizes)

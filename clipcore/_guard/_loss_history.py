@@ -137,7 +137,9 @@ class LossHistory:
         is_abnormal = change > max(T.abnormal * usual.weight_change, highest.weight_change)
         is_growing = norm > max(T.abnormal * max(usual.norm, self._newest_norm), highest.norm)
         # Ordinary updates cannot take the loss from its best to far above it in one step.
-        is_jump = len(rows) > 1 and rows[-2].loss <= self.best and self.is_high(rows[-1].loss, T.jump)
+        is_jump = (
+            len(rows) > 1 and rows[-2].loss <= self.best and self.is_high(rows[-1].loss, T.jump)
+        )
         return "steps" if is_abnormal or (is_growing and not is_jump) else None
 
     def _learn_from_window(self) -> None:
@@ -152,7 +154,9 @@ class LossHistory:
 
         steps = np.abs(np.diff([row.loss for row in self._rows]))
         noise = T.noise_margin * float(np.percentile(steps, 90))
-        self._windows_since_best = 0 if level < self.best < math.inf else self._windows_since_best + 1
+        self._windows_since_best = (
+            0 if level < self.best < math.inf else self._windows_since_best + 1
+        )
         if level < self.best:
             self.best = level
             self._most_noise = T.noise_growth * noise

@@ -303,10 +303,14 @@ def test_a_resumed_run_whose_learning_rate_was_corrected_gets_its_factor_back():
 
 
 @pytest.mark.parametrize(("share", "factor"), [(0.3, 1), (0.9, 0.01)])
-def test_the_learning_rate_sinks_on_a_plateau_if_the_bound_holds_most_updates(share, factor, caplog):
+def test_the_learning_rate_sinks_on_a_plateau_if_the_bound_holds_most_updates(
+    share, factor, caplog
+):
     world = World(noise=0.2).run(3000, share_far_over=share)
     assert (world.factor, world.events()) == (factor, [])
-    assert caplog.text.count("held back most updates") == len(world.events("rate_cut")) == (factor < 1)
+    assert (
+        caplog.text.count("held back most updates") == len(world.events("rate_cut")) == (factor < 1)
+    )
 
 
 def test_a_busy_bound_is_left_alone_while_the_loss_falls_or_if_cuts_are_off():

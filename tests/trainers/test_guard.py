@@ -13,7 +13,17 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
-from guarded import WITHOUT_A_BOUND, Run, adamw, loss_of, make_model, rollbacks_of, rows, set_a_weight, weights_of
+from guarded import (
+    WITHOUT_A_BOUND,
+    Run,
+    adamw,
+    loss_of,
+    make_model,
+    rollbacks_of,
+    rows,
+    set_a_weight,
+    weights_of,
+)
 from sweeps import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")

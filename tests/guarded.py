@@ -9,7 +9,6 @@ from torch import nn
 import clipcore_torch
 from clipcore_torch._params._sharding import own_part
 
-
 WITHOUT_A_BOUND = "spike_guard"
 
 

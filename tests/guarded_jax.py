@@ -56,6 +56,12 @@ def adam():
     return optax.adam(optax.linear_schedule(0.01, 0.009, 1000))
 
 
+def adam_that_runs_too_fast(after_step):
+    """Two of its steps have 300 times the learning rate, which ruins a model without a bound."""
+    changes = {after_step: 300, after_step + 2: 1 / 300}
+    return optax.adam(optax.piecewise_constant_schedule(0.01, changes))
+
+
 def with_first(array, value):
     changed = array.at[(0,) * array.ndim].set(value)
     return jax.device_put(changed, array.sharding) if array.committed else changed

@@ -1,7 +1,7 @@
 """One run with given losses and gradient norms, under each framework's guard.
 
-The model is two weights. The first gets the script's gradient, and the second is added to the
-script's loss. That one is damaged now and then, so that only going back brings the loss down.
+The model is two weights. The first gets the script's gradient. The second is added to the script's
+loss, and is damaged now and then, so that only a rollback brings the loss down.
 """
 
 import math
@@ -12,34 +12,41 @@ import numpy as np
 STEPS = 330
 START = np.float32([3, 0])
 RATES = np.float32([0.002 if step < 150 else 0.0005 for step in range(STEPS)])
-HARMS = {50: 5.0, 190: math.nan, 250: 1e4}
+TOO_FAST = slice(50, 53)
+"""These steps have 100 times the learning rate, and a gradient for the second weight."""
+RATES[TOO_FAST] *= 100
+HARMS = {190: math.nan, 250: 1e6}
 """What the second weight is set to, after so many steps."""
 DECISIONS = [
     (15, "clipped"),
     (30, "skipped"),
-    (62, "rolled_back", 20, "loss"),
-    *((step, "skipped") for step in (191, 192, 193, 194, 196, 197, 200, 201)),
-    (201, "rolled_back", 160, "nonfinite"),
-    (252, "rolled_back", 220, "state"),
+    (55, "rolled_back", 20, "loss"),
+    (191, "skipped"),
+    (191, "rolled_back", 160, "nonfinite"),
+    (251, "rolled_back", 220, "state"),
+    (294, "loss_rose"),
 ]
-"""PyTorch's, for the processes that lack it. The harder data from step 101 on is not among them."""
+"""A rise shows with its fourth loss. The harder data from step 291 on is not rolled back."""
 
 
 def batches():
-    """For each step, a loss and a norm."""
+    """For each step, a loss, and the gradients of the two weights."""
     generator = np.random.default_rng(0)
     losses = 1 + np.exp(-np.arange(STEPS) / 20) + 0.02 * generator.normal(size=STEPS)
-    losses[100:] += 1
+    losses[290:] += 1
     norms = generator.uniform(0.9, 1.1, STEPS) * (-1) ** np.arange(STEPS).clip(0, 40)
     norms[14] = 500
     losses[29] = norms[29] = math.nan
-    return np.stack([losses, norms], 1).astype("f")
+    push = np.zeros(STEPS)
+    push[TOO_FAST] = -0.3
+    return np.stack([losses, norms, push], 1).astype("f")
 
 
 def loss_of(weights, batch, constant):
     damage = constant(weights[1])
     slope = batch[1] + 0 * damage  # A NaN weight gives a NaN gradient, as in any network.
-    return batch[0] + damage + slope * (weights[0] - constant(weights[0]))
+    change = weights - constant(weights)
+    return batch[0] + 100 * damage + slope * change[0] + batch[2] * change[1]
 
 
 class Outcome(NamedTuple):
@@ -74,13 +81,13 @@ def in_pytorch():
     return _outcome(guard, model[0].detach().numpy())
 
 
-def in_jax():
+def in_jax(on_event=None):
     import jax
     import optax
 
     import clipcore_jax
 
-    guard = clipcore_jax.Guard(optax.inject_hyperparams(optax.sgd)(0.0))
+    guard = clipcore_jax.Guard(optax.inject_hyperparams(optax.sgd)(0.0), on_event=on_event)
 
     @jax.jit
     def train(weights, state, batch, rate):
@@ -97,7 +104,7 @@ def in_jax():
     return _outcome(guard, weights)
 
 
-def in_keras():
+def in_keras(on_event=None):
     import keras
 
     import clipcore_keras
@@ -116,8 +123,8 @@ def in_keras():
             if step in HARMS:
                 self.model.set_weights([np.float32([model.get_weights()[0][0], HARMS[step]])])
 
-    model = keras.Sequential([keras.Input((2,)), Scripted()])
-    guard = clipcore_keras.Guard(keras.optimizers.SGD())
+    model = keras.Sequential([keras.Input((3,)), Scripted()])
+    guard = clipcore_keras.Guard(keras.optimizers.SGD(), on_event=on_event)
     model.compile(guard.optimizer, lambda _, output: output)
     model.fit(batches(), np.zeros(STEPS), 1, 1, 0, [guard, Script()], shuffle=False)
     return _outcome(guard, model.get_weights()[0])

@@ -188,7 +188,7 @@ class AfterCall:
 
         flags = [xp.where(flag, zero + 1, zero) for flag in (is_another_run, is_ruined)]
         mark = fingerprint(xp, [values[i] for i in self.fingerprinted])
-        mark = mark - values[self.fingerprint_changes]
+        mark = -xp.subtract(values[self.fingerprint_changes], mark)  # Their dtypes may differ.
         integers = xp.concatenate([since[:-1], counts[:1], vector(stamp, *flags, mark)])
         shares = [values[position] for position in self.shares_far_over]
         share = xp.mean(xp.concatenate(shares)) if shares else nothing

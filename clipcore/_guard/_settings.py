@@ -116,7 +116,7 @@ class Thresholds:
     untrained_band: float = 0.15
     dead_norm: float = 0.1
     dead_losses: int = 20
-    """A model is dead after this many losses like its first, with that share of the due gradient."""
+    """A model is dead after this many losses like its first, with that share of its gradients."""
 
     # The learning rate. "Calm" counts snapshots that became trusted since the last rollback.
     calm_before_climbing: int = 3

@@ -10,17 +10,19 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
+from flax.training.dynamic_scale import DynamicScale
 from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_jax
-from clipcore._adapter import Journal, Origin, Record, SavedGuard
-from clipcore._recovery import _room
-from clipcore._recovery._journal import BadStep
+from clipcore._adapter import GuardLog, Origin, SavedGuard
+from clipcore._guard import _snapshots
+from clipcore._guard._log import BadStep
 from clipcore_jax._guarded import Notes
 from guarded_jax import (
     Run,
     adam,
+    adam_that_runs_too_fast,
     has_learned,
     new_state,
     rollbacks_of,
@@ -34,32 +36,23 @@ from sweeps import sampled
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
 HARMS = {
     "NaN weight": (lambda run: run.set_a_weight(math.nan), "nonfinite"),
-    "large weight": (lambda run: run.set_a_weight(20), "loss"),
-    "huge weight": (lambda run: run.set_a_weight(1e4), "state"),
+    "high learning rate": (lambda run: run, "loss"),
+    "huge weight": (lambda run: run.set_a_weight(1e6), "state"),
     "NaN moment": (lambda run: run.set_a_moment("mu", math.nan), "state"),
     "inf second moment": (lambda run: run.set_a_moment("nu", math.inf), "state"),
 }
 
 
-def on_trial():
-    """A run whose last check has handed out the snapshot of step 20, and its own state."""
-    run = Run()
-    snapshot = trained_part(run.train(20).state)
-    run.train(25).set_a_weight(20)
-    for _ in range(10):
-        run.step()
-        own = trained_part(run.state)
-        run.state = run.guard.check(run.state, run.loss)
-        if trained_part(run.state) == snapshot:
-            return run, own
-    raise AssertionError("no trial came")
-
-
-@pytest.mark.parametrize("harm", sampled(HARMS, ["large weight", "inf second moment"]))
-def test_it_goes_back_to_exactly_the_state_of_a_good_step(harm, caplog, tmp_path):
+@pytest.mark.parametrize("harm", sampled(HARMS, ["high learning rate", "inf second moment"]))
+def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, caplog, tmp_path):
     seen = []
-    recover = clipcore.Recovery(folder=tmp_path) if harm == "large weight" else True
-    run = Run(on_event=seen.append, recover=recover)
+    if harm == "high learning rate":
+        recover = clipcore.Recovery(folder=tmp_path)
+        run = Run(
+            adam_that_runs_too_fast(65), rule="spike_guard", on_event=seen.append, recover=recover
+        )
+    else:
+        run = Run(on_event=seen.append)
     states = {run.train(20).steps: trained_part(run.state) for _ in range(3)}
     do_harm, cause = HARMS[harm]
     event = do_harm(run.train(5)).train_until_rollback()
@@ -73,8 +66,8 @@ def test_it_goes_back_to_exactly_the_state_of_a_good_step(harm, caplog, tmp_path
     assert not [*tmp_path.iterdir()]
 
 
-def test_the_step_count_the_schedule_and_the_keys_never_go_back():
-    run = Run().train(45).set_a_weight(20)
+def test_the_step_count_the_schedule_and_the_keys_never_roll_back():
+    run = Run().train(45).set_a_moment("nu", math.inf)
     run.train_until_rollback()
     assert run.state.step == run.state.opt_state.inner_state[1].count == run.steps
     assert run.state.key == Run().train(run.steps).state.key
@@ -103,10 +96,9 @@ def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
         before = trained_part(run.train(good_steps).state)
         assert trained_part(run.train(1, lambda batch: batch * math.nan).state) == before
     before = jax.tree.map(np.array, run.state.batch_stats)
-    run.train(1, lambda batch: batch * np.float32([1e6] * 4 + [1]))
-    np.testing.assert_equal(jax.tree.map(np.array, run.state.batch_stats), before)
     with pytest.warns(UserWarning, match="so the guard put them back"):
-        run.train(1)
+        run.train(1, lambda batch: batch * np.float32([1e6] * 4 + [1]))
+    np.testing.assert_equal(jax.tree.map(np.array, run.state.batch_stats), before)
     assert "At step 33 a batch left NaN, inf or huge values" in " ".join(run.guard.report().split())
 
 
@@ -149,18 +141,19 @@ def test_bad_gradients_of_a_finite_loss_began_in_the_backward_pass():
     assert [event["origin"]["where"] for event in run.train(1).guard.events()] == ["backward"]
 
 
-def test_a_full_record_and_journal_fit_into_the_state():
-    saved = SavedGuard("r" * 5000, None, Record(), Journal())
-    large = 10**9
-    for number in range(199):
-        awkward = {"share_far_over": 1e-7 / 3, "update_ratio": 1e-7 / 3}
-        saved.journal.curve.add(large + number, -1e-7 / 3, is_lost=True, is_bounded=True, **awkward)
-        saved.journal.note(BadStep(large + number, True, Origin("weights", "layer." * 20)))
-        settings = clipcore.Recovery()
-        record = saved.record.after_rollback(settings, large, large, "nonfinite", is_too_fast=True)
-        saved = saved._replace(record=record)
-    found = Notes.decoded(Notes(saved).encoded()).saved
-    assert (found.record, found.journal.dump()) == (saved.record, saved.journal.dump())
+def test_a_full_log_fits_into_the_state():
+    log = GuardLog()
+    large, awkward = 10**9, 1e-7 / 3
+    for step in range(large, large + 199):
+        shares = {"share_far_over": awkward, "update_ratio": awkward}
+        log.curve.add(step, -awkward, is_lost=True, is_bounded=True, **shares)
+        log.record.add_event(step, "rolled_back", to_step=large, cause="nonfinite")
+        log.record.add_event(step, "loss_rose", from_loss=-awkward, to_loss=-awkward)
+        for action in ("rollback_undone", "repaired", "stood_down", "rate_cut"):
+            log.record.add_event(step, action)
+    log.bad_steps = [BadStep(large, True, Origin("weights", "layer." * 20))] * 100
+    found = Notes.decoded(Notes(SavedGuard("r" * 5000, None, log)).encoded()).saved
+    assert found.log.dump() == log.dump()
 
 
 def test_it_warns_if_the_first_check_comes_too_late_for_the_batch_stats():
@@ -187,25 +180,80 @@ def test_check_does_not_wait_for_a_healthy_step():
     assert not loss.is_ready()
 
 
-def test_what_is_saved_during_a_trial_is_the_runs_own_state():
-    run, own = on_trial()
-    assert trained_part(run.guard.for_saving(run.state)) == own
-    assert run.train_until_rollback()["to_step"] == 20
+def test_for_saving_returns_a_healthy_tree_itself():
+    run = Run().train(25)
     assert run.guard.for_saving(run.state) is run.state
 
 
-def test_training_on_from_what_was_saved_only_delays_the_trial():
-    undisturbed = on_trial()[0].train_until_rollback()
-    run, _ = on_trial()
-    run.state = run.guard.for_saving(run.state)
-    assert run.train_until_rollback() == {**undisturbed, "step": undisturbed["step"] + 1}
+@pytest.mark.parametrize("trains_on_from_it", [False, True])
+def test_for_saving_applies_a_rollback_that_the_last_step_made_due(trains_on_from_it):
+    run = Run()
+    snapshot = trained_part(run.train(20).state)
+    run.train(25).set_a_moment("mu", math.nan).train(1)
+    saved = run.guard.for_saving(run.state)
+    assert trained_part(saved) == snapshot
+    run.state = saved if trains_on_from_it else run.state
+    assert [event["to_step"] for event in rollbacks_of(run.train(60).guard)] == [20]
+    assert has_learned(run)
 
 
-@pytest.mark.parametrize("is_careless", [False, True])
-def test_a_checkpoint_of_weights_on_trial_says_so_when_it_is_resumed(is_careless, caplog):
-    run, _ = on_trial()
-    Run().guard.check(run.state if is_careless else run.guard.for_saving(run.state))
-    assert ("saved while step 20 was on trial" in caplog.text) == is_careless
+def reset_the_weights(state):
+    return state.replace(params=new_state(adam()).params)
+
+
+def prune_a_layer(state):
+    body = {"kernel": state.params["body"]["kernel"].at[:, ::2].set(0)}
+    return state.replace(params={**state.params, "body": body})
+
+
+def reset_the_moments(state):
+    fresh = adam().init(state.params)
+    return state.replace(opt_state=state.opt_state._replace(inner_state=fresh))
+
+
+@pytest.mark.parametrize("write", [reset_the_weights, prune_a_layer, reset_the_moments])
+def test_no_rollback_crosses_a_write_of_the_user(write):
+    run = Run().train(70)
+    run.state = write(run.state)
+    assert rollbacks_of(run.train(12).guard) == []
+    assert run.set_a_weight(math.nan).train_until_rollback()["to_step"] in (71, 72)
+
+
+def test_a_small_write_on_every_step_leaves_recovery_on():
+    run = Run()
+    for _ in range(70):
+        run.state = run.state.replace(params=jax.tree.map(lambda w: 0.999 * w, run.state.params))
+        run.train(1)
+    assert run.set_a_moment("mu", math.nan).train_until_rollback()["to_step"] == 40
+
+
+def test_under_multi_steps_a_nan_micro_batch_costs_one_step():
+    guard = clipcore_jax.Guard(optax.sgd(0.01))
+    optimizer = optax.MultiSteps(guard.optimizer, 2)
+
+    @jax.jit
+    def step(weights, state, batch):
+        loss, grads = jax.value_and_grad(lambda w: jnp.mean((batch @ w) ** 2))(weights)
+        updates, state = optimizer.update(grads, state, weights)
+        return (weights + updates, state), loss
+
+    tree = guard.check((jnp.ones(5), optimizer.init(jnp.ones(5))))
+    for call in range(1, 61):
+        tree = guard.check(*step(*tree, rows(call) * (math.nan if call == 21 else 1)))
+    metrics = guard.metrics()
+    assert (metrics["steps"], metrics["skipped_steps"], metrics["rollbacks"]) == (30, 1, 0)
+
+
+def test_a_rollback_restores_the_loss_scale_of_flax():
+    run = Run()
+    scale = DynamicScale(fin_steps=jnp.int32(0), scale=jnp.float32(1024))
+    for step in range(1, 51):
+        if step == 45:
+            run.set_a_weight(math.nan)
+            scale = scale.replace(scale=jnp.float32(2))
+        run.step()
+        run.state, scale = run.guard.check((run.state, scale), run.loss)
+    assert (len(rollbacks_of(run.guard)), scale.scale) == (1, 1024)
 
 
 def test_an_orbax_resume_keeps_the_record_and_trusts_its_checkpoint(tmp_path):
@@ -271,7 +319,7 @@ def test_the_learning_rate_is_found_in_schedules_and_injected_settings():
         assert state.guard_rate == pytest.approx(0.4)
 
 
-def test_a_rule_with_a_schedule_goes_through_a_trial():
+def test_a_rule_with_a_schedule_goes_on_through_a_rollback():
     run = Run(rule=clipcore.clip_norm(optax.linear_schedule(100, 0, 100)))
     assert run.train(3).set_a_weight(math.nan).train_until_rollback()["to_step"] == 0
     assert run.train(1).guard.metrics()["limit"] == pytest.approx(100 - (run.steps - 1))
@@ -314,7 +362,7 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored():
 
 
 def test_snapshots_that_would_not_fit_are_given_up_at_the_start(monkeypatch):
-    monkeypatch.setattr(_room, "_free_memory", lambda: 2000)
+    monkeypatch.setattr(_snapshots, "_free_memory", lambda: 2000)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder") as caught:
         run = Run().set_a_moment("mu", math.nan).train(45)
     assert sum("do not fit" in str(each.message) for each in caught) == 1
@@ -326,12 +374,12 @@ def test_without_recovery_it_only_clips_and_reports():
     run = Run(recover=False, on_event=seen.append).train(25).set_a_weight(math.nan).train(15)
     run.step()  # The last tree that the guard saw is now donated.
     assert (run.guard.metrics()["skipped_steps"], run.guard.metrics()["rollbacks"]) == (15, 0)
-    assert [event["step"] for event in seen] == list(range(26, 40))  # The last awaits its origin.
+    assert [event["step"] for event in seen] == list(range(26, 41))
     assert "head.kernel" in [tensor["name"] for tensor in seen[0]["tensors"]]
 
 
 def test_without_a_loss_it_says_so_and_still_recovers_from_nan():
-    run = Run().set_a_weight(1.0)
+    run = Run()
     with pytest.warns(UserWarning, match="sees no loss.*check"):  # noqa: PT031
         for step in range(20):
             (run.set_a_weight(math.nan) if step == 3 else run).step()

@@ -15,10 +15,10 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 import stacked
-from clipcore._recovery import _room
+from clipcore._guard import _snapshots
 from clipcore_torch._params._sharding import own_part
 from common import build
-from guarded import Run, adamw, make_model, rollbacks_of
+from guarded import WITHOUT_A_BOUND, Run, adamw, make_model, rollbacks_of
 from torch_training import fully_shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
@@ -67,7 +67,7 @@ def test_damage_on_one_rank_takes_both_back_at_the_same_step(layout):
 
     for harm, value, cause in [
         (harm_weights, math.nan, "nonfinite"),
-        (harm_weights, 3.0, "loss"),
+        (harm_weights, 1e6, "state"),
         (harm_moments, math.inf, "state"),
     ]:
         good = {run.train(1, own_half).steps: shards(run) for _ in range(43)}
@@ -80,6 +80,26 @@ def test_damage_on_one_rank_takes_both_back_at_the_same_step(layout):
         first, second = from_all_ranks(rollbacks_of(run.guard))
         assert (first, first[count]["cause"]) == (second, cause)
         assert_close(shards(run), good[first[count]["to_step"]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_steps_that_were_too_fast_are_rolled_back_as_in_one_process(layout):
+    def rollback(model, change):
+        run = Run(model=model, rule=WITHOUT_A_BOUND).train(65, change).train_too_fast(change)
+        return rollbacks_of(run.train(10, change).guard)
+
+    (expected,) = rollback(make_model(batch_norm=False), lambda batch: batch)
+    assert rollback(LAYOUTS[layout](make_model(batch_norm=False)), own_half) == [expected]
+
+
+def test_no_rank_rolls_back_across_a_write_on_one_rank():
+    run = Run(model=LAYOUTS["FSDP2"](make_model(batch_norm=False))).train(45, own_half)
+    if dist.get_rank() == 1:
+        largest_shard(run).zero_()
+    run.train(5, own_half)
+    if dist.get_rank() == 0:
+        largest_shard(run).fill_(math.nan)
+    assert [event["to_step"] for event in rollbacks_of(run.train(3, own_half).guard)] == [46]
 
 
 def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
@@ -95,7 +115,7 @@ def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_bound_rests_and_wakes_on_both_ranks_at_the_steps_of_one_process(layout):
+def test_both_ranks_check_their_updates_at_the_steps_of_one_process(layout):
     def measured_steps(model, change):
         run = Run(lambda m: adamw(m, 1e-4), model)
         found = []
@@ -149,11 +169,11 @@ def test_so_do_stacks_in_flat_shards(text):
 
 
 @pytest.mark.filterwarnings("ignore:the guard's snapshots do not fit")
-def test_if_one_rank_has_no_room_neither_goes_back(monkeypatch):
+def test_if_one_rank_has_no_room_neither_rolls_back(monkeypatch):
     if dist.get_rank() == 1:
-        monkeypatch.setattr(_room, "_free_memory", lambda: 1)
+        monkeypatch.setattr(_snapshots, "_free_memory", lambda: 1)
     run = Run(model=DDP(make_model(batch_norm=False)), recover=OFTEN).train(25, own_half)
-    largest_shard(run).fill_(30)
+    largest_shard(run).fill_(1e6)
     assert run.train(20, own_half).guard.metrics()["rollbacks"] == 0
 
 
@@ -192,7 +212,7 @@ def test_an_origin_names_the_rank_and_no_rank_waits_alone(layout):
 
 
 @pytest.mark.parametrize("is_given_the_wrapper", [True, False])
-def test_under_join_it_says_that_it_cannot_go_back(is_given_the_wrapper):
+def test_under_join_it_says_that_it_cannot_roll_back(is_given_the_wrapper):
     ddp = DDP(make_model(batch_norm=False))
     run = Run(model=ddp if is_given_the_wrapper else ddp.module)
     run.model = ddp

@@ -15,9 +15,10 @@ if COORDINATOR := os.environ.get("COORDINATOR"):
     only_here = {"coordinator_bind_address": COORDINATOR, "cluster_detection_method": "deactivate"}
     jax.distributed.initialize(COORDINATOR, 2, number, **only_here)
 
+from clipcore._guard import _snapshots
+
 import clipcore
 import clipcore_jax
-from clipcore._recovery import _room
 from guarded_jax import Run, rollbacks_of, train_step, trained_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
@@ -79,7 +80,7 @@ def test_the_first_snapshot_may_be_from_before_the_state_was_sharded():
 @pytest.mark.filterwarnings("ignore:the guard's snapshots")
 def test_if_one_host_lacks_memory_none_goes_back(monkeypatch):
     if jax.process_index():
-        monkeypatch.setattr(_room, "_free_memory", lambda: 1)
+        monkeypatch.setattr(_snapshots, "_free_memory", lambda: 1)
     assert rollbacks_of(Run(place=sharded).set_a_moment("mu", math.nan).train(5).guard) == []
 
 

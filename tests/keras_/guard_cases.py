@@ -10,7 +10,17 @@ from numpy.testing import assert_allclose
 import clipcore
 import scripted_run
 from clipcore_keras import ClippedOptimizer, Guard
-from keras_.guarded import Harm, Recorder, fit, guarded, network, rollbacks_of, rows, trained_part
+from keras_.guarded import (
+    Harm,
+    Recorder,
+    TooFast,
+    fit,
+    guarded,
+    network,
+    rollbacks_of,
+    rows,
+    trained_part,
+)
 from sweeps import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
@@ -19,10 +29,12 @@ on_every_back_end = pytest.mark.skipif(False, reason="so that it is not shared o
 
 
 @on_every_back_end
-def test_it_goes_back_to_exactly_a_good_step_and_no_callback_sees_a_trial(caplog, tmp_path):
+def test_it_rolls_back_to_exactly_a_good_step(caplog, tmp_path):
     seen = []
-    model, guard = guarded(on_event=seen.append, recover=clipcore.Recovery(folder=tmp_path))
-    harms = [Harm(45, "head/kernel", 20), Harm(105, "head_kernel_velocity", math.inf)]
+    model, guard = guarded(
+        rule="spike_guard", on_event=seen.append, recover=clipcore.Recovery(folder=tmp_path)
+    )
+    harms = [TooFast(45), Harm(105, "head_kernel_velocity", math.inf)]
     states = Recorder()
     history = fit(model, 130, [states, guard, *harms])
 
@@ -31,7 +43,6 @@ def test_it_goes_back_to_exactly_a_good_step_and_no_callback_sees_a_trial(caplog
     for event in (first, second):
         assert states.at[event["step"]] == states.at[event["to_step"]]
         assert f"step {event['step']} rolled back to step {event['to_step']}: " in caplog.text
-    assert all(states.largest_weight[step] > 10 for step in range(46, first["step"]))
     assert repr(seen) == repr(guard.events())
     assert (history["guard/steps"], history["guard/rollbacks"]) == ([130], [2])
     assert not [*tmp_path.iterdir()]
@@ -56,7 +67,7 @@ def test_several_steps_in_an_execution():
 @pytest.mark.sweep
 @on_every_back_end
 def test_a_scripted_run_gets_the_decisions_that_pytorch_takes():
-    assert scripted_run.in_keras().decisions == scripted_run.DECISIONS
+    assert scripted_run.in_keras(lambda event: None).decisions == scripted_run.DECISIONS
 
 
 def test_a_healthy_run_and_its_logs_are_the_unguarded_ones(caplog):
@@ -74,11 +85,11 @@ def test_a_healthy_run_and_its_logs_are_the_unguarded_ones(caplog):
 
 @pytest.mark.sweep
 def test_a_bad_batch_leaves_no_trace_in_batch_norm_and_hides_no_later_loss():
-    model, guard = guarded()
+    model, guard = guarded(rule="spike_guard")
     start = trained_part(model)
     states = Recorder()
     with pytest.warns(UserWarning, match="so the guard put them back"):
-        fit(model, 70, [guard, states, Harm(45, "head/kernel", 20)], spoil={1: math.nan, 9: 1e6})
+        fit(model, 70, [guard, states, TooFast(45, 5)], spoil={1: math.nan, 9: 1e6})
     assert states.at[1][: len(start)] == start
     assert states.statistics[9] == states.statistics[8] != states.statistics[7]
     assert [event["cause"] for event in rollbacks_of(guard)] == ["loss"]
@@ -94,7 +105,7 @@ def test_a_file_keeps_the_rule_and_the_record_and_the_resumed_run_trusts_it(tmp_
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     resumed = Guard(loaded.optimizer)
     assert (repr(resumed), repr(resumed.events())) == (repr(guard), repr(guard.events()))
-    fit(loaded, 4, [resumed, Harm(2, "head_kernel_momentum", math.nan)])
+    fit(loaded, 3, [resumed, Harm(2, "head_kernel_momentum", math.nan)])
     assert rollbacks_of(resumed)[-1]["to_step"] == 12
     assert trained_part(loaded) == trained_part(model)
     with pytest.warns(UserWarning, match="not among fit's callbacks"):
@@ -134,11 +145,11 @@ def test_trouble_that_always_returns_ends_in_an_error_with_the_model_restored():
 def test_with_accumulation_and_a_loss_scaler(kind):
     calls = 1 if kind == "loss scale" else 2
     inner = optimizers.Adam(0.01, gradient_accumulation_steps=None if calls == 1 else calls)
-    guard = Guard(inner)
+    guard = Guard(inner, "spike_guard")
     model = network()
     scaled = optimizers.LossScaleOptimizer(guard.optimizer)
     model.compile(guard.optimizer if kind == "accumulation" else scaled, "mse")
-    harms = [Harm(45 * calls, "head/kernel", 20), Harm(65 * calls, "head/kernel", math.nan)]
+    harms = [TooFast(45 * calls, 2 * calls), Harm(65 * calls, "head/kernel", math.nan)]
     fit(model, 85 * calls, [guard, *harms])
     found = [(event["cause"], event["to_step"]) for event in rollbacks_of(guard)]
     assert found == [("loss", 20), ("nonfinite", 20)]
@@ -146,7 +157,7 @@ def test_with_accumulation_and_a_loss_scaler(kind):
 
 
 @pytest.mark.sweep
-def test_frozen_weights_and_the_learning_rate_do_not_go_back():
+def test_frozen_weights_and_the_learning_rate_do_not_roll_back():
     model = network()
     model.get_layer("body").trainable = False
     guard = Guard(optimizers.Adam(0.01))
@@ -156,6 +167,45 @@ def test_frozen_weights_and_the_learning_rate_do_not_go_back():
     assert [event["to_step"] for event in rollbacks_of(guard)] == [0]
     assert model.get_weights()[0][0, 0] == 0.25
     assert model.optimizer.learning_rate.numpy() == 0.125
+
+
+@pytest.mark.sweep
+def test_a_frozen_layer_that_keeps_changing_rolls_back_too():
+    class Follow(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            kernel = self.model.get_layer("body").kernel
+            kernel.assign(0.999 * kernel + 0.001 * self.model.get_layer("head").kernel[0, 0])
+
+    model = network()
+    model.get_layer("body").trainable = False
+    guard = Guard(optimizers.Adam(0.01))
+    model.compile(guard.optimizer, "mse")
+    fit(model, 60, [guard, Harm(45, "head/kernel", math.nan), Follow()])
+    assert len(rollbacks_of(guard)) == 1
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@on_every_back_end
+def test_a_skipped_batch_stays_out_of_the_logged_loss_and_recovery_outlasts_a_fit():
+    model, guard = guarded()
+    states = Recorder()
+    fit(model, 45, [guard, states], spoil={10: math.nan})
+    assert states.losses[9] == pytest.approx(states.losses[8])
+    assert np.isfinite(states.losses).all()
+
+    # The last step of this fit makes the weights NaN, and the fit must not return them.
+    fit(model, 3, [guard, Harm(2, "head_kernel_momentum", math.nan)])
+    assert [event["to_step"] for event in rollbacks_of(guard)] == [20]
+    assert trained_part(model) == states.at[20]
+
+
+def test_no_rollback_crosses_weights_that_were_set_between_two_fits():
+    model, guard = guarded()
+    start = model.get_weights()
+    fit(model, 60, [guard])
+    model.set_weights(start)
+    fit(model, 15, [guard, Harm(12, "head_kernel_momentum", math.nan)])
+    assert [event["to_step"] in (61, 62) for event in rollbacks_of(guard)] == [True]
 
 
 @pytest.mark.sweep

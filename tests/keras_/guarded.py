@@ -66,6 +66,19 @@ class Harm(keras.callbacks.Callback):
             variable.assign(array)
 
 
+class TooFast(keras.callbacks.Callback):
+    """After `step` batches, `count` have 300 times the learning rate. Only a bound stops that."""
+
+    def __init__(self, step, count=2):
+        super().__init__()
+        self.factors = {step: 300, step + count: 1 / 300}
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if batch in self.factors:
+            optimizer = self.model.optimizer
+            optimizer.learning_rate = optimizer.learning_rate * self.factors[batch]
+
+
 class Recorder(keras.callbacks.Callback):
     """What a checkpoint would hold after each batch."""
 
@@ -73,11 +86,9 @@ class Recorder(keras.callbacks.Callback):
         super().__init__()
         self.at = {}
         self.statistics = {}
-        self.largest_weight = {}
         self.losses = []
 
     def on_train_batch_end(self, batch, logs=None):
         self.at[batch + 1] = trained_part(self.model)
         self.statistics[batch + 1] = self.at[batch + 1][3:5]
-        self.largest_weight[batch + 1] = np.abs(self.model.get_weights()[-2]).max()
         self.losses.append(logs["loss"])

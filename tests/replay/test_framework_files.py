@@ -16,6 +16,9 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from clipcore._recovery._guard_state import SavedGuard
+from clipcore._recovery._journal import Journal
+from clipcore._recovery._record import Record
 
 import clipcore
 import clipcore_jax
@@ -23,9 +26,6 @@ from clipcore._cli._main import main
 from clipcore._cli._monitors import read_monitors
 from clipcore._logs._checkpoints import read_checkpoint
 from clipcore._logs._source import Source
-from clipcore._recovery._guard_state import SavedGuard
-from clipcore._recovery._journal import Journal
-from clipcore._recovery._record import Record
 
 DATA = Path(__file__).parents[1] / "data"
 RULE = clipcore.monitor(clipcore.clip_norm(50.0), keep=4, window=8)

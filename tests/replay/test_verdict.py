@@ -6,13 +6,13 @@ import math
 import numpy as np
 import pytest
 import torch
+from clipcore._recovery._curve import Curve
 
 import clipcore
 import clipcore_torch
 from clipcore._cli import _report_plot
 from clipcore._cli._main import main
 from clipcore._cli._monitors import read_monitors
-from clipcore._recovery._curve import Curve
 from guarded import Run, adamw, make_model, rollbacks_of, set_a_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

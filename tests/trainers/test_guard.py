@@ -1,7 +1,6 @@
 """`Guard` in a plain PyTorch loop."""
 
 import copy
-import io
 import json
 import math
 

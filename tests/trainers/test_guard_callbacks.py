@@ -48,15 +48,14 @@ class SavesEachBatch(lightning.Callback):
         self.harmed.append(is_harmed(torch.load(path, weights_only=False)["state_dict"]))
 
 
-@pytest.mark.parametrize(("value", "precision"), [(20.0, "32"), (math.nan, "bf16-mixed")])
-def test_lightning_goes_back_logs_it_and_saves_nothing_on_trial(value, precision, tmp_path, capsys):
+@pytest.mark.parametrize(("value", "precision"), [(1e6, "32"), (math.nan, "bf16-mixed")])
+def test_lightning_rolls_back_logs_it_and_saves_no_corrupt_weights(value, precision, tmp_path, capsys):
     guard, saver = for_lightning.GuardCallback(recover=OFTEN), SavesEachBatch(tmp_path)
 
     lightning_run(tmp_path, DATA, [guard, HarmInLightning(value), saver], precision=precision)
     (event,) = rollbacks_of(guard)
     assert event["to_step"] == 10
-    batches = range(1, 2 * len(DATA) + 1)
-    assert saver.harmed == [2 * HARMED_AFTER <= batch < 2 * event["step"] for batch in batches]
+    assert saver.harmed == [False] * 2 * len(DATA)
     with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
         *_, last = csv.DictReader(file)
     assert ({key for key in last if "/" in key}, last["guard/rollbacks"]) == (LOGGED, "1.0")
@@ -69,7 +68,7 @@ def test_lightning_goes_back_logs_it_and_saves_nothing_on_trial(value, precision
     assert "Steps    44" in capsys.readouterr().out
 
 
-def test_with_several_optimizers_lightning_says_that_it_cannot_go_back(tmp_path):
+def test_with_several_optimizers_lightning_says_that_it_cannot_roll_back(tmp_path):
     class Two(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -96,19 +95,14 @@ def test_with_several_optimizers_lightning_says_that_it_cannot_go_back(tmp_path)
 
 class HarmInHuggingFace(transformers.TrainerCallback):
     def __init__(self, value):
-        self.value, self.seen = value, []
+        self.value = value
 
     def on_step_end(self, args, state, control, model, **_):
         if state.global_step == HARMED_AFTER:
             set_a_weight(model, self.value)
 
-    def on_step_begin(self, args, state, control, model, **_):
-        self.seen.append((state.global_step, is_harmed(model.state_dict())))
 
-    on_pre_optimizer_step = on_step_begin
-
-
-@pytest.mark.parametrize("value", [20.0, math.nan])
+@pytest.mark.parametrize("value", [1e6, math.nan])
 def test_hugging_face_needs_nothing_but_the_callback(value, tmp_path):
     guard, harm = for_hugging_face.GuardCallback(recover=OFTEN), HarmInHuggingFace(value)
     options = {"max_grad_norm": 1.0, "save_steps": 1}
@@ -116,11 +110,8 @@ def test_hugging_face_needs_nothing_but_the_callback(value, tmp_path):
     trainer.train()
     (event,) = rollbacks_of(guard)
     assert event["to_step"] == 10
-    saved = [
-        (step, is_harmed(load_file(tmp_path / f"checkpoint-{step}/model.safetensors")))
-        for step in range(1, len(DATA) + 1)
-    ]
-    assert all(harmed == (HARMED_AFTER <= s < event["step"]) for s, harmed in saved + harm.seen)
+    for step in range(1, len(DATA) + 1):
+        assert not is_harmed(load_file(tmp_path / f"checkpoint-{step}/model.safetensors")), step
     history = trainer.state.log_history
     assert {key for key in history[0] if "/" in key} == LOGGED
     assert history[1]["guard/grad_norm"] == pytest.approx(history[1]["grad_norm"]) != 1

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -186,9 +187,15 @@ class Controller:
             stats = self._unread[0].read()
             pending = self._unread.pop(0)
             self.last_stats.append(stats)
+            # A weight may hold inf on purpose, so only a change that turns non-finite is news.
+            has_finite_change = math.isfinite(stats.weight_change)
+            is_suspect = self._has_finite_change and not has_finite_change
+            self._has_finite_change = has_finite_change
             if self._policy is not None:
+                self._is_suspicious |= is_suspect or stats.has_bad_gradients
                 self._observe(self._policy, stats)
-            self._log.add_step(stats, functools.partial(pending.find_nan, stats))
+            find_nan = functools.partial(pending.find_nan, stats)
+            self._log.add_step(stats, find_nan, is_suspect=is_suspect)
 
     def finish_pending(self) -> None:
         """Finish an action that was interrupted. It is safe to call at any time."""
@@ -212,11 +219,6 @@ class Controller:
 
     def _observe(self, policy: Policy, stats: StepStats) -> None:
         policy.observe(stats)
-        # A weight may hold inf on purpose, so only a change that turns non-finite is news.
-        has_finite_change = abs(stats.weight_change) < float("inf")
-        self._is_suspicious |= stats.has_bad_gradients
-        self._is_suspicious |= self._has_finite_change and not has_finite_change
-        self._has_finite_change = has_finite_change
         if stats.loss is not None:
             self._steps_without_a_loss = None
         elif self._steps_without_a_loss is not None:

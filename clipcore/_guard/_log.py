@@ -73,8 +73,15 @@ class GuardLog:
         self._awaiting_origin: list[Event] = []
         self._unannounced: list[Event] = []
 
-    def add_step(self, stats: StepStats, find_origin: Callable[[bool], Origin]) -> None:
-        """Record a step. `find_origin` is told whether it may take the time to replay it."""
+    def add_step(
+        self, stats: StepStats, find_origin: Callable[[bool], Origin], *, is_suspect: bool = False
+    ) -> None:
+        """Record a step.
+
+        Args:
+            find_origin: Traces a NaN. It is told whether it may take the time to replay the step.
+            is_suspect: Whether the weights may have turned NaN in a step that no rule bounded.
+        """
         self._tries += 1
         last = stats.step + stats.was_dropped
         count = stats.steps + stats.was_dropped
@@ -93,9 +100,11 @@ class GuardLog:
 
         new = []
         has_bad_loss = count == 1 and not math.isfinite(stats.loss or 0.0)
-        if stats.has_bad_gradients or stats.has_bad_update or has_bad_loss:
+        is_bad = stats.has_bad_gradients or stats.has_bad_update or has_bad_loss
+        if is_bad or is_suspect:
             origin = find_origin(self._replays.take(1, self._tries) > 0)
-            if not (stats.was_dropped and origin.is_from_loss_scale()):
+            is_bad |= origin.where is not None
+            if is_bad and not (stats.was_dropped and origin.is_from_loss_scale()):
                 new = [BadStep(last, stats.was_dropped or stats.skipped_steps > 0, origin)]
                 self._add_bad_step(*new)
         ready = [event for event in self._awaiting_origin if event["step"] <= stats.step]

@@ -54,6 +54,8 @@ def test_every_call_that_was_valid_still_is(version):
         # A parameter that was required may get a default.
         required = {name for name, _, default in before if default is None}
         now = [[name, kind, None if name in required else default] for name, kind, default in now]
+        if path.endswith(":step_guard"):  # CHANGELOG.md gives the upgrade step for this default.
+            before = [[n, kind, "True" if n == "adaptive" else value] for n, kind, value in before]
         assert [entry for entry in before if entry not in now] == [], path
         by_position = [entry for entry in before if entry[1].startswith("POSITIONAL")]
         assert now[: len(by_position)] == by_position, path

@@ -195,7 +195,7 @@ def test_an_interrupt_at_any_line_leaves_a_whole_state(make):
 
 
 DAMAGE = [
-    ({"format": 4}, "newer"),
+    ({"format": 5}, "newer"),
     ({"format": 2}, "format 2"),
     ({"format": "1"}, "format"),
     ({"criterion": "EMA"}, "criterion 'EMA'.*'Percentile'"),

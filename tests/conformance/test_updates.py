@@ -157,7 +157,7 @@ def test_a_bad_gradient_is_one_bad_step_and_never_reaches_the_weights(make, nonf
 @every_adapter
 def test_step_guard_cuts_a_spike_and_then_bounds_the_update(make):
     weights, by_hand, spikes = random(0, SIZES), ByHand(), clipcore.Clipper(clipcore.spike_guard())
-    run = make(clipcore.step_guard(), weights)
+    run = make(clipcore.step_guard(adaptive=False), weights)
     for step, size in enumerate([1e-3, 1e-3, 1, 1e-3]):
         grads = random(step, size)
         expected, weights = by_hand(weights, stepped(weights, spikes(grads))), run.step(grads)

@@ -85,7 +85,11 @@ def test_no_part_of_the_torch_adapter_reaches_into_another_objects_private_membe
     """A module may use those of its own classes, and a subclass its base's."""
     for module in (name for name in TORCH if not name.endswith("._internals")):
         used = [node for node in ast.walk(TREES[module]) if isinstance(node, ast.Attribute)]
-        own = {"_replace", *(node.attr for node in used if isinstance(node.ctx, ast.Store))}
+        own = {
+            "_replace",
+            "_fields",
+            *(node.attr for node in used if isinstance(node.ctx, ast.Store)),
+        }
         for node in used:
             if re.match("_[a-z]", node.attr) and node.attr not in own:
                 assert ast.unparse(node.value) in ("self", "super()", "StatefulClipper"), module
@@ -156,7 +160,7 @@ def attributes(tree):
 def test_a_frameworks_private_parts_are_used_in_one_file():
     outside = {name: tree for name, tree in TREES.items() if not name.endswith("._internals")}
     ours = {"_replace", "__init__", "__name__", "__module__", "__reduce__", "__self__", "__dict__"}
-    ours |= {"__code__", "__closure__"}
+    ours |= {"_fields", "__code__", "__closure__", "__reduce_ex__", "__prepare_scriptable__"}
     for node in (node for tree in outside.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

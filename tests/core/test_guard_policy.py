@@ -136,7 +136,7 @@ def test_damage_rolls_back_to_the_snapshot_before_the_last(damage, cause, is_lat
 
 def test_a_growing_gradient_norm_is_a_cause_of_a_gradual_rise():
     world = World().run(110).run(8, norm=10.0).run(45, norm=10.0, adds=0.05)
-    assert [event["to_step"] for event in world.events()] == [80]
+    assert [event["to_step"] for event in world.events()] == [100]
 
 
 def test_a_spike_that_heals_is_left_alone():

@@ -15,10 +15,9 @@ if COORDINATOR := os.environ.get("COORDINATOR"):
     only_here = {"coordinator_bind_address": COORDINATOR, "cluster_detection_method": "deactivate"}
     jax.distributed.initialize(COORDINATOR, 2, number, **only_here)
 
-from clipcore._guard import _snapshots
-
 import clipcore
 import clipcore_jax
+from clipcore._guard import _snapshots
 from guarded_jax import Run, rollbacks_of, train_step, trained_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")

@@ -6,14 +6,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from clipcore._recovery._curve import Curve
 
 import clipcore
 import clipcore_torch
 from clipcore._cli import _report_plot
 from clipcore._cli._main import main
 from clipcore._cli._monitors import read_monitors
-from guarded import Run, adamw, make_model, rollbacks_of, set_a_weight
+from clipcore._guard._curve import CurveBins
+from guarded import Run, adamw, make_model, rollbacks_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 GENTLE = 0.003
@@ -94,11 +94,11 @@ def test_a_nan_with_its_origin():
 
 def test_a_rollback_in_the_text_the_json_and_the_plot(tmp_path, capsys):
     run = run_at(0.01).train(70)
-    set_a_weight(run.model, math.nan)
+    run.optimizers[0].state[run.model[3].weight]["exp_avg"][0, 0] = math.nan
     (event,) = rollbacks_of(run.train(30).guard)
     rollback, nan = findings_of(run)
     assert rollback.startswith(f"The guard rolled back once, from step {event['step']} to step 40")
-    assert nan.startswith("Step 71 had NaN or inf, which began in the weights of 3.")
+    assert nan.startswith("Step 71 had NaN or inf, which began in the optimizer's state for 3.")
 
     torch.save({"guard": run.guard.state_dict()}, path := tmp_path / "run.pt")
     assert main(["report", str(path)]) == 0
@@ -116,11 +116,11 @@ def test_a_rollback_in_the_text_the_json_and_the_plot(tmp_path, capsys):
 
 
 def test_a_long_runs_curve_stays_small_and_keeps_its_means():
-    curve = Curve()
+    curve = CurveBins()
     for step in range(1, 4097):
         signs = {"is_lost": False, "share_far_over": 0.0, "update_ratio": 0.1}
         curve.add(step, float(step), is_bounded=step % 4 == 0, **signs)
-    course = Curve.load(json.loads(json.dumps(curve.dump()))).course()
+    course = CurveBins.load(json.loads(json.dumps(curve.dump()))).means()
     assert course.step.tolist() == [*range(32, 4097, 32)]
     assert course.loss.tolist() == (course.step - 15.5).tolist()
     assert set(course.share_bounded) == {0.25}

@@ -49,7 +49,9 @@ class SavesEachBatch(lightning.Callback):
 
 
 @pytest.mark.parametrize(("value", "precision"), [(1e6, "32"), (math.nan, "bf16-mixed")])
-def test_lightning_rolls_back_logs_it_and_saves_no_corrupt_weights(value, precision, tmp_path, capsys):
+def test_lightning_rolls_back_logs_it_and_saves_no_corrupt_weights(
+    value, precision, tmp_path, capsys
+):
     guard, saver = for_lightning.GuardCallback(recover=OFTEN), SavesEachBatch(tmp_path)
 
     lightning_run(tmp_path, DATA, [guard, HarmInLightning(value), saver], precision=precision)

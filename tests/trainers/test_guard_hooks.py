@@ -62,7 +62,7 @@ def test_a_copy_has_the_users_hooks_and_none_of_the_guards(make_copy, model):
     assert not [name for name in vars(twin) if name.startswith("__")]
     second.remove()
     run.train(1, lambda batch: batch * 1)
-    assert b"clipcore" not in pickle.dumps(vars(copy.deepcopy(run.model)))
+    assert "clipcore" not in repr(vars(copy.deepcopy(run.model)))
 
 
 def keep_inputs(module, inputs):

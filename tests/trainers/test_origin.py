@@ -154,12 +154,9 @@ def test_the_loops_own_loss():
 def test_a_corrupt_weight_is_told_of_once(caplog):
     loop = Loop(net()).step()
     loop.model[1].linear.bias.data[2] = math.nan
-    assert origins_of(loop.step().step().guard) == dict.fromkeys(
-        [2, 3], origin("weights", "1.linear")
-    )
-    while not loop.guard.metrics()["rollbacks"]:
-        loop.step()
-    assert ["rolled back" in line for line in caplog.messages] == [False, True]
+    assert origins_of(loop.step().step().guard) == {2: origin("weights", "1.linear")}
+    assert ["began in the weights" in line for line in caplog.messages] == [True, False]
+    assert loop.model[1].linear.bias.isfinite().all()
 
 
 def test_a_corrupt_moment():
@@ -171,11 +168,11 @@ def test_a_corrupt_moment():
 def test_a_corrupt_moment_that_no_bound_holds_back():
     loop = Loop(net(), rule="spike_guard").step()
     loop.optimizer.state[loop.model[4].weight]["exp_avg"][0, 0] = math.nan
-    assert origins_of(loop.step().step().guard) == {3: origin("optimizer", "4")}
+    assert origins_of(loop.step().step().guard) == {2: origin("optimizer", "4")}
 
 
 def test_weights_that_a_kept_nan_has_reached_are_not_to_blame():
-    loop = Loop(net(), rule="spike_guard(nonfinite='keep')").step().step(math.nan)
+    loop = Loop(net(), rule="spike_guard(nonfinite='keep')", recover=False).step().step(math.nan)
     assert loop.model[4].weight.isnan().all()
     assert origins_of(loop.guard) == {2: origin("input", None, 1, [5])}
 
@@ -413,7 +410,8 @@ def llama_and_rows(fault):
 
 class SpoilsAWeight(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
-        model.model.layers[2].self_attn.k_proj.weight.data[0, 0] = math.nan
+        if state.global_step == 1:
+            model.model.layers[2].self_attn.k_proj.weight.data[0, 0] = math.nan
 
 
 ACTIVATION = "model.layers.1.mlp.act_fn"
@@ -442,4 +440,5 @@ def test_in_hugging_face_with_accumulation(fault, tmp_path, caplog):
     arguments = transformers.TrainingArguments(str(tmp_path), logging_steps=1, **options)
     InOrder(model, arguments, train_dataset=data, callbacks=callbacks).train()
     assert origins_of(guard) == {2: IN_HUGGING_FACE[fault]}
-    assert [line[:14] for line in caplog.messages if "guard" in line] == ["guard: step 2 "]
+    skipped, *repaired = [line for line in caplog.messages if "guard" in line]
+    assert (skipped[:14], len(repaired)) == ("guard: step 2 ", fault == "weight")

@@ -53,7 +53,7 @@ def test_a_scaler_that_drops_every_step_is_named(fused):
 
 def test_a_tensor_with_far_to_go_is_named():
     model, optimizer = regression(None, lambda p: torch.optim.SGD(p, 0.1))
-    clipcore_torch.step_guard(exclude="head.weight").attach(optimizer, model)
+    clipcore_torch.step_guard(adaptive=False, exclude="head.weight").attach(optimizer, model)
     (message,) = told(train, model, optimizer, 310, offset=300)
     assert "holds back tensor 'head.bias' on nearly every step" in message
 

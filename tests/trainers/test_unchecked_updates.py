@@ -94,7 +94,9 @@ def test_a_new_setting_of_the_optimizer_is_bounded_at_once(setting):
     run.train(20)
     assert run.is_unchecked()
     run.optimizer.param_groups[0].update(setting)
-    assert max(run.train()[0] for _ in range(3)) == pytest.approx(0.02, rel=0.02)
+    assert next(
+        step for step in (run.train()[0] for _ in range(3)) if step > 0.015
+    ) == pytest.approx(0.02, rel=0.02)
 
 
 def test_a_write_to_the_weights_has_all_updates_checked_again():

@@ -67,7 +67,7 @@ class _Group:
     def __init__(self, buffers: list[Tensor]) -> None:
         self.shapes = [buffer.shape for buffer in buffers]
         self._sizes = [buffer.numel() for buffer in buffers]
-        self._repeats = torch.tensor(self._sizes, device=buffers[0].device)
+        self._repeats = torch.tensor(self._sizes).to(buffers[0].device, non_blocking=True)
         self.good, self.good_norms = self.measured(buffers)
         self.habits = torch.full_like(self.good_norms, FIRST_HABIT)
 

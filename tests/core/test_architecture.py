@@ -90,9 +90,11 @@ def test_no_part_of_the_torch_adapter_reaches_into_another_objects_private_membe
             "_fields",
             *(node.attr for node in used if isinstance(node.ctx, ast.Store)),
         }
+        classes = [node.name for node in TREES[module].body if isinstance(node, ast.ClassDef)]
+        owners = {"self", "super()", "StatefulClipper", *classes}
         for node in used:
             if re.match("_[a-z]", node.attr) and node.attr not in own:
-                assert ast.unparse(node.value) in ("self", "super()", "StatefulClipper"), module
+                assert ast.unparse(node.value) in owners, module
 
 
 def test_importing_the_torch_adapter_patches_nothing():

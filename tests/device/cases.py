@@ -110,29 +110,32 @@ def test_bounding_an_update_gives_the_numbers_of_the_cpu_and_adds_no_wait(dtype,
         assert_close([p.contents for p in there], here, rtol=rounding, atol=rounding)
 
 
-def test_a_guard_never_waits_in_a_healthy_run_and_goes_back_as_on_the_cpu(is_like_cuda):
+def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(is_like_cuda):
     def guarded(place):
         model = nn.Module()
         model.weight = nn.Parameter(place(torch.ones(3)))
         model.register_buffer("seen", place(torch.zeros(2)))
         optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5, fused=True)
         guard = clipcore_torch.Guard(optimizer, model)
-        waiting = []
+        waiting, states = [], []
         for step in range(1, 61):
             if step == 45:
-                model.weight.data.mul_(math.nan)
+                optimizer.state[model.weight]["momentum_buffer"].mul_(math.nan)
             waits = hardware.waits
             model.seen += 1
             model.weight.grad = 2 * model.weight.detach()
             guard.observe_loss(model.weight.detach().square().sum())
             optimizer.step()
             waiting += [step] * (hardware.waits > waits)
-        return waiting, guard.events()[-1], [t.cpu() for t in model.state_dict().values()]
+            states.append([tensor.cpu().clone() for tensor in model.state_dict().values()])
+        return waiting, guard.events()[-1], states
 
-    waiting, event, state = guarded(OnDevice)
-    _, on_cpu, state_on_cpu = guarded(torch.clone)
-    assert (event, event["to_step"]) == (on_cpu, 20)
-    assert_close(state, state_on_cpu)
+    waiting, event, states = guarded(OnDevice)
+    _, on_cpu, states_on_cpu = guarded(torch.clone)
+    assert (on_cpu["step"], on_cpu["to_step"]) == (45, 20)
+    assert event == {**on_cpu, "step": 46}  # The host reads a step's stats during the next one.
+    assert_close(states[:44], states_on_cpu[:44])
+    assert_close(states[45:], states_on_cpu[44:-1])
     if is_like_cuda:  # Elsewhere the host reads each step's flag, to skip it.
         assert [step for step in waiting if 2 < step < 45] == []
 

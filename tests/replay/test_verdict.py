@@ -106,7 +106,7 @@ def test_a_rollback_in_the_text_the_json_and_the_plot(tmp_path, capsys):
     assert main(["report", str(path), "--json"]) == 0
     (found,) = json.loads(capsys.readouterr().out)["monitors"]
     assert (found["verdict"], found["rollbacks"]) == ([rollback, nan], [event])
-    assert found["events"][0]["origin"] == found["bad_steps"][0]["origin"]
+    assert found["bad_steps"][0]["origin"]["module"] == "3"
 
     losses, shares = _report_plot.draw(read_monitors(str(path))).axes[:2]
     steps, values = losses.lines[0].get_data()

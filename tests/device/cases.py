@@ -110,6 +110,7 @@ def test_bounding_an_update_gives_the_numbers_of_the_cpu_and_adds_no_wait(dtype,
         assert_close([p.contents for p in there], here, rtol=rounding, atol=rounding)
 
 
+@pytest.mark.filterwarnings("ignore:the optimizer made NaN")
 def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(is_like_cuda):
     def guarded(place):
         model = nn.Module()

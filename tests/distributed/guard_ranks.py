@@ -124,7 +124,7 @@ def test_both_ranks_check_their_updates_at_the_steps_of_one_process(layout):
             found += [step] * (run.train(1, change).guard.metrics()["update_ratio"] > 0)
         return found
 
-    expected = [*range(1, 9), 34, 35, 36]  # The sample of step 32 finds the decay.
+    expected = [*range(1, 9), *range(21, 37)]
     assert measured_steps(LAYOUTS[layout](make_model(batch_norm=False)), own_half) == expected
 
 

@@ -18,7 +18,7 @@ if COORDINATOR := os.environ.get("COORDINATOR"):
 import clipcore
 import clipcore_jax
 from clipcore._guard import _snapshots
-from guarded_jax import Run, rollbacks_of, train_step, trained_part
+from guarded_jax import Run, adam_that_runs_too_fast, rollbacks_of, train_step, trained_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
 on_two_hosts = pytest.mark.skipif(not COORDINATOR, reason="only on two processes")
@@ -35,10 +35,10 @@ def sharded(state):
     return jax.jit(lambda same: same, out_shardings=jax.tree.map(place, state))(state)
 
 
-def test_each_shard_goes_back_to_its_place_and_the_step_is_not_compiled_anew():
+def test_each_shard_is_restored_to_its_place_and_the_step_is_not_compiled_anew():
     run = Run(place=sharded)
     good = trained_part(run.train(20).state)
-    run.train(25).set_a_weight(20).train(1)
+    run.train(25).set_a_moment("mu", math.nan).train(1)
     compiled = train_step._cache_size()
     assert run.train_until_rollback()["to_step"] == 20
     assert trained_part(run.state) == good
@@ -61,7 +61,7 @@ def test_stacks_that_are_sharded_by_layer_get_the_numbers_of_whole_ones(axis_typ
     assert found["w"].addressable_shards[0].data.shape == (2, 3, 4)
 
 
-def test_damage_that_only_one_shard_shows_takes_all_back():
+def test_damage_that_only_one_shard_shows_rolls_all_back():
     run = Run(place=sharded).train(45).set_a_moment("nu", math.inf)
     assert run.train_until_rollback()["cause"] == "state"
 
@@ -77,7 +77,7 @@ def test_the_first_snapshot_may_be_from_before_the_state_was_sharded():
 
 @on_two_hosts
 @pytest.mark.filterwarnings("ignore:the guard's snapshots")
-def test_if_one_host_lacks_memory_none_goes_back(monkeypatch):
+def test_if_one_host_lacks_memory_none_rolls_back(monkeypatch):
     if jax.process_index():
         monkeypatch.setattr(_snapshots, "_free_memory", lambda: 1)
     assert rollbacks_of(Run(place=sharded).set_a_moment("mu", math.nan).train(5).guard) == []
@@ -85,8 +85,8 @@ def test_if_one_host_lacks_memory_none_goes_back(monkeypatch):
 
 @on_two_hosts
 def test_hosts_with_losses_of_their_own_decide_alike():
-    run = Run(place=sharded).train(45).set_a_weight(20)
-    for _ in range(15):
+    run = Run(adam_that_runs_too_fast(45), sharded, rule="spike_guard")
+    for _ in range(60):
         run.step()
         run.state = run.guard.check(run.state, float(run.loss) * 2 * jax.process_index())
     assert [event["to_step"] for event in rollbacks_of(run.guard)] == [20]

@@ -30,7 +30,7 @@ RULES = {
     "normalize": clipcore.normalize(),
     "standardize": clipcore.standardize(),
     "skip_spikes": clipcore.skip_spikes(window=6, warmup_steps=4),
-    "step_guard": clipcore.step_guard(),
+    "step_guard": clipcore.step_guard(adaptive=False),
     "combined": clipcore.chain(
         clipcore.partition({"body": clipcore.adagc(warmup_steps=3)}, clipcore.autoclip(50)),
         clipcore.skip_above(20),

@@ -165,7 +165,7 @@ def oldest(session):
 
 @nox.session
 def demo(session):
-    """Show trouble, a rollback and the verdict, on digits: `-- --framework NAME`."""
+    """Show a failing run, its rescue and the verdict, on digits: `-- --framework NAME`."""
     parser = argparse.ArgumentParser(prog="demo")
     parser.add_argument("--framework", choices=DEMOS, default="jax")
     options, rest = parser.parse_known_args(session.posargs)

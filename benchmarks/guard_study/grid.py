@@ -23,7 +23,7 @@ def attached(rule):
 METHODS = {
     "no clipping": attached(clipcore.no_op(nonfinite="keep")),
     "fixed 1.0": attached(clipcore.clip_norm(1.0, nonfinite="keep")),
-    "step_guard": attached(clipcore.step_guard(adaptive=False)),
+    "step_guard": attached(clipcore.step_guard()),
     "Guard": clipcore_torch.Guard,
     "Guard, no bound": lambda optimizers, model: clipcore_torch.Guard(
         optimizers, model, clipcore.spike_guard()
@@ -31,7 +31,7 @@ METHODS = {
     "ZClip": attached(clipcore.zclip(nonfinite="keep")),
     "step_guard(0.001)": attached(clipcore.step_guard(0.001, adaptive=False)),
     "Guard, fine-tuning": lambda optimizers, model: clipcore_torch.Guard(
-        optimizers, model, clipcore.step_guard(0.001, adaptive=True)
+        optimizers, model, clipcore.step_guard(0.001)
     ),
 }
 FOR_ALL = list(METHODS)[:4]

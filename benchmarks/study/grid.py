@@ -14,7 +14,7 @@ MAIN_METHODS = {
     "adagc": Method(clipcore.adagc()),
     "StableAdamW": Method(clipcore.no_op(), optimizers=stable_adamw),
     "spike_guard": Method(clipcore.spike_guard()),
-    OURS: Method(clipcore.step_guard()),
+    OURS: Method(clipcore.step_guard(adaptive=False)),
 }
 METHODS = MAIN_METHODS | {
     name: Method(getattr(clipcore, name)())

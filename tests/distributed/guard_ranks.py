@@ -197,7 +197,8 @@ def test_an_origin_names_the_rank_and_no_rank_waits_alone(layout):
             batch[16 + 3, :4] = value * make_model()[0].weight[0].detach().sign()
             return own_half(batch)
 
-        first, second = from_all_ranks(run.train(1, change).guard.events()[-1]["origin"])
+        *_, last = (event for event in run.train(1, change).guard.events() if "origin" in event)
+        first, second = from_all_ranks(last["origin"])
         assert first == second
         return [first[key] for key in ("where", "module", "rank", "micro_batch", "rows")]
 

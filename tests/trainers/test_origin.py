@@ -440,5 +440,5 @@ def test_in_hugging_face_with_accumulation(fault, tmp_path, caplog):
     arguments = transformers.TrainingArguments(str(tmp_path), logging_steps=1, **options)
     InOrder(model, arguments, train_dataset=data, callbacks=callbacks).train()
     assert origins_of(guard) == {2: IN_HUGGING_FACE[fault]}
-    skipped, *repaired = [line for line in caplog.messages if "guard" in line]
-    assert (skipped[:14], len(repaired)) == ("guard: step 2 ", fault == "weight")
+    skipped, *rolled_back = [line for line in caplog.messages if "guard" in line]
+    assert (skipped[:14], len(rolled_back)) == ("guard: step 2 ", fault == "weight")

@@ -65,7 +65,7 @@ def trainer_state(checkpoint):
 
 def assert_was_guarded(saved, row, weights):
     """By the rule and with the recovery that the page sets."""
-    assert saved["guard"] == "monitor(chain(spike_guard(), clip_update(ratio=0.01)))"
+    assert saved["guard"] == "monitor(chain(spike_guard(), clip_update(ratio=0.01, adaptive=True)))"
     events = saved["clipper"]["history"]["events"]
     skipped = [s for s, a in zip(events["step"], events["action"], strict=True) if a == "skipped"]
     assert skipped[:2] == [NAN_AT, HARMED_AFTER + 1]

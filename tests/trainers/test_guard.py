@@ -82,7 +82,7 @@ def test_data_that_changes_for_good_is_learned():
     assert loss_of(run.model, rows(0, 500) * torch.tensor([1, 1, 1, 1, -1])) < 0.05
 
 
-def test_trouble_in_the_first_steps_goes_back_to_an_optimizer_without_state():
+def test_a_fault_in_the_first_steps_rolls_back_to_an_optimizer_without_state():
     run = Run()
     start = weights_of(run.model)
     set_a_weight(run.train(3).model, math.nan)
@@ -249,8 +249,17 @@ def test_a_scalers_first_overflows_are_no_trouble_but_a_nan_weight_is(optimizers
     assert "update" not in vars(run.scaler)
 
 
+def test_the_loss_scale_rolls_back_with_the_weights():
+    run = Scaled().train(70)
+    scale = run.scaler.get_scale()
+    for _ in range(3):
+        set_a_weight(run.model, math.nan)
+        run.train_until_rollback()
+    assert run.scaler.get_scale() == scale
+
+
 @pytest.mark.parametrize("is_on_disk", [False, True])
-def test_bfloat16_weights_go_back(is_on_disk, tmp_path):
+def test_bfloat16_weights_roll_back(is_on_disk, tmp_path):
     recovery = clipcore.Recovery(folder=tmp_path / "new" if is_on_disk else None)
     run = Run(model=make_model().bfloat16(), recover=recovery)
     good = run.train(20, torch.Tensor.bfloat16).state()

@@ -1,9 +1,10 @@
 import csv
+import math
 import pickle
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from torch.testing import assert_close
 
@@ -106,3 +107,24 @@ def test_a_combinations_metrics_are_logged(tmp_path):
     rule = clipcore.partition({"net.0": clipcore.clip_norm(0.5)}, clipcore.skip_above(1e9))
     _, trainer = lightning_run(tmp_path, batches(2), [ClipCallback(rule)])
     assert trainer.logged_metrics["clip/net.0/limit"] == 0.5
+
+
+def test_a_skipped_batch_leaves_batch_norm_as_it_was():
+    class Normalised(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        def training_step(self, batch):
+            return self.layers(batch).square().mean()
+
+    batches = torch.tensor([[1.0, 3.0], [math.nan, 0.0], [3.0, 5.0]])[..., None]
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_epochs=1, accelerator="cpu", callbacks=[ClipCallback()], **options)
+    with pytest.warns(UserWarning, match="a gradient holds"):
+        trainer.fit(model := Normalised(), torch.utils.data.DataLoader(batches, batch_size=None))
+    assert model.layers[0].running_mean.item() == pytest.approx(0.9 * 0.1 * 2 + 0.1 * 4)
+    assert model.layers[0].num_batches_tracked == 2

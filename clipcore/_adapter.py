@@ -30,9 +30,11 @@ from clipcore._engine._state import State, cast_state, with_record_of
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._engine._update import Update, UpdateOutcome
 from clipcore._errors import warn
+from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
 from clipcore._guard._compiled_backend import AnotherRunError, CompiledRun
 from clipcore._guard._compiled_guard import CompiledGuard
-from clipcore._guard._controller import Backend, Controller, PendingStats
+from clipcore._guard._controller import Controller
+from clipcore._guard._extents import Extent, Extents
 from clipcore._guard._jax_arrays import JaxArrays
 from clipcore._guard._log import GuardLog, OnEvent, SavedGuard, checked_on_event, rule_for_guard
 from clipcore._guard._nan_origin import (
@@ -46,14 +48,7 @@ from clipcore._guard._nan_origin import (
 )
 from clipcore._guard._programs import fingerprint, fingerprinted, vector_of_norms
 from clipcore._guard._settings import checked_recovery
-from clipcore._guard._snapshots import (
-    Extent,
-    Extents,
-    Folder,
-    on_disk,
-    prepare_folder,
-    require_memory,
-)
+from clipcore._guard._slots import FileSlot, Slot, prepare_folder
 from clipcore._guard._step_stats import Findings, StepStats
 from clipcore._guard._tensors import Pieces, Places, Program, Tensors
 from clipcore._guard._unchecked import Checklist, UpdateChecks, may_leave_unchecked
@@ -112,7 +107,7 @@ __all__ = [  # noqa: RUF022
     "Origin", "Where", "MOST_ROWS", "first_among_ranks", "BadStepEvidence", "origin_of",
     "CannotReplay",
     # Keeping snapshots
-    "Folder", "prepare_folder", "on_disk", "require_memory",
+    "PreparedSnapshot", "Slot", "FileSlot", "prepare_folder",
     # Guarding compiled steps
     "CompiledGuard", "CompiledRun", "AnotherRunError", "Places", "Tensors", "Pieces", "Program",
     "JaxArrays", "Recording", "vector_of_norms", "fingerprint", "fingerprinted",

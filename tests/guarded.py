@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import clipcore_torch
+from clipcore_torch._guard._backend import TorchBackend
 from clipcore_torch._params._sharding import own_part
 
 WITHOUT_A_BOUND = "spike_guard"
@@ -45,6 +46,19 @@ def weights_of(model):
 def _undisturbed():
     run = Run(is_guarded=False)
     return run.held_out_loss(), run.train(130).held_out_loss()
+
+
+def count_allocations(monkeypatch):
+    """A list that gets the size of each block of host memory that snapshots take."""
+    sizes, allocate = [], TorchBackend.allocate
+
+    def counted(backend, size):
+        blocks = allocate(backend, size)
+        sizes.extend(map(len, blocks))
+        return blocks
+
+    monkeypatch.setattr(TorchBackend, "allocate", counted)
+    return sizes
 
 
 def rollbacks_of(guard):

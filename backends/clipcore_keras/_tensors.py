@@ -83,12 +83,6 @@ class StatefulTensors(ModelTensors):
     def to_host(self, result: Tensor) -> NDArray[Any]:
         return np.asarray(keras.ops.convert_to_numpy(result))
 
-    def in_any_process(self, flag: bool) -> bool:
-        return flag
-
-    def spans_processes(self) -> bool:
-        return False
-
     @abc.abstractmethod
     def _compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]: ...
 

@@ -42,9 +42,13 @@ class _TorchTensors(StatefulTensors):
     def spans_processes(self) -> bool:
         return _has_ranks()
 
-    def in_any_process(self, flag: bool) -> bool:
-        (count,) = self.summed_over_processes([keras.ops.convert_to_tensor(float(flag))])
-        return bool(count)
+    def from_each_process(self, value: float) -> Any:
+        if not _has_ranks():
+            return super().from_each_process(value)
+        values = np.zeros(torch.distributed.get_world_size(), np.float32)
+        values[torch.distributed.get_rank()] = value
+        torch.distributed.all_reduce(table := keras.ops.convert_to_tensor(values))
+        return self.to_host(table)
 
     def _compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return torch.no_grad()(function)

@@ -280,6 +280,7 @@ class GuardCallback(GuardingCallback, ClipCallback):
         if (supervisor := self._guard.supervisor) is not None:
             # With manual optimization, the step would also run the optimizer.
             again = functools.partial(_training_step, trainer, pl_module)
+            supervisor.note_wrapper(trainer.strategy.model)
             supervisor.note_call(again if pl_module.automatic_optimization else None, (args, {}))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

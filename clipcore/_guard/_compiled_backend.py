@@ -1,7 +1,10 @@
 """The backend that JAX and Keras share, where the host acts only between two compiled calls."""
 
 import functools
+import itertools
 import math
+import socket
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +12,8 @@ import numpy as np
 
 from clipcore._engine._bound import BoundRule
 from clipcore._engine._policy import Policy
-from clipcore._guard._controller import Backend, PendingStats
+from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
+from clipcore._guard._extents import Extent, Extents
 from clipcore._guard._nan_origin import BadStepEvidence, Origin, origin_of
 from clipcore._guard._programs import (
     COUNTED,
@@ -21,9 +25,9 @@ from clipcore._guard._programs import (
     Memory,
     Readings,
 )
-from clipcore._guard._snapshots import Extent, Extents, Folder
+from clipcore._guard._slots import Slot
 from clipcore._guard._step_stats import Findings, StepStats
-from clipcore._guard._tensors import Pieces, Places, Tensors
+from clipcore._guard._tensors import Places, SavedTensors, Tensors
 from clipcore._guard._writes import (
     LARGEST_REPAIRED_BUFFER,
     FrozenWeights,
@@ -76,8 +80,8 @@ class _Call(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    pieces: dict[int, Pieces]
-    norms: Norms
+    tensors: SavedTensors
+    norms: Mapping[int, float]
 
 
 class _Writes:
@@ -110,6 +114,7 @@ class _Writes:
 class CompiledBackend(Backend):
     """Call `after_call` after each call of the step. Its clock counts the calls of `send_stats`."""
 
+    fate_of_unsaved_moments = "leaves that as it is, but for setting any NaN or inf to 0"
     _memory: Memory
 
     def __init__(self, run: CompiledRun, clock: int, *, recovers: bool) -> None:
@@ -164,37 +169,41 @@ class CompiledBackend(Backend):
         return found | self._writes.observe(self._run_program(None, None)[0](), "no step")[0]
 
     def any_rank(self, own: Findings) -> Findings:
-        """Only a lack of room can differ between the processes."""
-        has_failed = self._tensors.in_any_process(bool(own & Findings.SNAPSHOT_FAILED))
-        return own | Findings.SNAPSHOT_FAILED if has_failed else own
+        """The programs have given all processes the same findings."""
+        return own
+
+    def largest(self, value: float) -> float:
+        return float(self._tensors.from_each_process(value).max())
+
+    def ranks_on_host(self) -> int:
+        own = zlib.crc32(socket.gethostname().encode()) % 2**24  # A float32 holds that exactly.
+        return int((self._tensors.from_each_process(own) == own).sum())
 
     def measure_extents(self) -> Callable[[], Extents]:
-        norms = dict(zip(self._saved(), self._norms_of(self._saved()).tolist(), strict=True))
-        groups = self._weights, self._run.places.moments
-        extents = Extents(*(Extent.of([norms.get(i, 0.0) for i in group]) for group in groups))
-        return lambda: extents
+        return functools.partial(self._extents_of, self._saved_norms())
 
-    def snapshot_bytes(self) -> int:
-        return self._tensors.size_of(self._saved())
+    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
+        positions = self._saved() if has_moments else [*self._weights, *self._run.places.buffers]
 
-    def snapshot(self, folder: Folder) -> _Saved:
-        self._are_frozen_due = True
-        try:
-            pieces = self._tensors.copies_of(self._saved(), folder)
-        except (MemoryError, OSError):
-            self._tensors.in_any_process(True)
-            raise
-        if self._tensors.in_any_process(False):
-            raise MemoryError("another process has no room for them")
-        return _Saved(pieces, self._norms_of(self._saved()))
+        def copy_to(slot: Slot) -> tuple[_Saved, Callable[[], Extents]]:
+            self._are_frozen_due = True
+            norms = self._saved_norms()  # First, since all processes must come here.
+            extents = self._extents_of(norms)
+            return _Saved(self._tensors.copy_to(slot, positions), norms), lambda: extents
+
+        return PreparedSnapshot(self._tensors.size_of(positions), copy_to)
 
     def restore(self, contents: _Saved, *, only_corrupt: bool) -> None:
-        pieces = contents.pieces
+        places, positions = self._run.places, list(contents.tensors.layouts)
+        unsaved = set(places.moments).difference(positions, places.integers)
         if only_corrupt:
-            flags = is_corrupt(contents.norms, self._norms_of(list(pieces)))
-            pieces = {i: pieces[i] for i, flag in zip(pieces, flags, strict=True) if flag}
+            before = np.array([contents.norms[position] for position in positions])
+            flags = is_corrupt(before, self._norms_of(positions))
+            positions = list(itertools.compress(positions, flags))
         self.restores += 1
-        self._tensors.restore(pieces)
+        self._tensors.restore({i: contents.tensors.pieces_of(i) for i in positions})
+        if unsaved:
+            self._tensors.run(ClearNonfinite(tuple(sorted(unsaved))), None)
         self.clear_accumulators()
 
     def clear_accumulators(self) -> None:
@@ -213,6 +222,13 @@ class CompiledBackend(Backend):
     def _saved(self) -> list[int]:
         places = self._run.places
         return [*self._weights, *places.buffers, *places.moments]
+
+    def _saved_norms(self) -> dict[int, float]:
+        return dict(zip(self._saved(), self._norms_of(self._saved()).tolist(), strict=True))
+
+    def _extents_of(self, norms: Mapping[int, float]) -> Extents:
+        groups = self._weights, self._run.places.moments
+        return Extents(*(Extent.of([norms.get(i, 0.0) for i in group]) for group in groups))
 
     def _norms_of(self, positions: Sequence[int]) -> Norms:
         """It waits for the device. A tensor of integers counts as 0."""

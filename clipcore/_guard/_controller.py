@@ -1,83 +1,21 @@
 """A guard's part in each step: it reads the stats, logs them, asks the policy, and acts."""
 
-import abc
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from clipcore._engine._notices import Notices
+from clipcore._guard._backend import Backend, PendingStats
 from clipcore._guard._log import GuardLog
-from clipcore._guard._nan_origin import Origin
 from clipcore._guard._policy import Action, Policy
 from clipcore._guard._rate_limit import RateLimit
-from clipcore._guard._settings import Recovery
-from clipcore._guard._snapshots import Extents, Folder, Snapshot, require_memory
+from clipcore._guard._settings import THRESHOLDS, Recovery
+from clipcore._guard._snapshots import Snapshot, SnapshotStore
 from clipcore._guard._step_stats import CORRUPT, WRITTEN, Findings, StepStats
 
-T = TypeVar("T")
-
 _STEPS_TO_EXPECT_A_LOSS = 16
-
-
-class PendingStats(NamedTuple):
-    """The stats of a step, while they are on their way to the host.
-
-    Attributes:
-        read: Returns the stats, and waits for them if it has to.
-        find_nan: Traces the step's NaN. It takes the stats, and whether it may replay the step.
-    """
-
-    read: Callable[[], StepStats]
-    find_nan: Callable[[StepStats, bool], Origin]
-
-
-class Backend(abc.ABC):
-    """What a controller needs of a framework. All ranks make the same calls in the same order."""
-
-    way_to_pass_the_loss: str
-
-    @abc.abstractmethod
-    def clock(self) -> int:
-        """How many calls of a step the run has made. Snapshots are spaced by this."""
-
-    @abc.abstractmethod
-    def step(self) -> int:
-        """How many steps the run has counted."""
-
-    @abc.abstractmethod
-    def send_stats(self, own: Findings) -> PendingStats:
-        """Start the last step's stats on their way, with this rank's `own` findings among them."""
-
-    @abc.abstractmethod
-    def inspect(self) -> Findings:
-        """Look at this rank's tensors as they are now. It waits for the device."""
-
-    @abc.abstractmethod
-    def any_rank(self, own: Findings) -> Findings:
-        """Combine the findings of all ranks. It waits for them."""
-
-    @abc.abstractmethod
-    def measure_extents(self) -> Callable[[], Extents]:
-        """Start measuring this rank's tensors. The function that it returns reads the result."""
-
-    @abc.abstractmethod
-    def snapshot_bytes(self) -> int: ...
-
-    @abc.abstractmethod
-    def snapshot(self, folder: Folder) -> Any:
-        """Copy this rank's tensors off the device, or raise `MemoryError` or `OSError`."""
-
-    @abc.abstractmethod
-    def restore(self, contents: Any, *, only_corrupt: bool) -> None:
-        """Write back what `snapshot` returned. Doing it twice is the same as doing it once."""
-
-    @abc.abstractmethod
-    def accept(self) -> None:
-        """Take the tensors as they are now for the ones that later writes are compared with."""
-
-    @abc.abstractmethod
-    def set_rate_factor(self, factor: float) -> None: ...
+_STEPS_BEFORE_RESERVING = 3
+"""By then the optimizer has made its state, and ranks that train the same model have met."""
 
 
 class _Plan(NamedTuple):
@@ -98,6 +36,7 @@ class Controller:
         self._log = log
         self._notices = notices
         self._policy = None if settings is None else Policy(settings, log.record)
+        self._store = None if settings is None else SnapshotStore(backend, settings.folder, notices)
         self._unread: list[PendingStats] = []
         self._plan: _Plan | None = None
         self._unchecked: Snapshot | None = None
@@ -106,7 +45,8 @@ class Controller:
         """What this rank has found, and has not yet told the others."""
         self._is_suspicious = False
         self._has_begun = False
-        self._has_checked_memory = False
+        self._has_reserved = False
+        self._moves = self._nonfinite_in_a_row = 0
         self._steps_without_a_loss: int | None = 0
         self._has_finite_change = True
         if settings is None:
@@ -134,6 +74,8 @@ class Controller:
         self._own = Findings.NONE
         self.last_stats = []
         self.read_stats(leave=0 if can_wait else 1)
+        if self._moves >= _STEPS_BEFORE_RESERVING and not self._has_reserved:
+            self._reserve()
         if (policy := self._policy) is not None and self.can_roll_back:
             action = policy.decide(self._backend.clock())
             if self._is_suspicious or (action is not None and action.kind != "snapshot"):
@@ -141,8 +83,9 @@ class Controller:
                 action = policy.decide(self._backend.clock())
             self._act(policy, action)
         self._conclude()
+        self._abort_if_nothing_can_be_restored()
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, may_abort: bool = True) -> None:
         """Wait for the last step, and apply any rollback that is due. All ranks must call it."""
         self.finish_pending()
         self.last_stats = []
@@ -151,35 +94,25 @@ class Controller:
             self._inspect(policy)
             action = policy.decide(self._backend.clock())
             if action is not None and action.source is not None:
-                self._act(policy, action)
+                self._act(policy, action._replace(is_fatal=action.is_fatal and may_abort))
         self._conclude()
 
-    def restore_if_corrupt(self, *, is_alone: bool, spares_written: bool = False) -> None:
-        """Remove corruption at a moment when the other ranks may be elsewhere.
+    def find_corruption(self, *, spares_written: bool) -> Any:
+        """Inspect this rank's tensors at a moment when the other ranks may be elsewhere.
 
         Args:
-            is_alone: Whether there are no other ranks. Otherwise this one repairs only its own
-                corrupt tensors, and all roll back together at the next step.
             spares_written: Whether to leave alone a model that someone else has written to.
+
+        Returns:
+            The contents of the trusted snapshot if the tensors are corrupt, and otherwise None.
         """
         self.finish_pending()
-        policy = self._policy
-        if is_alone:
-            self.read_stats()
-        if policy is not None and policy.trusted is not None:
-            self._own |= self._own_findings(policy)
-            if is_alone:
-                policy.note(self._own)
-                self._own = Findings.NONE
-            found = policy.findings | self._own
-            if found & CORRUPT and not (spares_written and found & WRITTEN):
-                if is_alone:
-                    action = policy.decide(self._backend.clock())
-                    self._act(policy, action and action._replace(is_fatal=False))
-                else:
-                    self._backend.restore(policy.trusted.snapshot.contents, only_corrupt=True)
-                    self._backend.accept()
-        self._log.announce()
+        if (policy := self._policy) is None or policy.trusted is None:
+            return None
+        self._own |= self._own_findings(policy)
+        found = policy.findings | self._own
+        is_due = found & CORRUPT and not (spares_written and found & WRITTEN)
+        return policy.trusted.snapshot.contents if is_due else None
 
     def read_stats(self, leave: int = 0) -> None:
         """Log the steps whose stats are unread, and show them to the policy."""
@@ -204,7 +137,7 @@ class Controller:
         action = plan.action
         if action.source is not None:
             self._backend.restore(action.source.contents, only_corrupt=action.kind == "repair")
-        if action.source is not None or (action.kind == "accept" and plan.new is not None):
+        if action.source is not None or action.kind == "accept":
             self._backend.accept()
         self._policy.apply(*plan)
         self._log.has_news = True
@@ -213,7 +146,7 @@ class Controller:
 
     def stop_recovery(self) -> None:
         """Free the snapshots for good, and give the learning rate back."""
-        self._policy = self._unchecked = None
+        self._policy = self._store = self._unchecked = None
         self._log.record.rate = RateLimit()
         self._backend.set_rate_factor(1.0)
 
@@ -223,9 +156,9 @@ class Controller:
             self._steps_without_a_loss = None
         elif self._steps_without_a_loss is not None:
             self._steps_without_a_loss += 1
-        if stats.has_moved_weights() and self.can_roll_back and not self._has_checked_memory:
-            self._has_checked_memory = True
-            self._check_that_two_snapshots_fit(policy)
+        self._moves += stats.has_moved_weights()
+        if stats.steps or stats.was_dropped:
+            self._nonfinite_in_a_row = self._nonfinite_in_a_row + 1 if stats.nonfinite_steps else 0
 
     def _inspect(self, policy: Policy) -> None:
         """Learn all that there is to know, as the guard must before it writes to any tensor."""
@@ -247,8 +180,6 @@ class Controller:
         snapshot, self._unchecked = self._unchecked, None
         if snapshot is not None and self._policy is not None and self._policy.trusted is not None:
             self._own |= snapshot.extents().damage_since(self._policy.trusted.snapshot.extents())
-            if snapshot.contents is None:
-                self._own |= Findings.SNAPSHOT_FAILED
 
     def _act(self, policy: Policy, action: Action | None) -> None:
         if action is None:
@@ -256,12 +187,15 @@ class Controller:
         clock = self._backend.clock()
         policy.make_room(action, clock)
         new = None
-        if action.kind == "snapshot":
-            # The other ranks learn of a failure with the next stats, so that no rank waits now.
-            new = self._unchecked = self._take_snapshot(policy)
-        elif action.kind == "accept" or (action.has_probation and not action.is_fatal):
-            new = self._take_snapshot(policy)
-            new = None if self._has_failed_anywhere(new.contents is None) else new
+        if action.kind in ("snapshot", "accept") or (action.has_probation and not action.is_fatal):
+            assert self._store is not None
+            new = self._store.take(policy.trusted and policy.trusted.snapshot)
+            if new is None:
+                policy.forget_snapshots()
+                return
+            if action.kind == "snapshot":
+                self._unchecked = new
+                policy.affordable_interval = self._store.affordable_interval()
         self._plan = _Plan(action, clock, new)
         self.finish_pending()
         if action.kind == "repair":
@@ -270,41 +204,23 @@ class Controller:
             self._log.announce()
             raise FloatingPointError(policy.abort_message())
 
-    def _take_snapshot(self, policy: Policy) -> Snapshot:
-        backend = self._backend
-        contents = self._attempt(policy, lambda: backend.snapshot(policy.settings.folder))
-        return Snapshot(backend.step(), contents, backend.measure_extents())
+    def _reserve(self) -> None:
+        self._has_reserved = True
+        if self._policy is not None and self._store is not None and self.can_roll_back:
+            self._store.reserve()
+            if self._store.has_given_up:
+                self._policy.forget_snapshots()
 
-    def _check_that_two_snapshots_fit(self, policy: Policy) -> None:
-        """An optimizer's state shows its size only after the first step."""
-
-        def fits() -> bool:
-            require_memory(2 * self._backend.snapshot_bytes())
-            return True
-
-        if policy.settings.folder is not None:
+    def _abort_if_nothing_can_be_restored(self) -> None:
+        is_stuck = self._nonfinite_in_a_row >= THRESHOLDS.unexplained_nonfinite_steps
+        if not (is_stuck and self._store and self._store.has_given_up and self._log.bad_steps):
             return
-        if self._has_failed_anywhere(self._attempt(policy, fits) is None):
-            policy.trusted = policy.candidate = None
-
-    def _has_failed_anywhere(self, has_failed: bool) -> bool:
-        own = Findings.SNAPSHOT_FAILED if has_failed else Findings.NONE
-        return bool(self._backend.any_rank(own))
-
-    def _attempt(self, policy: Policy, copy: Callable[[], T]) -> T | None:
-        try:
-            return copy()
-        except MemoryError as error:
-            problem = f"do not fit in host memory ({error}): pass recover=Recovery(folder=...)"
-        except OSError as error:
-            folder = policy.settings.folder
-            problem = f"cannot be written to the folder {folder!r} ({error}): free some space"
-        self._notices.warn_once(
-            "snapshots",
-            f"the guard's snapshots {problem}. The run goes on without new ones, and its steps are "
-            "still clipped and bounded",
-        )
-        return None
+        if (origin := self._log.bad_steps[-1].origin).where in ("weights", "optimizer"):
+            raise FloatingPointError(
+                f"the last {self._nonfinite_in_a_row} steps had NaN or inf, which began "
+                f"{origin.describe()}. The guard had no room for a snapshot to roll back to: "
+                "resume from a checkpoint"
+            )
 
     def _conclude(self) -> None:
         """Tell the user what happened. It comes last, since a warning or `on_event` may raise."""

@@ -33,7 +33,11 @@ class JaxArrays(Tensors):
         array = self._array(position)
         shards = self._own_shards(position)
         form = array.shape, array.sharding, list(shards)
-        return Pieces([np.asarray(shard) for shard in shards.values()], form)
+        # An array on an accelerator keeps its host copy for life, so a short-lived twin is read.
+        twins = [own if own.device.platform == "cpu" else own.copy() for own in shards.values()]
+        for twin in twins:
+            twin.copy_to_host_async()
+        return Pieces([*map(np.asarray, twins)], form)
 
     def restore(self, saved: Mapping[int, Pieces]) -> None:
         self._put({position: self._joined(position, pieces) for position, pieces in saved.items()})
@@ -59,10 +63,9 @@ class JaxArrays(Tensors):
         return not all(getattr(array, "is_fully_addressable", True) for array in self.arrays)
 
     def from_each_process(self, value: Any) -> NDArray[Any]:
-        return np.asarray(self._among_processes().process_allgather(np.asarray(value)))
-
-    def in_any_process(self, flag: bool) -> bool:
-        return bool(self.from_each_process(flag).any()) if self.spans_processes() else flag
+        if not self.spans_processes():
+            return super().from_each_process(value)
+        return np.asarray(self._among_processes().process_allgather(np.float32(value)))
 
     def _among_processes(self) -> Any:
         return importlib.import_module("jax.experimental.multihost_utils")

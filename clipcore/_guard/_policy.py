@@ -83,14 +83,15 @@ class Policy:
         self.candidate: SnapshotInfo | None = None
         self.findings = Findings.NONE
         """Those that no action has dealt with yet."""
+        self.affordable_interval = 0.0
+        """With `every="auto"`, snapshots are at least about this many steps apart."""
         self._losses = LossHistory(record.first_loss)
         self._rise: _Rise | None = None
         self._jump: DataJump | None = None
         self._probation: _Probation | None = None
         self._last: StepStats = StepStats(0)
         self._last_snapshot_at = 0
-        self._moves = 0
-        self._has_failed_to_accept = False
+        self._moves = self._steps_since_a_loss = 0
         self._nonfinite_in_a_row = 0
         self._patience = 1
         """It doubles whenever a rollback shows that the non-finite steps were the data's fault."""
@@ -104,6 +105,10 @@ class Policy:
     def observe(self, stats: StepStats) -> None:
         self._last = stats
         self._moves += stats.has_moved_weights()
+        if stats.loss is not None:
+            self._steps_since_a_loss = 0
+        elif self._losses.count:
+            self._steps_since_a_loss += 1
         self.note(stats.findings)
         if stats.has_bad_update and not stats.has_bad_gradients:
             self.findings |= Findings.NONFINITE_STATE
@@ -119,9 +124,11 @@ class Policy:
             self._follow_rate(stats)
 
     def note(self, findings: Findings) -> None:
-        if findings & Findings.SNAPSHOT_FAILED:
-            self.candidate = None
-        self.findings |= findings & (WRITTEN | CORRUPT)
+        self.findings |= findings
+
+    def forget_snapshots(self) -> None:
+        """There is no room for new ones, and the old ones would soon be too old to restore."""
+        self.trusted = self.candidate = self._probation = None
 
     def _observe_loss(self, loss: float, stats: StepStats) -> None:
         losses = self._losses
@@ -199,8 +206,13 @@ class Policy:
         if self.findings & CORRUPT:
             return self._after_corruption(self.trusted)
         if self.findings & WRITTEN:
-            may_try = not self._has_failed_to_accept or self._is_snapshot_due(clock)
-            return Action("accept") if may_try else None
+            return Action("accept")
+        if (
+            self._have_losses_stopped(clock)
+            and not self._nonfinite_in_a_row
+            and self._is_snapshot_due(clock)
+        ):
+            return Action("snapshot")
         if self._probation is not None:
             return self._undo(self._probation) if self._probation.has_failed else None
         if self._is_stuck_on_nonfinite_steps(self.trusted):
@@ -277,12 +289,17 @@ class Policy:
         if isinstance(self.settings.every, int):
             return max(self.settings.every, T.losses_before_trust)
         doublings = (clock // (T.intervals_in_a_run * T.first_interval) or 1).bit_length() - 1
-        return min(T.first_interval << doublings, T.longest_interval)
+        for_size = round(math.log2(max(self.affordable_interval / T.first_interval, 1)))
+        return min(T.first_interval << max(doublings, for_size), T.longest_interval)
 
     def _is_snapshot_due(self, clock: int) -> bool:
         interval, last = self._interval(clock), self._last_snapshot_at
         is_new_interval = clock // interval > last // interval
         return is_new_interval and clock - last >= max(interval // 2, T.losses_before_trust)
+
+    def _have_losses_stopped(self, clock: int) -> bool:
+        """Then nothing that waits for further losses may hold up the snapshots."""
+        return self._steps_since_a_loss > T.max_snapshot_age // 2 * self._interval(clock)
 
     def _wants_snapshot(self, clock: int) -> bool:
         if not self._is_snapshot_due(clock) or self._nonfinite_in_a_row:
@@ -306,8 +323,8 @@ class Policy:
         """Let go of a snapshot before the action takes a new one, by trusting the candidate."""
         candidate = self.candidate
         self.candidate = None
-        if action.kind == "accept":
-            self._probation = None
+        if action.kind in ("accept", "snapshot"):
+            self._probation = self._rise = None
         if action.kind != "snapshot":
             return
         self._last_snapshot_at = clock
@@ -316,7 +333,7 @@ class Policy:
         if jump is not None and (is_stale or jump.is_over(self._losses.level())):
             self._jump = None
         is_proven = self._jump is None and self._losses.is_near_its_best()
-        if candidate is not None and (is_proven or is_stale):
+        if candidate is not None and (is_proven or is_stale or self._have_losses_stopped(clock)):
             self.trusted = candidate
             self._count_calm_snapshot(candidate, clock)
 
@@ -332,10 +349,8 @@ class Policy:
             self.candidate = info
             return
         if action.kind == "accept":
-            self._has_failed_to_accept = info is None
-            if info is not None:
-                self.trusted = info._replace(level=-math.inf)
-                self.findings = Findings.NONE
+            self.trusted = info and info._replace(level=-math.inf)
+            self.findings = Findings.NONE
             losses.restart()
         elif action.kind == "repair":
             self.findings &= WRITTEN

@@ -14,7 +14,8 @@ class Recovery:
 
     Args:
         every: Steps between snapshots. `"auto"` is 20 at first, doubles at step 2,000 and whenever
-            the run has doubled since, and stops at 640. A snapshot has to prove itself for at least
+            the run has doubled since, and stops at 640. It is longer where snapshots would take
+            over a hundredth of the run's time. A snapshot has to prove itself for at least
             8 steps, so fewer than that count as 8.
         folder: Keeps the snapshots on disk, in files without a name that vanish with the process.
             The default is host memory.

@@ -15,7 +15,6 @@ class Findings(enum.IntFlag):
     NONFINITE_WEIGHTS = enum.auto()
     NONFINITE_STATE = enum.auto()
     HUGE_VALUES = enum.auto()
-    SNAPSHOT_FAILED = enum.auto()
 
 
 WRITTEN = Findings.WEIGHTS_WRITTEN | Findings.STATE_WRITTEN

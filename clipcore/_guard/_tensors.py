@@ -1,14 +1,14 @@
 """A run whose steps are compiled, as its guard sees it: a list of tensors, and what each is."""
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._engine._state import State
-from clipcore._guard._snapshots import Folder, on_disk, require_memory
+from clipcore._guard._slots import Slot
 from clipcore._types import Tensor
 
 
@@ -97,11 +97,12 @@ class Tensors(abc.ABC):
     def to_host(self, result: Tensor) -> NDArray[Any]:
         """Read a program's result, and wait for it if need be."""
 
-    @abc.abstractmethod
-    def in_any_process(self, flag: bool) -> bool: ...
+    def spans_processes(self) -> bool:
+        return False
 
-    @abc.abstractmethod
-    def spans_processes(self) -> bool: ...
+    def from_each_process(self, value: float) -> NDArray[Any]:
+        """The values that the run's processes give, as float32. It waits for them."""
+        return np.array([value], np.float32)
 
     def most(self, result: Tensor) -> Tensor:
         """The largest values among processes that each have a copy of the model."""
@@ -117,22 +118,34 @@ class Tensors(abc.ABC):
     def size_of(self, positions: Sequence[int]) -> int:
         return sum(self.form_of(position)[1] for position in positions)
 
-    def copies_of(self, positions: Sequence[int], folder: Folder) -> dict[int, Pieces]:
-        """Copy tensors. A full disk raises `OSError`, and too little memory `MemoryError`."""
-        if folder is None:
-            require_memory(self.size_of(positions))
-            found = zip(positions, map(self.pieces_of, positions), strict=True)
-            return {i: own._replace(arrays=[*map(np.array, own.arrays)]) for i, own in found}
-        forms = {}
+    def copy_to(self, slot: Slot, positions: Sequence[int]) -> "SavedTensors":
+        """Bring the tensors to the host one at a time, so that they take no room but the slot."""
+        layouts, start = {}, 0
+        for position in positions:
+            arrays, form = self.pieces_of(position)
+            layout = []
+            for array in arrays:
+                slot.write(start, np.ravel(array).view(np.uint8))
+                layout.append(_Stored(start, array.nbytes, array.dtype, array.shape))
+                start += array.nbytes
+            layouts[position] = layout, form
+        return SavedTensors(slot, layouts)
 
-        def contents() -> Iterator[NDArray[np.uint8]]:
-            for position in positions:
-                arrays, form = self.pieces_of(position)
-                forms[position] = [(array.dtype, array.shape) for array in arrays], form
-                yield from (np.ravel(array).view(np.uint8) for array in arrays)
 
-        mapped = iter(on_disk(contents(), folder))
-        return {
-            position: Pieces([next(mapped).view(kind).reshape(shape) for kind, shape in own], form)
-            for position, (own, form) in forms.items()
-        }
+class _Stored(NamedTuple):
+    start: int
+    size: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class SavedTensors(NamedTuple):
+    """For each position, where its pieces lie in a slot, and their `Pieces.form`."""
+
+    slot: Slot
+    layouts: Mapping[int, tuple[list[_Stored], Any]]
+
+    def pieces_of(self, position: int) -> Pieces:
+        layout, form = self.layouts[position]
+        read = self.slot.read
+        return Pieces([read(s.start, s.size).view(s.dtype).reshape(s.shape) for s in layout], form)

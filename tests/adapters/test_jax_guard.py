@@ -361,12 +361,22 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored():
     assert outcomes == {False, True}
 
 
-def test_snapshots_that_would_not_fit_are_given_up_at_the_start(monkeypatch):
-    monkeypatch.setattr(_snapshots, "_free_memory", lambda: 2000)
-    with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder") as caught:
-        run = Run().set_a_moment("mu", math.nan).train(45)
-    assert sum("do not fit" in str(each.message) for each in caught) == 1
-    assert run.guard.metrics()["rollbacks"] == 0
+def test_with_room_for_the_weights_alone_a_rollback_clears_nan_from_the_moments(monkeypatch):
+    monkeypatch.setattr(_snapshots, "free_memory", lambda: 2000)
+    with pytest.warns(UserWarning, match="now hold the weights without"):
+        run = Run()
+    good = np.array(run.train(20).state.params["head"]["kernel"])
+    assert run.train(25).set_a_moment("mu", math.nan).train_until_rollback()["to_step"] == 20
+    assert run.state.params["head"]["kernel"].tolist() == good.tolist()
+    assert has_learned(run.train(80))
+
+
+def test_without_any_room_a_nan_weight_ends_the_run(monkeypatch):
+    monkeypatch.setattr(_snapshots, "free_memory", lambda: 100)
+    with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder.*is off"):
+        run = Run().train(5)
+    with pytest.raises(FloatingPointError, match="resume from a checkpoint"):
+        run.set_a_weight(math.nan).train(25)
 
 
 def test_without_recovery_it_only_clips_and_reports():

@@ -6,6 +6,7 @@ import math
 import pickle
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,9 +24,11 @@ from clipcore._adapter import (
     Notices,
     Origin,
     PendingStats,
+    PreparedSnapshot,
     StepStats,
     UpdateChecks,
 )
+from clipcore._guard import _snapshots
 from clipcore._guard._record import Record
 
 LAGS = pytest.mark.parametrize("is_late", [False, True], ids=["at once", "one step late"])
@@ -34,7 +37,7 @@ LAGS = pytest.mark.parametrize("is_late", [False, True], ids=["at once", "one st
 class World(Backend):
     """A run whose weights are one number, the damage, which adds to the data's own loss."""
 
-    way_to_pass_the_loss = ""
+    way_to_pass_the_loss = fate_of_unsaved_moments = ""
 
     def __init__(self, settings=None, seed=0, noise=0.02, is_late=False, log=None):
         self.log = log or GuardLog()
@@ -42,6 +45,7 @@ class World(Backend):
         self.noise, self.is_late = noise, is_late
         self.steps, self.damage, self.factor = 0, 0.0, 1.0
         self.taken, self.has_room, self.written = [], True, Findings.NONE
+        self.size = 0
         self.controller = Controller(self, settings or Recovery(), self.log, Notices())
 
     def run(self, steps, data=0.0, rate=1.0, norm=1.0, change=0.01, adds=0.0, **stats):
@@ -96,14 +100,23 @@ class World(Backend):
     def measure_extents(self):
         return lambda: Extents(Extent(0, 1.0), Extent(0, 1.0))
 
-    def snapshot_bytes(self):
-        return 0
+    def largest(self, value):
+        return value
 
-    def snapshot(self, folder):
-        if not self.has_room:
-            raise MemoryError("none is left")
-        self.taken.append(self.steps)
-        return [self.damage]
+    def ranks_on_host(self):
+        return 1
+
+    def allocate(self, size):
+        return [range(size)]
+
+    def prepare_snapshot(self, *, has_moments):
+        def copy_to(slot):
+            if not self.has_room:
+                raise MemoryError("none is left")
+            self.taken.append(self.steps)
+            return [self.damage], self.measure_extents()
+
+        return PreparedSnapshot(self.size, copy_to)
 
     def restore(self, contents, *, only_corrupt):
         (self.damage,) = contents
@@ -120,6 +133,28 @@ def test_snapshots_come_every_20_steps_at_first_and_rarer_later():
     assert [*taken[:4]] == [0, 20, 40, 60]
     gaps = [np.median(np.diff(taken[(taken > a) & (taken < b)])) for a, b in [(0, 2e3), (2e3, 4e3)]]
     assert gaps == [20, 40]
+
+
+@pytest.mark.parametrize(
+    ("size", "seconds_per_step", "every", "interval"),
+    [(8e9, 1.0, "auto", 80), (8e9, 10.0, "auto", 20), (8e9, 1.0, 30, 30), (5e7, 1e-4, "auto", 20)],
+)
+def test_large_snapshots_take_a_hundredth_of_the_time(
+    size, seconds_per_step, every, interval, monkeypatch
+):
+    """The guard counts on 10 GB a second."""
+    steps = SimpleNamespace(clock=lambda: 0)
+    clock = SimpleNamespace(monotonic=lambda: steps.clock() * seconds_per_step)
+    monkeypatch.setattr(_snapshots, "time", clock)
+    monkeypatch.setattr(_snapshots, "free_memory", lambda: math.inf)
+    world = World(Recovery(every=every))
+    world.size, steps.clock = int(size), world.clock
+    assert set(np.diff(world.run(500).taken[2:])) == {interval}
+
+
+def test_snapshots_go_on_if_the_losses_stop_during_a_rise():
+    world = World().run(110).harm(1.0, steps=10).run(600, loss=None)
+    assert world.run(1, adds=math.nan, loss=None).run(2).events()[-1]["to_step"] > 600
     assert World(Recovery(every=50)).run(160).taken == [0, 50, 100, 150]
 
 

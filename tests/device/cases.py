@@ -111,7 +111,12 @@ def test_bounding_an_update_gives_the_numbers_of_the_cpu_and_adds_no_wait(dtype,
 
 
 @pytest.mark.filterwarnings("ignore:the optimizer made NaN")
-def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(is_like_cuda):
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(
+    is_like_cuda, can_pin, monkeypatch
+):
+    monkeypatch.setattr(hardware, "can_pin", can_pin)
+
     def guarded(place):
         model = nn.Module()
         model.weight = nn.Parameter(place(torch.ones(3)))
@@ -138,7 +143,7 @@ def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(is_li
     assert_close(states[:44], states_on_cpu[:44])
     assert_close(states[45:], states_on_cpu[44:-1])
     if is_like_cuda:  # Elsewhere the host reads each step's flag, to skip it.
-        assert [step for step in waiting if 2 < step < 45] == []
+        assert [step for step in waiting if 2 < step < 45] == ([] if can_pin else [20, 40])
 
 
 def test_a_healthy_run_under_a_guard_takes_few_launches_and_no_wait(is_like_cuda):

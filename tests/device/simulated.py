@@ -3,6 +3,7 @@
 Importing this registers it with PyTorch for good, so its tests have a process of their own.
 """
 
+import contextlib
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
 class Hardware:
     has_float64: bool = True
     honours_found_inf: bool = True
+    can_pin: bool = True
     waits: int = 0
     """How often the host has read a value, or copied one over."""
 
@@ -40,8 +42,41 @@ class Stream:
 
         return SimpleNamespace(synchronize=synchronize)
 
+    def wait_stream(self, other):
+        other.run_queue()
+
+
+class SideStream:
+    """It reads its tensors as late as it may, so that a missing wait gives wrong values."""
+
+    active = None
+
+    def __init__(self, device):
+        self.queue = []
+
+    def wait_stream(self, other):
+        """The main stream has always done its work."""
+
+    def run_queue(self):
+        while self.queue:
+            self.queue.pop(0)()
+
+    def synchronize(self):
+        hardware.waits += bool(self.queue)
+        self.run_queue()
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    SideStream.active = stream
+    try:
+        yield
+    finally:
+        SideStream.active = None
+
 
 torch.simulated.current_stream = lambda _: Stream()
+torch.simulated.Stream, torch.simulated.stream = SideStream, on_stream
 
 
 class OnDevice(torch.Tensor):
@@ -76,6 +111,10 @@ class Simulation(TorchDispatchMode):
 
 
 def execute(operation, args, kwargs):
+    if kwargs.get("pin_memory"):
+        if not hardware.can_pin:
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        kwargs = {**kwargs, "pin_memory": False}
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
     on_host = [tensor for tensor in tensors if not isinstance(tensor, OnDevice)]
     starts_there = len(on_host) < len(tensors)
@@ -84,7 +123,7 @@ def execute(operation, args, kwargs):
         return operation(*args, **kwargs)
     is_read = operation is torch.ops.aten._local_scalar_dense.default or not ends_there
     if is_read or (operation in COPIES and on_host):
-        hardware.waits += not kwargs.get("non_blocking")
+        hardware.waits += not (kwargs.get("non_blocking") or args[2:] == (True,))
     elif any(tensor.ndim for tensor in on_host):
         raise RuntimeError(f"{operation} got tensors on two devices")
 
@@ -97,7 +136,12 @@ def execute(operation, args, kwargs):
         plain[1] = plain[1].to(torch.result_type(pytree.tree_leaves(plain[0])[0], plain[1]))
     if name.startswith("_fused") and not hardware.honours_found_inf:
         options["found_inf"] = None
+    if (stream := SideStream.active) and operation is torch.ops.aten.copy_.default:
+        stream.queue.append(lambda: operation(*plain, **options))
+        return args[0]
     result = operation(*plain, **options)
+    if stream and operation is torch.ops.aten.cat.default:
+        stream.queue.append(lambda: result.copy_(operation(*plain, **options)))
     if operation._schema.is_mutable:
         return args[0] if operation._schema.returns else None
     return pytree.tree_map_only(torch.Tensor, OnDevice, result) if ends_there else result

@@ -19,7 +19,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from torch import nn
 from torch.testing import assert_close
 
@@ -29,6 +29,7 @@ import stacked
 from common import build
 from compatibility.attached import DeepSpeedCheckpoint, GuardInDeepSpeedCheckpoint
 from compatibility.check import check_resumes
+from guarded import count_allocations
 from launch import shared_folder
 from sweeps import sampled
 from torch_training import RULE, batches, by_hand, loss_of, make_model
@@ -515,12 +516,39 @@ def test_in_hugging_face():
     assert json.dumps(second.state_dict()) == json.dumps(first.state_dict())
 
 
-# DeepSpeed stops at a scale of 1, and each NaN step before the rollback halves it.
 HIGH_SCALE = {"fp16": {**FLOAT16["fp16"], "initial_scale_power": 12}}
 GUARDED = {**LAYOUTS, **NARROW_LAYOUTS, "2 fp16": {"zero": {"stage": 2}, **HIGH_SCALE}}
 
 
-def test_a_guard_takes_an_engine_back():
+@pytest.mark.filterwarnings("ignore:the optimizer made NaN")
+@pytest.mark.parametrize("name", sampled(["1 bf16", "2 bf16", "1 wide sums"], ["2 bf16"]))
+def test_a_guard_keeps_the_16_bit_weights_once_and_leaves_no_old_moments(name, monkeypatch):
+    allocated = count_allocations(monkeypatch)
+    torch.manual_seed(0)
+    model = nn.Linear(64, 64, bias=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    settings = config(**NARROW_LAYOUTS[name])
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    guard, start = clipcore_torch.Guard(engine, model), model.weight.detach().clone()
+
+    def step():
+        for _ in range(engine.gradient_accumulation_steps()):
+            engine.backward(engine(torch.ones(1, 64, dtype=torch.bfloat16)).square().mean())
+            engine.step()
+
+    for _ in range(4):
+        step()
+    # Each rank has two halves of the weights, the masters and the moments, and two step counts.
+    assert sum(allocated) == 64 * 64 * (2 + 4 + 8) + 2 * 4
+    next(iter(optimizer.state.values()))["exp_avg"].fill_(math.nan)
+    step()
+    assert guard.events()[-1]["to_step"] == 0
+    assert_close(model.weight, start, rtol=0, atol=0)
+    step()
+    assert safe_get_full_optimizer_state(model.weight, "exp_avg").isfinite().all()
+
+
+def test_a_guard_rolls_an_engine_back():
     for name in sampled([*GUARDED], ["0", "1", "2 fp16", "3 bf16", "3 offload"]):
         engine = engine_for(GUARDED[name], make_optimizer=in_groups)
         guard = clipcore_torch.Guard(engine, engine.module, recover=clipcore.Recovery(every=8))
@@ -543,6 +571,8 @@ def test_a_guard_takes_an_engine_back():
             if not guard.metrics()["rollbacks"]:
                 train(engine, batch[None])
         wanted = good[guard.events()[-1]["to_step"]]
+        if "fp16" in name:
+            assert engine.optimizer.loss_scale == 2**12
         assert_close(state(), wanted, rtol=0, atol=0, msg=lambda m, name=name: f"{name}: {m}")
         train(engine, clean[:1])
         assert math.isfinite(guard.metrics()["norm"]), name

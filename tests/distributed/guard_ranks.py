@@ -16,9 +16,12 @@ import clipcore
 import clipcore_torch
 import stacked
 from clipcore._guard import _snapshots
+from clipcore_torch._compute._ops import accelerator_ops
+from clipcore_torch._guard import _supervisor
 from clipcore_torch._params._sharding import own_part
 from common import build
 from guarded import WITHOUT_A_BOUND, Run, adamw, make_model, rollbacks_of
+from sweeps import sampled
 from torch_training import fully_shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
@@ -34,6 +37,16 @@ LAYOUTS = {
 def process_group():
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+
+
+@pytest.fixture(params=sampled(["on a CPU", "as on an accelerator"], ["as on an accelerator"]))
+def lag(request, monkeypatch):
+    """On an accelerator the statistics stay in tensors, and the host reads them a step late."""
+    if request.param == "on a CPU":
+        return 0
+    monkeypatch.setattr(_supervisor, "_runs_in_step_with_the_host", lambda _: False)
+    monkeypatch.setattr("clipcore_torch._params._tensors.ops_for", accelerator_ops)
+    return 1
 
 
 def own_half(batch):
@@ -55,7 +68,7 @@ def largest_shard(run):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_damage_on_one_rank_takes_both_back_at_the_same_step(layout):
+def test_damage_on_one_rank_rolls_both_back_at_the_same_step(layout, lag):
     run = Run(model=LAYOUTS[layout](make_model(batch_norm=False)), recover=OFTEN)
 
     def harm_weights(value):
@@ -83,7 +96,7 @@ def test_damage_on_one_rank_takes_both_back_at_the_same_step(layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_steps_that_were_too_fast_are_rolled_back_as_in_one_process(layout):
+def test_steps_that_were_too_fast_are_rolled_back_as_in_one_process(layout, lag):
     def rollback(model, change):
         run = Run(model=model, rule=WITHOUT_A_BOUND).train(65, change).train_too_fast(change)
         return rollbacks_of(run.train(10, change).guard)
@@ -92,14 +105,15 @@ def test_steps_that_were_too_fast_are_rolled_back_as_in_one_process(layout):
     assert rollback(LAYOUTS[layout](make_model(batch_norm=False)), own_half) == [expected]
 
 
-def test_no_rank_rolls_back_across_a_write_on_one_rank():
+def test_no_rank_rolls_back_across_a_write_on_one_rank(lag):
     run = Run(model=LAYOUTS["FSDP2"](make_model(batch_norm=False))).train(45, own_half)
     if dist.get_rank() == 1:
         largest_shard(run).zero_()
     run.train(5, own_half)
     if dist.get_rank() == 0:
         largest_shard(run).fill_(math.nan)
-    assert [event["to_step"] for event in rollbacks_of(run.train(3, own_half).guard)] == [46]
+    (event,) = rollbacks_of(run.train(3, own_half).guard)
+    assert event["to_step"] == 46 + 2 * lag
 
 
 def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
@@ -169,9 +183,9 @@ def test_so_do_stacks_in_flat_shards(text):
 
 
 @pytest.mark.filterwarnings("ignore:the guard's snapshots do not fit")
-def test_if_one_rank_has_no_room_neither_rolls_back(monkeypatch):
+def test_if_one_rank_has_no_room_neither_rolls_back(monkeypatch, lag):
     if dist.get_rank() == 1:
-        monkeypatch.setattr(_snapshots, "_free_memory", lambda: 1)
+        monkeypatch.setattr(_snapshots, "free_memory", lambda: 1)
     run = Run(model=DDP(make_model(batch_norm=False)), recover=OFTEN).train(25, own_half)
     largest_shard(run).fill_(1e6)
     assert run.train(20, own_half).guard.metrics()["rollbacks"] == 0

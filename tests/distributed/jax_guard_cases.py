@@ -79,7 +79,7 @@ def test_the_first_snapshot_may_be_from_before_the_state_was_sharded():
 @pytest.mark.filterwarnings("ignore:the guard's snapshots")
 def test_if_one_host_lacks_memory_none_rolls_back(monkeypatch):
     if jax.process_index():
-        monkeypatch.setattr(_snapshots, "_free_memory", lambda: 1)
+        monkeypatch.setattr(_snapshots, "free_memory", lambda: 1)
     assert rollbacks_of(Run(place=sharded).set_a_moment("mu", math.nan).train(5).guard) == []
 
 

@@ -51,13 +51,13 @@ def sharded_ops(device: torch.device, sharding: Sharding, weights: Sequence[Tens
 
 def all_reduce(values: Array, group: Any, reduction: Reduction) -> Array:
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-    result = tensor.to(_served_device(tensor.device, group), copy=True).contiguous()
+    result = tensor.to(served_device(tensor.device, group), copy=True).contiguous()
     dist.all_reduce(result, dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX, group)
     result = result.to(tensor.device)
     return result if tensor is values else result.numpy()
 
 
-def _served_device(device: torch.device, group: Any) -> torch.device:
+def served_device(device: torch.device, group: Any) -> torch.device:
     """Gradients that are offloaded to the CPU can belong to a group that only serves GPUs."""
     if device.type != "cpu":
         return device

@@ -1,37 +1,43 @@
 """The primitives with which the core's controller guards a PyTorch run."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from clipcore import StateError
 from clipcore._adapter import (
     Backend,
-    Extent,
     Extents,
     Findings,
-    Folder,
     Origin,
     PendingStats,
+    PreparedSnapshot,
+    Slot,
     StepStats,
     UpdateChecks,
     origin_of,
 )
 from clipcore_torch._attach._buffers import BufferRepair
 from clipcore_torch._compute._namespace import EagerNamespace
-from clipcore_torch._compute._ops import all_reduce, statistics_dtype
+from clipcore_torch._compute._ops import statistics_dtype
 from clipcore_torch._compute._transfer import OnTheirWay, in_one_vector, is_on_a_device
-from clipcore_torch._guard._copies import size_of
-from clipcore_torch._guard._snapshot import SavedRun, moments_of
+from clipcore_torch._guard._copies import SideStreams, pinned_blocks
+from clipcore_torch._guard._peers import Peers
+from clipcore_torch._guard._shares import Part, shared_parts
+from clipcore_torch._guard._snapshot import RunTensors, SavedRun
 from clipcore_torch._guard._trained import Trained
-from clipcore_torch._guard._writes import Norms, WriteTracker
+from clipcore_torch._guard._writes import WriteTracker
 from clipcore_torch._origin._inspector import Evidence, Inspector, agreed
 from clipcore_torch._runtime._runtime import Runtime
 
 _FLAGS = [flag for flag in Findings if flag]
+_TRIES_TO_FIND_REPLICAS = 2
+_STEP_MODULUS = 1021
+"""The ranks compare their counts of steps modulo this prime, so that float32 sums them exactly."""
 
 
 class RankStats(NamedTuple):
@@ -52,10 +58,8 @@ class RankStats(NamedTuple):
     weight_change: Any = 0.0
     rate: Any = 0.0
     ranks: Any = 1.0
-
-
-def has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    is_first_step: Any = 0.0
+    step: Any = 0.0
 
 
 class TorchBackend(Backend):
@@ -64,15 +68,18 @@ class TorchBackend(Backend):
     Attributes:
         recovers: Without recovery it touches no tensor, and each rank keeps its stats to itself.
         steps: How many steps the run has counted.
-        device: Where the clipper's state is.
+        has_shares: Whether any snapshot has been divided among the peers.
     """
 
     way_to_pass_the_loss = "call guard.observe_loss(loss) for each micro-batch"
+    fate_of_unsaved_moments = "restarts that"
 
-    def __init__(self, runtime: Runtime, trained: Trained, *, recovers: bool) -> None:
+    def __init__(self, runtime: Runtime, trained: Trained, peers: Peers, *, recovers: bool) -> None:
         self.recovers = recovers
         self.steps: int = runtime.metrics()["steps"]
-        self.device = trained.device()
+        self.peers = peers
+        self.streams = SideStreams()
+        self.has_shares = False
         self.inspector = Inspector(trained.model, trained.optimizers)
         self.buffers = BufferRepair(trained.model) if recovers else None
         self.writes = WriteTracker(trained)
@@ -81,6 +88,16 @@ class TorchBackend(Backend):
         self._trained = trained
         self._ended: tuple[RankStats, Evidence, bool] | None = None
         self._tries = 0
+        self._peers_without_replicas = 1
+        """Once this many peers have shown no equal tensors, they are not compared again."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the clipper's state is."""
+        return self.peers.device
+
+    def has_peers(self) -> bool:
+        return self.recovers and self.peers.size > 1
 
     def end_step(self, own: RankStats, evidence: Evidence, *, can_wait: bool) -> None:
         """Repair the buffers and measure the weights, for the `send_stats` that follows."""
@@ -101,6 +118,7 @@ class TorchBackend(Backend):
         assert self._ended is not None
         (values, evidence, can_wait), self._ended = self._ended, None
         own |= self.writes.take_findings(leave=0 if can_wait else 1)
+        values = values._replace(is_first_step=self._tries == 1, step=self.steps % _STEP_MODULUS)
         arriving = self._summed([*values, *(float(bool(own & flag)) for flag in _FLAGS)])
         read = functools.partial(self._read, arriving, self.steps, is_first=self._tries == 1)
         return PendingStats(read, functools.partial(self._find_nan, evidence, self._tries))
@@ -113,33 +131,45 @@ class TorchBackend(Backend):
     def any_rank(self, own: Findings) -> Findings:
         return _findings_in(self._summed([float(bool(own & flag)) for flag in _FLAGS])())
 
+    def largest(self, value: float) -> float:
+        return self.peers.largest(value)
+
+    def ranks_on_host(self) -> int:
+        return self.peers.ranks_on_host()
+
     def measure_extents(self) -> Callable[[], Extents]:
-        trained = self._trained
-        groups = Norms.at([*trained.weights, *trained.masters()]), Norms(moments_of(trained))
-        arriving = OnTheirWay([vector for norms in groups for vector in norms.vectors])
+        return RunTensors(self._trained).measure()[1]
 
-        @functools.cache
-        def read() -> Extents:
-            arrived = arriving.read()
-            return Extents(*(Extent.of(norms.in_order(arrived).tolist()) for norms in groups))
+    def allocate(self, size: int) -> Sequence[Any]:
+        if SideStreams.exist_on(self.device):
+            with contextlib.suppress(RuntimeError):  # Windows and WSL2 limit pinned memory.
+                return pinned_blocks(size)
+        return super().allocate(size)
 
-        return read
-
-    def snapshot_bytes(self) -> int:
-        trained = self._trained
-        places = [*trained.weights, *trained.masters(), *trained.teachers, *trained.buffers]
-        tensors = [tensor for place in places if (tensor := place()) is not None]
-        return size_of([*tensors, *moments_of(trained)])
-
-    def snapshot(self, folder: Folder) -> SavedRun:
+    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
         self._trained.refresh(finds_modules=True)
-        self.writes.measure_frozen_weights()
-        return SavedRun(self._trained, folder)
+        saved = SavedRun(self._trained, self._find_shared, self.peers.rank, has_moments=has_moments)
+
+        def copy_to(slot: Slot) -> tuple[SavedRun, Callable[[], Extents]]:
+            self.writes.measure_frozen_weights()
+            self.streams.finish()  # The slot's last snapshot has long arrived.
+            return saved.save(slot, self.streams)
+
+        return PreparedSnapshot(saved.copies.size, copy_to)
 
     def restore(self, contents: SavedRun, *, only_corrupt: bool) -> None:
-        contents.restore(only_corrupt=only_corrupt)
+        self.streams.finish()
+        contents.restore(self.peers, only_corrupt=only_corrupt)
+
+    def repair_alone(self, contents: SavedRun) -> bool:
+        """Restore corrupt tensors without the peers. Returns whether this rank had them all."""
+        self.streams.finish()
+        is_whole = contents.restore(None, only_corrupt=True)
+        self.accept()
+        return is_whole
 
     def accept(self) -> None:
+        self.streams.before_writing()
         self.writes.accept()
         self.checks.check_all()
         if self.buffers is not None and self._tries:
@@ -148,11 +178,20 @@ class TorchBackend(Backend):
     def set_rate_factor(self, factor: float) -> None:
         self._runtime.rate_factor = factor
 
+    def _find_shared(self, tensors: Sequence[Tensor]) -> Sequence[Part]:
+        if self.peers.size == self._peers_without_replicas:
+            return []
+        parts = shared_parts(tensors, self.peers)
+        self.has_shares |= bool(parts)
+        if not self.has_shares and self._tries > _TRIES_TO_FIND_REPLICAS:
+            self._peers_without_replicas = self.peers.size
+        return parts
+
     def _summed(self, values: list[Any]) -> Callable[[], list[float]]:
         """Start summing over the ranks, which is a collective. The result reads the sums."""
         values = [value if is_on_a_device(value) else float(value) for value in values]
-        if self.recovers and has_other_ranks():
-            values = [all_reduce(_vector(values, self.device), dist.group.WORLD, "sum")]
+        if self.has_peers():
+            values = [self.peers.sum(_vector(values, self.device))]
         elif all(type(value) is float for value in values):
             return values.copy
         arriving = OnTheirWay(values)
@@ -161,6 +200,11 @@ class TorchBackend(Backend):
     def _read(self, sums: Callable[[], list[float]], step: int, *, is_first: bool) -> StepStats:
         values = sums()
         total = RankStats(*values[: len(RankStats._fields)])
+        if total.is_first_step % total.ranks or total.step != step % _STEP_MODULUS * total.ranks:
+            raise StateError(
+                "the ranks' guards are at different steps, so the replicas would drift apart: "
+                "call load_state_dict on every rank, with the same state"
+            )
         findings = _findings_in(values[len(total) :])
         if is_first and total.was_skipped and self._trained.buffers:
             # The first snapshot came after that step's forward pass, and holds what it wrote.
@@ -186,11 +230,13 @@ class TorchBackend(Backend):
         )
 
     def _find_nan(self, kept: Evidence, tries: int, stats: StepStats, may_replay: bool) -> Origin:
-        """With recovery it is a collective, since all ranks then have the same stats."""
+        """With recovery it is a collective, since all peers then have the same stats."""
         kept = kept._replace(is_late=tries != self._tries)
         may_replay = may_replay and not self._runtime.has_groups()
         evidence = self.inspector.examine(kept, self.device, may_replay=may_replay)
-        return agreed(origin_of(evidence, stats), self.device, is_shared=self.recovers)
+        return agreed(
+            origin_of(evidence, stats), self.device, self.peers.group if self.recovers else None
+        )
 
 
 def _findings_in(counts: list[float]) -> Findings:

@@ -1,90 +1,174 @@
-"""Copies of tensors that are off the device: in host memory, or in a file that is mapped to it."""
+"""Moving the bytes of tensors into a snapshot's slot and back."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from clipcore._adapter import Folder, on_disk, require_memory
-from clipcore_torch._compute._internals import foreach_copy_
-from clipcore_torch._compute._kernels import in_packs
-from clipcore_torch._compute._scratch import empty_on_the_host, is_plain_on_the_host
-from clipcore_torch._compute._transfer import Arrival
+from clipcore._adapter import FileSlot, Slot
+from clipcore_torch._guard._peers import Peers
+from clipcore_torch._guard._shares import Part, bytes_of
+
+_LARGEST_PACKED = 2**20
+_LARGEST_PACK = 2**24
+_LARGEST_PINNED_BLOCK = 2**30
+_MOST_WASTE = 1 / 64
 
 
-def copies_of(tensors: Sequence[Tensor], folder: Folder) -> list[Tensor]:
-    """Copy tensors, or raise `OSError` on a full disk and `MemoryError` on too little memory.
+def pinned_blocks(size: int) -> list[Tensor]:
+    """Their sizes are powers of two, since PyTorch would round any other size up to one."""
+    blocks, lacking = [], size
+    while lacking > 0:
+        length = min(1 << (lacking.bit_length() - 1), _LARGEST_PINNED_BLOCK)
+        if length < lacking <= _MOST_WASTE * size:
+            length *= 2
+        blocks.append(torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=True))
+        lacking -= length
+    return blocks
 
-    The copies may still be under way. The device itself can read them at once, and the host only
-    after it has waited for that.
+
+class SideStreams:
+    """Streams on which a snapshot leaves its devices while they run the next forward pass."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+        self._sources: dict[torch.device, list[Tensor]] = {}
+        """The tensors that are being read, whose memory must not be reused meanwhile."""
+
+    @staticmethod
+    def exist_on(device: torch.device) -> bool:
+        return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
+
+    def reading(self, device: torch.device, sources: list[Tensor]) -> Any:
+        """A context whose work starts once the device has done all that is queued."""
+        module = getattr(torch, device.type)
+        if device not in self._streams:
+            self._streams[device] = module.Stream(device)
+        self._streams[device].wait_stream(module.current_stream(device))
+        self._sources.setdefault(device, []).extend(sources)
+        return module.stream(self._streams[device])
+
+    def before_writing(self) -> None:
+        """Have each device finish the copies before its next work. The host does not wait."""
+        for device in list(self._sources):
+            getattr(torch, device.type).current_stream(device).wait_stream(self._streams[device])
+            del self._sources[device]
+
+    def finish(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()
+        self._sources = {}
+
+
+class Copies:
+    """The bytes that this rank keeps of some tensors: its own whole, and a share of the others.
+
+    Attributes:
+        size: How many bytes that is.
+        shared: The parts that the peers keep for one another.
     """
-    chosen = [i for i, tensor in enumerate(tensors) if folder and _has_plain_bytes(tensor)]
-    mapped = dict(zip(chosen, _mapped([tensors[i] for i in chosen], folder), strict=True))
-    size = size_of([tensor for i, tensor in enumerate(tensors) if i not in mapped])
-    require_memory(size)
-    # PyTorch rounds pinned memory up to a power of two.
-    is_pinned = not all(tensor.is_cpu for tensor in tensors) and _fits(2 * size)
-    try:
-        copies = mapped | _packed(
-            {i: t for i, t in enumerate(tensors) if i not in mapped}, is_pinned
-        )
-        return [
-            copies[i] if i in copies else _on_the_host(t, is_pinned) for i, t in enumerate(tensors)
+
+    _slot: Slot
+
+    def __init__(self, tensors: Sequence[Tensor], shared: Sequence[Part], rank: int) -> None:
+        self.shared = shared
+        self._rank = rank
+        self._forms = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        self._is_shared = {part.position for part in shared if rank in part.holders}
+        kept = [part for part in shared if part.keeper == rank]
+        kept += [
+            Part(position, 0, tensor.nbytes, (rank,), rank)
+            for position, tensor in enumerate(tensors)
+            if tensor.numel() and position not in self._is_shared
         ]
-    except RuntimeError as error:  # PyTorch has no class for the host's allocator failing.
-        if "allocate" not in str(error):
-            raise
-        raise MemoryError("the host could not allocate memory") from error
+        self._by_device: dict[torch.device, list[Part]] = {}
+        for part in kept:
+            self._by_device.setdefault(tensors[part.position].device, []).append(part)
+        self._starts: dict[Part, int] = {}
+        self.size = 0
+        for part in (part for parts in self._by_device.values() for part in parts):
+            self._starts[part] = self.size
+            self.size += part.stop - part.start
 
-
-def size_of(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-
-
-def _fits(size: int) -> bool:
-    try:
-        require_memory(size)
-    except MemoryError:
-        return False
-    return True
-
-
-def _packed(tensors: dict[int, Tensor], is_pinned: bool) -> dict[int, Tensor]:
-    """Copy the tensors that can share one allocation on a CPU, or one transfer from elsewhere."""
-    by_kind: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
-    for position, tensor in tensors.items():
-        is_packed = is_plain_on_the_host(tensor) or not tensor.is_cpu
-        if is_packed and tensor.is_floating_point() and tensor.itemsize > 1:
-            by_kind.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
-    copies: dict[int, Tensor] = {}
-    for (device, dtype), own in by_kind.items():
-        for pack in [list(own)] if device.type == "cpu" else in_packs(own)[0]:
-            flat = [own[i].view(-1) for i in pack]
-            if device.type == "cpu":
-                parts = (
-                    empty_on_the_host(size_of(flat)).view(dtype).split([*map(Tensor.numel, flat)])
+    def save(self, tensors: Sequence[Tensor], slot: Slot, streams: SideStreams) -> None:
+        """With pinned memory it returns at once, and `streams` must be asked before any write."""
+        self._slot = slot
+        is_pinned = all(isinstance(block, Tensor) for block in slot.blocks)
+        is_pinned &= not isinstance(slot, FileSlot)
+        for device, parts in self._by_device.items():
+            is_queued = is_pinned and streams.exist_on(device)
+            sources = [tensors[part.position] for part in parts]
+            start = self._starts[parts[0]]
+            with streams.reading(device, sources) if is_queued else contextlib.nullcontext():
+                pieces = (
+                    bytes_of(t)[p.start : p.stop] for t, p in zip(sources, parts, strict=True)
                 )
-                foreach_copy_(parts, flat)
-            else:
-                parts = _on_the_host(torch.cat(flat), is_pinned).split([*map(Tensor.numel, flat)])
-            copies |= {i: part.view_as(own[i]) for i, part in zip(pack, parts, strict=True)}
-    return copies
+                for pack in _in_packs(pieces):
+                    _write(slot, start, pack, is_queued)
+                    start += len(pack)
+
+    def restore(self, targets: Sequence[Tensor | None], peers: Peers | None) -> bool:
+        """Write into the targets that are not None. With `peers` it is a collective.
+
+        Without them it leaves out the shared tensors, and returns whether none was asked for.
+        """
+        asked = {i: target for i, target in enumerate(targets) if target is not None}
+        chosen = {i: t for i, t in asked.items() if peers or i not in self._is_shared}
+        staged = {
+            i: torch.empty(self._forms[i][0], dtype=self._forms[i][1], device=target.device)
+            for i, target in chosen.items()
+            if not (target.is_contiguous() and target.dtype == self._forms[i][1])
+        }
+        written = {i: bytes_of(target) for i, target in (chosen | staged).items()}
+        for part in self._starts:
+            if part.position in written and part.position not in self._is_shared:
+                self._read(part, written[part.position])
+        for part in self.shared if peers else ():
+            assert peers is not None
+            message = peers.empty_message(part.stop - part.start)
+            if part.keeper == self._rank:
+                self._read(part, message)
+            peers.broadcast(message, part.keeper)
+            if part.position in written and self._rank in part.holders:
+                written[part.position][part.start : part.stop].copy_(message)
+        for position, values in staged.items():
+            chosen[position].copy_(values)
+        return len(chosen) == len(asked)
+
+    def _read(self, part: Part, target: Tensor) -> None:
+        for place, view in self._slot.views(self._starts[part], len(target)):
+            target[place].copy_(_as_tensor(view))
 
 
-def _on_the_host(tensor: Tensor, is_pinned: bool) -> Tensor:
-    is_queued = is_pinned and Arrival.can_be_awaited(tensor.device)
-    return tensor.to("cpu", copy=True, non_blocking=is_queued)
+def _write(slot: Slot, start: int, content: Tensor, is_queued: bool) -> None:
+    if isinstance(slot, FileSlot):
+        for piece in content.split(_LARGEST_PACK):
+            slot.write(start, piece.cpu().numpy())
+            start += len(piece)
+        return
+    for place, view in slot.views(start, len(content)):
+        _as_tensor(view).copy_(content[place], non_blocking=is_queued)
 
 
-def _has_plain_bytes(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel() > 0
+def _as_tensor(view: Any) -> Tensor:
+    return view if isinstance(view, Tensor) else torch.from_numpy(view)
 
 
-def _mapped(tensors: Sequence[Tensor], folder: Folder) -> list[Tensor]:
-    if not tensors:
-        return []
-    contents = (t.cpu().contiguous().view(-1).view(torch.uint8).numpy() for t in tensors)
-    return [
-        torch.from_numpy(content).view(tensor.dtype).view(tensor.shape)
-        for tensor, content in zip(tensors, on_disk(contents, folder), strict=True)
-    ]
+def _in_packs(pieces: Iterator[Tensor]) -> Iterator[Tensor]:
+    """Join small neighbours, since each transfer costs a launch."""
+    pack: list[Tensor] = []
+    filled = 0
+    for piece in pieces:
+        size = piece.numel()
+        if pack and (size > _LARGEST_PACKED or filled + size > _LARGEST_PACK):
+            yield torch.cat(pack)
+            pack, filled = [], 0
+        if size > _LARGEST_PACKED:
+            yield piece
+        else:
+            pack.append(piece)
+            filled += size
+    if pack:
+        yield torch.cat(pack)

@@ -1,11 +1,14 @@
-"""The private parts of PyTorch that a guard depends on."""
+"""The private parts of PyTorch and of bitsandbytes that a guard depends on."""
 
+import functools
+import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
@@ -25,6 +28,67 @@ def unflatten(leaves: list[Any], nesting: Any) -> Any:
     if isinstance(nesting, tuple):
         return dict(zip(nesting, leaves, strict=True))
     return _pytree.tree_unflatten(leaves, nesting)
+
+
+def inner_tensors(tensor: Any) -> list[Any] | None:
+    """What a subclass such as torchao's quantised state wraps. None for any other tensor."""
+    if type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def blueprint_of(tensor: Any) -> Callable[[], Any]:
+    """A function that makes an empty tensor of the same kind, and holds no reference to this."""
+    if not isinstance(tensor, Tensor):  # A DTensor lists its mesh among its inner tensors.
+        return lambda: tensor
+    kind: Any = type(tensor)
+    layout = tensor.shape, tensor.stride()
+    if inner_tensors(tensor) is None:
+        return functools.partial(
+            torch.empty_strided, *layout, dtype=tensor.dtype, device=tensor.device
+        )
+    names, context = kind.__tensor_flatten__(tensor)
+    return functools.partial(
+        _wrapped,
+        kind,
+        {name: blueprint_of(getattr(tensor, name)) for name in names},
+        context,
+        layout,
+    )
+
+
+def _wrapped(kind: Any, inner: dict[str, Callable[[], Any]], context: Any, layout: Any) -> Any:
+    return kind.__tensor_unflatten__(
+        {name: make() for name, make in inner.items()}, context, *layout
+    )
+
+
+def restart_state(optimizer: Any, key: object) -> None:
+    """Make the optimizer treat a parameter as one that it has never stepped."""
+    if not hasattr(optimizer, "page_mng"):
+        del optimizer.state[key]
+        return
+    # bitsandbytes never frees paged state. All of it starts at 0, but for its tables of codes.
+    entry = optimizer.state[key]
+    for name, value in entry.items():
+        if not isinstance(value, Tensor):
+            entry[name] = 0
+        elif not name.startswith("qmap"):
+            value.zero_()
+
+
+def drop_gathered_weights(model: Any) -> None:
+    """FSDP does not gather again what it has gathered, and would so miss a write to the shards."""
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    for module in () if fsdp is None else list(model.modules()):
+        if isinstance(module, getattr(fsdp, "FSDPModule", ())):
+            if module._get_fsdp_state()._training_state.name == "IDLE":
+                module.reshard()
+        elif isinstance(module, fsdp.FullyShardedDataParallel):
+            handle, is_idle = module._handle, module.training_state.name == "IDLE"
+            if handle and is_idle and handle.uses_sharded_strategy and not handle.needs_unshard():
+                handle.reshard(True)
+                handle.post_reshard()
 
 
 def count_buffers(modules: Sequence[nn.Module]) -> int:
@@ -58,6 +122,24 @@ def is_transforming() -> bool:
     """Whether the model is running under `torch.func`, `torch.jit.trace` or `torch.export`."""
     is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     return bool(is_traced or torch._C._are_functorch_transforms_active())
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found one another."""
+    return distributed_c10d._get_default_store()
+
+
+def process_groups() -> list[Any]:
+    """The groups that this rank belongs to, in the order in which they were made."""
+    return list(distributed_c10d._world.pg_map)
+
+
+def count_collectives(group: Any) -> int | None:
+    """How many collectives the group has started, or None if its back end does not count them."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
 
 
 def running_ddp() -> nn.Module | None:

@@ -15,7 +15,7 @@ from clipcore._adapter import (
     warn,
 )
 from clipcore_torch._attach._attachment import Attachment
-from clipcore_torch._guard._backend import has_other_ranks
+from clipcore_torch._guard._peers import Peers, has_other_ranks
 from clipcore_torch._guard._supervisor import GuardSupervisor
 from clipcore_torch._guard._trained import Trained, trained_through
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
@@ -27,6 +27,7 @@ AddHooks = Callable[[GuardSupervisor], None]
 class _Run(NamedTuple):
     attachment: Attachment
     trained: Trained
+    peers: Peers
     add_hooks: AddHooks
     on_event: OnEvent | None
     """What the attachment had before the guard's log took its place."""
@@ -50,7 +51,7 @@ class GuardRuntime:
         """Guard the attachment's steps. The weights of the next one are the first to be trusted."""
         self.stop()
         stepped, trained = trained_through(attachment)
-        self._start(_Run(stepped, trained, add_hooks, stepped.on_event))
+        self._start(_Run(stepped, trained, Peers(trained.device()), add_hooks, stepped.on_event))
 
     def stop(self, *, restores: bool = True) -> None:
         """Free the snapshots. If it `restores`, it first uses them to remove any corruption."""
@@ -114,7 +115,7 @@ class GuardRuntime:
             prepare_folder(settings.folder)
         self.log.on_event = self._on_event
         self.log.is_first_process = not has_other_ranks() or dist.get_rank() == 0
-        self.supervisor = GuardSupervisor(self._runtime, run.trained, settings, self.log)
+        self.supervisor = GuardSupervisor(self._runtime, run.trained, run.peers, settings, self.log)
         self._run = run
         run.add_hooks(self.supervisor)
         run.attachment.supervisor = self.supervisor

@@ -1,11 +1,13 @@
 """A guard's part in each PyTorch step: it gathers the step's values, and calls the controller."""
 
+import datetime
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from clipcore import Recovery
@@ -16,27 +18,43 @@ from clipcore_torch._attach._supervisor import Supervisor
 from clipcore_torch._compute._kernels import is_capturing
 from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._guard import _internals
-from clipcore_torch._guard._backend import RankStats, TorchBackend, has_other_ranks
+from clipcore_torch._guard._backend import RankStats, TorchBackend
 from clipcore_torch._guard._hooks import OutputLosses, watch_inputs, watch_losses
+from clipcore_torch._guard._peers import Peers, has_other_ranks
 from clipcore_torch._guard._trained import Trained
 from clipcore_torch._origin._calls import Calls
 from clipcore_torch._origin._inspector import Evidence
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._runtime import Runtime
 
+_PATIENCE = datetime.timedelta(seconds=5)
+_PATIENCE_IF_CORRUPT = datetime.timedelta(seconds=60)
+"""How long a rank waits for its peers at a moment when they need not all come."""
+
 
 class GuardSupervisor(Supervisor):
     """Guards one run, from its start or from a resume."""
 
     def __init__(
-        self, runtime: Runtime, trained: Trained, settings: Recovery | None, log: GuardLog
+        self,
+        runtime: Runtime,
+        trained: Trained,
+        peers: Peers,
+        settings: Recovery | None,
+        log: GuardLog,
     ) -> None:
         self._runtime = runtime
         self._trained = trained
         self._log = log
         self._notices = Notices()
-        self._backend = TorchBackend(runtime, trained, recovers=settings is not None)
+        self._backend = TorchBackend(runtime, trained, peers, recovers=settings is not None)
         self._controller = Controller(self._backend, settings, log, self._notices)
+        self._settings = settings
+        self._first_loss = log.record.first_loss
+        self._wrappers_groups: list[Any] = []
+        self._has_seen_groups = False
+        self._may_be_out_of_step = self._backend.has_peers()
+        """After a load in mid-run, snapshots wait until the stats show that all ranks loaded."""
         self._hooks: list[Undo] = []
         self._output_losses: OutputLosses | None = None
         self._calls = Calls()
@@ -62,7 +80,7 @@ class GuardSupervisor(Supervisor):
         backend = self._backend
         if is_capturing(backend.device):
             return
-        self._is_joining |= _internals.is_joining(_internals.running_ddp())
+        self.note_wrapper(_internals.running_ddp())
         self._forward_passes += 1
         if self._forward_passes == 2 * self._usual_passes + 2:
             self._check_a_loop_that_does_not_step()
@@ -70,12 +88,21 @@ class GuardSupervisor(Supervisor):
             backend.buffers.before_forward()
         self._calls.add(function, inputs, backend.device)
 
+    def note_wrapper(self, wrapper: object) -> None:
+        """Take note of a module around the model, through which the loop calls it."""
+        if isinstance(wrapper, DistributedDataParallel):
+            self._is_joining |= _internals.is_joining(wrapper)
+            self._wrappers_groups = [wrapper.process_group]
+
     def note_loss(self) -> None:
         """Call it after the user has given a loss. A loop may skip the step if that is NaN."""
         losses = self._runtime.losses.observed()
         if len(losses) <= self._usual_losses or not self._usual_losses:
             return
-        if has_other_ranks():
+        # Until the second step it is not known whether other ranks train the same model.
+        if self._backend.has_peers() or (
+            has_other_ranks() and not self._backend.peers.is_search_over
+        ):
             if len(losses) == 2 * self._usual_losses + 2:
                 self._check_a_loop_that_does_not_step()
         elif not any(loss.isfinite() for loss in losses[-2:]):
@@ -94,8 +121,9 @@ class GuardSupervisor(Supervisor):
         try:
             self._controller.finish_pending()
             if restores:
-                self._controller.restore_if_corrupt(is_alone=not has_other_ranks())
+                self._restore_if_corrupt(is_closing=True)
         finally:
+            self._backend.streams.finish()
             self._runtime.rate_factor = 1.0
             self._runtime.checklist = None
             undo_all(self._hooks)
@@ -105,7 +133,7 @@ class GuardSupervisor(Supervisor):
     def begin(self, tensors: StepTensors | None, closure_loss: object) -> None:
         backend, trained = self._backend, self._trained
         if tensors is not None:
-            backend.device = tensors.device
+            backend.peers.device = tensors.device
         if is_capturing(backend.device):
             if not backend.recovers:
                 return
@@ -115,7 +143,13 @@ class GuardSupervisor(Supervisor):
         self._stop_recovery_under_join()
         if trained.scaler is None and trained.has_loss_scale():
             trained.scaler = stepping_scaler()
-        self._controller.before_step()
+        if backend.recovers and not self._has_seen_groups:
+            self._join_known_groups(tensors)
+        backend.streams.before_writing()
+        if self._may_be_out_of_step:
+            backend.set_rate_factor(self._log.record.rate.factor)
+        else:
+            self._controller.before_step()
         if self._controller.can_roll_back:
             backend.writes.before_update()
 
@@ -163,8 +197,10 @@ class GuardSupervisor(Supervisor):
         own = own._replace(share_far_over=runtime.share_far_over(), was_skipped=skip)
         # Nothing is queued behind a step that the host knows to be skipped. `on_event` has waited
         # already, but may be on one rank alone, and all ranks have to read at the same step.
-        has_waited = self._log.on_event is not None and not (backend.recovers and has_other_ranks())
-        can_wait = backend.device.type == "cpu" or skip is True or has_waited
+        has_waited = self._log.on_event is not None and not backend.has_peers()
+        can_wait = _runs_in_step_with_the_host(backend.device) or skip is True or has_waited
+        can_wait |= self._may_be_out_of_step
+        self._may_be_out_of_step = False
         self._read_uses()
         with torch.no_grad():
             backend.end_step(own, evidence, can_wait=can_wait)
@@ -172,6 +208,27 @@ class GuardSupervisor(Supervisor):
         for stats in self._controller.last_stats:
             backend.checks.observe_stats(stats)
         self._settings_after_step = self._settings_of_groups()
+        if was_clipped and backend.recovers:
+            self._join(backend.peers.groups_of_replicas(own.norm))
+
+    def _join_known_groups(self, tensors: StepTensors | None) -> None:
+        """A step that a GradScaler has dropped does not show how the tensors are sharded."""
+        groups = [*self._trained.process_groups(), *self._wrappers_groups]
+        if tensors is not None and tensors.sharding is not None:
+            groups += [*tensors.sharding.groups, tensors.sharding.stages]
+        self._has_seen_groups = tensors is not None
+        if has_other_ranks() and not self._may_be_out_of_step:
+            self._join(groups)
+
+    def _join(self, groups: Sequence[Any]) -> None:
+        """With new peers the policy starts anew, since each has so far seen only its own losses."""
+        if not groups:
+            return
+        self._controller.read_stats()
+        if self._backend.peers.join(groups):
+            self._log.record.first_loss = self._first_loss
+            self._backend.streams.finish()
+            self._controller = Controller(self._backend, self._settings, self._log, self._notices)
 
     def _choose_updates_to_check(self, tensors: StepTensors) -> None:
         runtime, checks, ranks = self._runtime, self._backend.checks, tensors.ops.ranks
@@ -225,8 +282,29 @@ class GuardSupervisor(Supervisor):
         """If the model is changing all the same, it has passed to another optimizer and guard."""
         if self._under_way is None:
             with torch.no_grad():
-                is_alone = not has_other_ranks()
-                self._controller.restore_if_corrupt(is_alone=is_alone, spares_written=True)
+                self._restore_if_corrupt(is_closing=False)
+
+    def _restore_if_corrupt(self, *, is_closing: bool) -> None:
+        """The peers may be elsewhere, so a rank that cannot meet them repairs what it can alone."""
+        backend, controller = self._backend, self._controller
+        if not backend.has_peers():
+            controller.read_stats()
+        snapshot = controller.find_corruption(spares_written=not is_closing)
+        if not backend.has_peers():
+            can_roll_back = snapshot is not None
+        else:
+            is_needed = backend.has_shares and (snapshot is not None or is_closing)
+            patience = _PATIENCE if snapshot is None else _PATIENCE_IF_CORRUPT
+            can_roll_back = is_needed and backend.peers.meet(patience)
+        if can_roll_back:
+            controller.catch_up(may_abort=False)
+        elif snapshot is not None and not backend.repair_alone(snapshot):
+            warn(
+                "this rank's weights or optimizer state hold NaN, inf or huge values. The other "
+                "ranks keep a part of the snapshot, and did not come to restore them: call "
+                "guard.remove() on every rank, before destroy_process_group()"
+            )
+        self._log.announce()
 
     def _stop_recovery_under_join(self) -> None:
         self._is_joining |= _internals.is_joining(self._trained.model)
@@ -238,6 +316,10 @@ class GuardSupervisor(Supervisor):
                 "under DDP's join the ranks take different numbers of steps, so they cannot roll "
                 "back together: recovery is off, and steps are still clipped and bounded",
             )
+
+
+def _runs_in_step_with_the_host(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 def _comparable(setting: object) -> object:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from clipcore_torch._attach._attachment import Attachment
@@ -84,8 +85,17 @@ class Trained:
         params = self._stepped_params()
         return next((param.device for param in params if not param.is_meta), torch.device("cpu"))
 
-    def after_writing_weights(self) -> None:
-        """Let an engine drop what it has cached of the weights."""
+    def process_groups(self) -> list[Any]:
+        """The groups over which wrappers and engines average the gradients."""
+        wrappers = [
+            each for each in self.model.modules() if isinstance(each, DistributedDataParallel)
+        ]
+        return [wrapper.process_group for wrapper in wrappers]
+
+    def after_restoring(self, *, with_all_ranks: bool) -> None:
+        """Drop any stale copies. That changes later all-gathers, so all ranks do it or none."""
+        if with_all_ranks:
+            _internals.drop_gathered_weights(self.model)
 
     def rate(self) -> Tensor | float:
         """The highest learning rate among the groups. One that is on a device stays there."""
@@ -150,8 +160,12 @@ class _TrainedByEngine(Trained):
     def device(self) -> Any:
         return self._engine.device
 
-    def after_writing_weights(self) -> None:
-        if self._engine.zero_optimization_partition_weights():
+    def process_groups(self) -> list[Any]:
+        return [torch.distributed.group.WORLD]
+
+    def after_restoring(self, *, with_all_ranks: bool) -> None:
+        self._storage.link_moments_again()
+        if with_all_ranks and self._engine.zero_optimization_partition_weights():
             self._engine.empty_partition_cache()  # Small weights stay gathered between steps.
 
     def has_loss_scale(self) -> bool:

@@ -14,6 +14,7 @@ from clipcore_torch._attach._internals import versions
 from clipcore_torch._compute._internals import foreach_norm
 from clipcore_torch._compute._ops import ops_for
 from clipcore_torch._compute._transfer import OnTheirWay
+from clipcore_torch._guard._internals import inner_tensors
 from clipcore_torch._guard._trained import Trained
 
 _TOLERANCE = 1e-9
@@ -26,7 +27,7 @@ class Norms:
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         by_kind: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         for position, tensor in enumerate(tensors):
-            if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel():
+            if tensor is not None and _can_be_measured(tensor):
                 by_kind.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
         self._count = len(tensors)
         self._positions = [position for own in by_kind.values() for position in own]
@@ -60,6 +61,12 @@ class Norms:
         if not on_devices:
             return float(sum(distances))
         return sum((each.to(on_devices[0]) for each in on_devices[1:]), on_devices[0])
+
+
+def _can_be_measured(tensor: Tensor) -> bool:
+    """The CPU's kernel reads memory directly, and quantised tensors have no norm."""
+    is_plain = type(tensor) is Tensor or (not tensor.is_cpu and inner_tensors(tensor) is None)
+    return is_plain and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _norms_of_one_kind(tensors: list[Tensor]) -> Any:

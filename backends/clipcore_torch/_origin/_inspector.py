@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -105,18 +105,23 @@ class _Examination(BadStepEvidence):
         return worst
 
 
-def agreed(own: Origin, device: torch.device, *, is_shared: bool) -> Origin:
-    """If `is_shared`, it is a collective."""
-    if not (dist.is_available() and dist.is_initialized()):
+def agreed(own: Origin, device: torch.device, group: Any) -> Origin:
+    """The earliest origin among the group's ranks. With a group it is a collective."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return first_among_ranks([own])
-    if not is_shared:
+    if group is None:
         return own._replace(rank=None if own.micro_batch is None else dist.get_rank())
     # As bytes, since `all_gather_object` would pick a device by itself.
     text = json.dumps(own._replace(module=own.module and own.module[:128])).encode()
-    table = torch.zeros(dist.get_world_size(), _BYTES_OF_AN_ORIGIN, dtype=torch.int32)
-    table[dist.get_rank(), : len(text)] = torch.tensor(list(text))
-    rows = torch.as_tensor(all_reduce(table.to(device), dist.group.WORLD, "sum")).tolist()
-    return first_among_ranks([Origin(*json.loads(bytes(row).rstrip(b"\0"))) for row in rows])
+    table = torch.zeros(group.size(), _BYTES_OF_AN_ORIGIN, dtype=torch.int32)
+    table[group.rank(), : len(text)] = torch.tensor(list(text))
+    rows = torch.as_tensor(all_reduce(table.to(device), group, "sum")).tolist()
+    first = first_among_ranks([Origin(*json.loads(bytes(row).rstrip(b"\0"))) for row in rows])
+    return (
+        first
+        if first.rank is None
+        else first._replace(rank=dist.get_global_rank(group, first.rank))
+    )
 
 
 def _state_of(optimizer: Optimizer) -> dict[object, object]:

@@ -64,9 +64,9 @@ def partition_of(param: Tensor) -> Tensor:
 def why_weights_cannot_be_written(engine: Any) -> str | None:
     outer = engine.optimizer
     if getattr(outer, "params_in_nvme_and_cpu", False):
-        return "DeepSpeed keeps the weights on NVMe, where they cannot go back"
+        return "DeepSpeed keeps the weights on NVMe, where they cannot roll back"
     if getattr(outer, "zero_hpz_partition_size", 1) > 1:
-        return "ZeRO++ keeps a second partition of the weights, which cannot go back"
+        return "ZeRO++ keeps a second partition of the weights, which cannot roll back"
     return None
 
 
@@ -101,6 +101,17 @@ class OptimizerStorage:
         """ZeRO keeps it in a scaler, and the float16 optimizers in a config or in themselves."""
         inner = getattr(self.outer, "loss_scale_config", self.outer)
         getattr(self.outer, "loss_scaler", inner).cur_scale = scale
+
+    def link_moments_again(self) -> None:
+        """ZeRO 1 and 2 give each parameter views of the moments, which keep old ones alive."""
+        if not hasattr(self.outer, "_hp_optimizer_states_linked"):
+            return
+        for slot in self.slots:
+            if (mapping := getattr(slot.param, "_hp_mapping", None)) is not None:
+                mapping.optim_fragment = None
+        self.outer._hp_optimizer_states_linked = False  # Its next step links any new ones.
+        if any(self.outer.optimizer.state.values()):
+            self.outer._lazy_init_hp_params_optimizer_state()
 
     def master(self, slot: Slot) -> Tensor:
         """The tensor that the inner optimizer has, of which `slot` is a stretch."""

@@ -364,8 +364,8 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored():
 def test_with_room_for_the_weights_alone_a_rollback_clears_nan_from_the_moments(monkeypatch):
     monkeypatch.setattr(_snapshots, "free_memory", lambda: 2000)
     with pytest.warns(UserWarning, match="now hold the weights without"):
-        run = Run()
-    good = np.array(run.train(20).state.params["head"]["kernel"])
+        run = Run().train(5)
+    good = np.array(run.train(15).state.params["head"]["kernel"])
     assert run.train(25).set_a_moment("mu", math.nan).train_until_rollback()["to_step"] == 20
     assert run.state.params["head"]["kernel"].tolist() == good.tolist()
     assert has_learned(run.train(80))

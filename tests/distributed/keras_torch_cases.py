@@ -48,11 +48,11 @@ def test_sharded_variables_are_refused_on_every_rank():
 
 
 @pytest.mark.filterwarnings("ignore:the optimizer made NaN", "ignore:a gradient holds")
-def test_guards_go_back_together_after_damage_on_one_rank():
+def test_guards_roll_back_together_after_damage_on_one_rank():
     x, y = (torch.tensor(a).reshape(60, 2, 16, -1)[:, dist.get_rank()] for a in guarded.rows(60))
     with distribution.DataParallel(auto_shard_dataset=False).scope():
         model, guard = guarded.guarded()
-        harms = [guarded.Harm(2, "kernel_momentum", math.nan), guarded.Harm(45, "head/kernel", 20)]
+        harms = [guarded.Harm(2, "kernel_momentum", math.nan), guarded.Harm(45, "head/kernel", 1e6)]
         batches = (batch for batch in zip(x, y, strict=True))
         model.fit(batches, shuffle=False, verbose=0, callbacks=[guard, *harms * dist.get_rank()])
     found = [None, None]

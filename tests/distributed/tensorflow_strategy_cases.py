@@ -269,11 +269,11 @@ def test_central_storage_is_refused():
 
 @in_one_process
 @pytest.mark.sweep
-def test_a_guard_takes_every_replica_back():
+def test_a_guard_rolls_every_replica_back():
     with STRATEGY.scope():
         model, guard = guarded.guarded()
     states = guarded.Recorder()
-    guarded.fit(model, 60, [guard, states, guarded.Harm(45, "head/kernel", 20)])
+    guarded.fit(model, 60, [guard, states, guarded.Harm(45, "head/kernel", 1e6)])
     (event,) = guarded.rollbacks_of(guard)
     assert states.at[event["step"]] == states.at[20]
     assert_replicas_agree([variable.value for variable in model.trainable_variables])

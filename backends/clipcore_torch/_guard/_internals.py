@@ -81,7 +81,7 @@ def drop_gathered_weights(model: Any) -> None:
     """FSDP does not gather again what it has gathered, and would so miss a write to the shards."""
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
     for module in () if fsdp is None else list(model.modules()):
-        if isinstance(module, getattr(fsdp, "FSDPModule", ())):
+        if hasattr(module, "_get_fsdp_state"):
             if module._get_fsdp_state()._training_state.name == "IDLE":
                 module.reshard()
         elif isinstance(module, fsdp.FullyShardedDataParallel):

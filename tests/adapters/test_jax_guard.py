@@ -368,6 +368,7 @@ def test_with_room_for_the_weights_alone_a_rollback_clears_nan_from_the_moments(
     good = np.array(run.train(15).state.params["head"]["kernel"])
     assert run.train(25).set_a_moment("mu", math.nan).train_until_rollback()["to_step"] == 20
     assert run.state.params["head"]["kernel"].tolist() == good.tolist()
+    monkeypatch.undo()
     assert has_learned(run.train(80))
 
 

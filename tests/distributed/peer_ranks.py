@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
 import clipcore
+import clipcore_torch
 from clipcore._guard import _snapshots
 from clipcore_torch._guard import _supervisor
 from clipcore_torch._params._sharding import own_part
@@ -148,13 +149,28 @@ def test_each_half_of_the_ranks_may_train_a_model_of_its_own(wrap):
     assert run.train(3, own_rows).guard.metrics()["rollbacks"] == expected
 
 
-def test_models_of_their_own_are_judged_alone_though_the_ranks_log_together():
+def test_models_of_their_own_are_judged_alone_though_the_ranks_log_together(caplog):
     run = Run()
     for step in range(30):
         if step == 25 and dist.get_rank() == 1:
             spoil_a_weight(run)
         dist.all_reduce(torch.tensor(run.train(1, own_rows).loss))
     assert run.guard.metrics()["rollbacks"] == (dist.get_rank() == 1)
+    assert ("rolled back" in caplog.text) == (dist.get_rank() == 1)
+
+
+def test_pipeline_stages_with_replicas_roll_back_together():
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+    stages, replicas = mesh.get_group(0), mesh.get_group(1)
+    model = DDP(make_model(False) if stages.rank() else wide_model(), process_group=replicas)
+    rule = clipcore_torch.Clipper(clipcore.step_guard(), process_group=stages)
+    run = Run(gentle, model, rule=rule, recover=OFTEN)
+    good = local_state(run.train(8, own_rows))
+    run.train(9, own_rows)
+    if dist.get_rank() == 0:
+        spoil_a_weight(run)
+    assert run.train_until_rollback()["to_step"] == 8
+    assert_close(local_state(run), good, rtol=0, atol=0)
 
 
 def test_a_guard_on_one_rank_needs_no_other():

@@ -153,7 +153,10 @@ class TorchBackend(Backend):
         def copy_to(slot: Slot) -> tuple[SavedRun, Callable[[], Extents]]:
             self.writes.measure_frozen_weights()
             self.streams.finish()  # The slot's last snapshot has long arrived.
-            return saved.save(slot, self.streams)
+            try:
+                return saved.save(slot, self.streams)
+            except torch.cuda.OutOfMemoryError as error:
+                raise MemoryError("the device has no room to pack them") from error
 
         return PreparedSnapshot(saved.copies.size, copy_to)
 

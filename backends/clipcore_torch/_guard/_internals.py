@@ -125,8 +125,9 @@ def is_transforming() -> bool:
 
 
 def default_store() -> Any:
-    """The key-value store through which the ranks found one another."""
-    return distributed_c10d._get_default_store()
+    """The key-value store through which the ranks found one another. MPI's back end has none."""
+    has_store = distributed_c10d.get_backend() not in ("mpi", "fake")
+    return distributed_c10d._get_default_store() if has_store else None
 
 
 def process_groups() -> list[Any]:

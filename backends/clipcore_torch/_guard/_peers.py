@@ -47,7 +47,7 @@ class Peers:
 
     def ranks_on_host(self) -> int:
         """How many ranks on this host have made a guard so far. It is no collective."""
-        if not has_other_ranks():
+        if not _can_use_the_store():
             return 1
         store, key = _internals.default_store(), f"clipcore/hosts/{socket.gethostname()}"
         is_new = store.add(f"{key}/{dist.get_rank()}", 1) == 1
@@ -77,7 +77,7 @@ class Peers:
         leaves its norm in the store, and looks for the others' one step later. Only those two
         steps wait for the device.
         """
-        self.is_search_over |= not has_other_ranks() or self.size == dist.get_world_size()
+        self.is_search_over |= not _can_use_the_store() or self.size == dist.get_world_size()
         if self.is_search_over:
             return []
         norm = float(norm)
@@ -96,7 +96,7 @@ class Peers:
 
     def meet(self, patience: datetime.timedelta) -> bool:
         """Whether all peers make this call in time. It is safe to call on any of them alone."""
-        if not has_other_ranks():
+        if not _can_use_the_store():
             return False
         key, end = f"{self._name}/{self._collectives}", time.monotonic() + patience.total_seconds()
         try:
@@ -128,6 +128,10 @@ class Peers:
 
     def broadcast(self, message: Tensor, sender: int) -> None:
         dist.broadcast(message, dist.get_global_rank(self.group, sender), self.group)
+
+
+def _can_use_the_store() -> bool:
+    return has_other_ranks() and _internals.default_store() is not None
 
 
 def _connected_ranks(groups: Sequence[Any], device: torch.device) -> list[int]:

@@ -210,6 +210,8 @@ class GuardSupervisor(Supervisor):
         self._settings_after_step = self._settings_of_groups()
         if was_clipped and backend.recovers:
             self._join(backend.peers.groups_of_replicas(own.norm))
+            if backend.peers.is_search_over:
+                self._log.is_first_process = backend.peers.rank == 0
 
     def _join_known_groups(self, tensors: StepTensors | None) -> None:
         """A step that a GradScaler has dropped does not show how the tensors are sharded."""

@@ -23,7 +23,7 @@ DATA = torch.stack([rows(step, 4) for step in range(44)])
 OFTEN = clipcore.Recovery(every=10)
 HARMED_AFTER = 25
 COUNTS = ["clipped_steps", "bounded_steps", "skipped_steps", "rollbacks"]
-LOGGED = {f"guard/{name}" for name in [*COUNTS, "grad_norm", "rate_factor"]}
+LOGGED = {f"guard/{name}" for name in [*COUNTS, "grad_norm", "peak_grad_norm", "rate_factor"]}
 
 
 def is_harmed(state):

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning
 import pytest
@@ -12,6 +13,7 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 import clipcore
@@ -143,6 +145,60 @@ def test_a_mask_or_a_nan_that_goes_away_is_not_to_blame(harmless):
 def test_a_nan_that_the_model_fills_in_is_not_to_blame():
     model = nn.Sequential(Function(lambda x: x.nan_to_num(0)), net(torch.log))
     assert origins_of(Loop(model).step(math.nan).guard) == {1: origin("forward", "1.1.odd", 1, [5])}
+
+
+def test_rows_are_those_that_made_the_nan_and_not_those_that_batch_norm_spread_it_to():
+    class LogFirst(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.log())
+
+    model = LogFirst(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    assert origins_of(Loop(model).step(-1).guard) == {1: origin("forward", "", 1, [5])}
+
+
+def test_a_nan_that_goes_through_the_layers_did_not_begin_in_the_models_own_loss():
+    class WithLoss(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x / x[:, 1:2]).square().mean()
+
+    loop = Loop(WithLoss(nn.Linear(4, 1)), loss=lambda output, target: output)
+    assert origins_of(loop.step(0).guard) == {1: origin("forward", "", 1, [5])}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_packed_codes_are_not_to_blame_but_a_frozen_nan_is(dtype):
+    model = net()
+    codes = torch.randint(256, (2**14,), dtype=torch.uint8).view(dtype)
+    model[1].codes = nn.Parameter(codes, requires_grad=False)
+    assert codes.isnan().any()
+    loop = Loop(model).step(math.nan)
+    model[1].linear.requires_grad_(False).weight.data[0, 0] = math.nan
+    expected = {1: origin("input", None, 1, [5]), 2: origin("weights", "1.linear")}
+    assert origins_of(loop.step().guard) == expected
+
+
+def test_with_checkpointing_a_backward_pass_in_another_thread_names_the_same_module(monkeypatch):
+    """An accelerator's backward pass has a thread of its own."""
+
+    class Saving(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                x = checkpoint(block, x, use_reentrant=False)
+            return x
+
+    def in_a_thread(*args, grad=torch.autograd.grad, **kwargs):
+        def run(mode):
+            with mode:
+                return grad(*args, **kwargs)
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(run, _get_current_dispatch_mode()).result()
+
+    monkeypatch.setattr(torch.autograd, "grad", in_a_thread)
+    for bad in range(1, 6):
+        blocks = [Block(torch.tanh if i != bad else lambda x: (0 * x).sqrt()) for i in range(6)]
+        (found,) = origins_of(Loop(Saving(*blocks)).step().guard).values()
+        assert (found["where"], found["module"]) == ("backward", f"{bad}.odd")
 
 
 def test_the_loops_own_loss():

@@ -11,6 +11,7 @@ from clipcore_torch._integrations._callback import AttachingCallback
 
 _LOGGED = {
     "norm": "grad_norm",
+    "peak_norm": "peak_grad_norm",
     "clipped_steps": "clipped_steps",
     "bounded_steps": "bounded_steps",
     "skipped_steps": "skipped_steps",

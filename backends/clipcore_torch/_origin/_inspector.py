@@ -67,7 +67,11 @@ class _Examination(BadStepEvidence):
         self._replay = replay
 
     def peaks_of_weights(self) -> Mapping[str | None, float]:
-        return self._peaks(lambda param: [getattr(param, "ds_tensor", param)])
+        def tensors_of(param: Tensor) -> list[Tensor]:
+            own = _readable([getattr(param, "ds_tensor", param)])
+            return own if param.requires_grad else [part for part in own if not _holds_codes(part)]
+
+        return self._peaks(tensors_of)
 
     def modules_with_bad_moments(self) -> Sequence[str | None]:
         states = {id(p): own for each in self._optimizers for p, own in _state_of(each).items()}
@@ -122,6 +126,16 @@ def agreed(own: Origin, device: torch.device, group: Any) -> Origin:
         if first.rank is None
         else first._replace(rank=dist.get_global_rank(group, first.rank))
     )
+
+
+def _holds_codes(frozen: Tensor) -> bool:
+    """Whether it holds packed 4-bit codes in a float dtype, as QLoRA's weights do under FSDP.
+
+    Some codes read as NaN, and their neighbours as numbers at the very end of the dtype's range.
+    """
+    if badness_of(frozen) != Badness.NAN:
+        return False
+    return bool(frozen.nan_to_num(0, 0, 0).abs().max() > torch.finfo(frozen.dtype).max / 4)
 
 
 def _state_of(optimizer: Optimizer) -> dict[object, object]:

@@ -40,6 +40,8 @@ class Source:
     rows: list[int] | None = None
     is_in_a_loss: bool = False
     """Whether its module is a loss, or let nothing but a single number come to harm."""
+    has_reached_a_layer: bool = False
+    """Whether it has passed through another module that is no loss, and so came before the loss."""
 
 
 class Tracer(_internals.TorchDispatchMode):
@@ -86,8 +88,15 @@ class Tracer(_internals.TorchDispatchMode):
         bad = [tensor for tensor in tensors_in(output) if badness_of(tensor)]
         source = self.source_of(bad)
         if source is not None and (source.where, source.module) == ("forward", name):
-            source.rows = bad_rows(bad[0], self._batch_size)
-            source.is_in_a_loss = _internals.is_a_loss(module) or all(not t.ndim for t in bad)
+            # If all rows come out bad, a layer such as batch norm may have spread the fault.
+            if bad[0].ndim and bad[0].isfinite().reshape(len(bad[0]), -1).all(1).any():
+                source.rows = bad_rows(bad[0], self._batch_size)
+            is_last = all(not tensor.ndim for tensor in bad) and not source.has_reached_a_layer
+            source.is_in_a_loss = _internals.is_a_loss(module) or is_last
+        elif source is not None:
+            source.has_reached_a_layer |= any(
+                tensor.ndim for tensor in bad
+            ) and not _internals.is_a_loss(module)
         self._is_looking = False
 
     def __torch_dispatch__(
@@ -128,6 +137,7 @@ class Tracer(_internals.TorchDispatchMode):
             self._count,
             is_mask=is_given and badness == Badness.MINUS_INF,
             overflow=str(result.dtype).removeprefix("torch.") if is_overflow else None,
+            rows=bad_rows(result, self._batch_size) if node is None else None,
         )
 
     def _note(self, tensor: Tensor, source: Source) -> None:
@@ -143,6 +153,9 @@ class Tracer(_internals.TorchDispatchMode):
         self._note_maker()
 
     def _note_maker(self) -> None:
+        # Checkpointing runs modules again in the backward pass, whose thread counts on its own.
+        if _internals.running_autograd_node() is not None:
+            return
         self._first_nodes.append(autograd_nodes_made())
         self._makers.append(self._running[-1])
 

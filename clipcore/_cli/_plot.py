@@ -57,7 +57,8 @@ def draw(log: Log, traces: Sequence[Trace], summary: dict[str, Any]) -> "Figure"
     set_ticks(last, high / low)
     last.set_xlabel("position in the log" if log.steps is None else "step")
 
-    sparse = f", one step in {log.spacing:,}" if (log.spacing or 1) > 1 else ""
+    spacing = log.steps_per_norm() or 1
+    sparse = f", one step in {spacing:,}" if spacing > 1 else ""
     column = log.column if len(log.column) <= 80 else "..." + log.column[-77:]
     title = f"{Path(log.source).name}: {column}, {len(log.norms):,} norms{sparse}"
     figure.suptitle(printable(title), **AS_TEXT)

@@ -89,15 +89,15 @@ def _verdict(
 def _doubts(log: Log) -> list[str]:
     """What makes this log a poor stand-in for the norms of training."""
     doubts = []
-    if log.spacing is None:
+    if (spacing := log.steps_per_norm()) is None:
         doubts.append(
             "The step spacing is unknown, so each norm counts as one step. If the log holds only "
             "every nth step, or one norm an epoch, spikes in between are missed."
         )
-    elif log.spacing > 1:
+    elif spacing > 1:
         doubts.append(
-            f"The log holds only one step in {log.spacing:,}. Spikes in between are missed, and "
-            f"windows, averages, warm-ups and runs span {log.spacing:,} times as many steps as "
+            f"The log holds only one step in {spacing:,}. Spikes in between are missed, and "
+            f"windows, averages, warm-ups and runs span {spacing:,} times as many steps as "
             "they would in training."
         )
     finite = log.norms[np.isfinite(log.norms)]

@@ -43,7 +43,12 @@ _COUNTERS = [
         rf"\b(?:iter|iteration|step|batch|train)(?:\(train\))?:? *+\[ *+{_OUT_OF}",
     )
 ]
-_BARE_COUNTER = re.compile(r"^[ \t]*+\[ *+(\d++) *+\]", re.MULTILINE)
+# It stands first in its line, or after a logger's prefix that ends in a bracket or a dash.
+_BARE_COUNTER = re.compile(
+    r"^(?:[ \t]*+|(?:[^\[\n]{0,120}+\[(?! *+\d++ *+\])){0,3}+[^\[\n]{0,120}+(?<=[]-] ))"
+    r"\[ *+(\d++) *+\]",
+    re.MULTILINE,
+)
 # Five numbers from the least to the largest, as icefall prints them.
 _QUARTILES = re.compile(
     rf"(norms?)[ _-]quartiles[:=]?(?:[ ,\[]++{_VALUE}){{4}}[ ,]++({_VALUE})", re.IGNORECASE

@@ -40,6 +40,13 @@ class Log(NamedTuple):
     rates: NDArray[np.float64] = np.empty(0)
     """The learning rate at evenly spaced points of the run, if the log has one."""
 
+    def steps_per_norm(self) -> int | None:
+        """A dashboard exports a random sample, whose most common distance is its shortest."""
+        if self.steps is None or self.spacing is None or self.even:
+            return self.spacing
+        mean = round(float(self.steps[-1] - self.steps[0]) / (len(self.steps) - 1))
+        return max(mean, self.spacing)
+
 
 def read_log(path: str, column: str | None = None) -> Log:
     """Read a file, a run's folder or, for `-`, standard input. Any failure is a `LogError`."""
@@ -146,6 +153,7 @@ def _from_text(text: Text, wish: str | None, label: str) -> tuple[Records, Colum
 def _first_reading(
     text: Text, records: Records | None, wish: str | None, label: str
 ) -> tuple[Records, Column]:
+    records = records or _table.read_mlflow_metric(text)
     header = None if records else _table.find_header(text, wish)
     if header and not any(is_wanted(name, wish) for name in header.names):
         # Console output can start with a table of something else, such as the model's layers.

@@ -22,6 +22,7 @@ _SEPARATORS = {
 _SAMPLE = 200
 _FILLER = re.compile(r"\s*+#.*|[-=+:|,;\"\s]*+")
 _LABELLED_NUMBER = re.compile(r"[a-z][\"']?\s*+[:=]\s*+[\"']?\d", re.IGNORECASE)
+_MLFLOW_LINE = re.compile(r"\s*+\d{13} \S++ \d++(?!\S)")
 
 
 class Header(NamedTuple):
@@ -137,6 +138,17 @@ def _distinct(names: Sequence[str]) -> list[str]:
         counts[key := name.lower()] += 1
         distinct.append(name if counts[key] == 1 or not name else f"{name} ({counts[key]})")
     return distinct
+
+
+def read_mlflow_metric(lines: Text) -> Records | None:
+    """A metric in MLflow's file store, with a time, a value and a step in each line."""
+    head = [line for _, line in sample(lines)]
+    # The last line may be cut short.
+    if not head or not all(map(_MLFLOW_LINE.match, head[:-1] or head)):
+        return None
+    cells = ((i + 1, line.split()) for i, line in _contents(lines))
+    rows = ((i, [("step", own[2]), (UNNAMED, own[1])]) for i, own in cells if len(own) > 2)
+    return Records("an MLflow metric", rows)
 
 
 def read_numbers(lines: Text) -> Records | None:

@@ -44,6 +44,9 @@ WITH_STEPS = {
     "wandb": f'"Step","{WANDB}","{WANDB}__MIN","{WANDB}__MAX"\n' + rows('"@S","@N","0","99"'),
     "tensorboard csv": "Wall time,Step,Value\n" + rows("1700000000.5,@S,@N"),
     "tensorboard json": json.dumps([[1.5, e["step"], e["grad_norm"]] for e in ENTRIES]),
+    "mlflow": rows("17000000000@S @N @S"),
+    "glog": rows("I0709 14:02:11.000000 4242 writer.py:31] [@S] grad_norm: @N, loss: 3.5"),
+    "bracketed logger": rows("[12:00:01][train][INFO] - [@S] grad_norm: @N"),
     "long table": "step,tag,value\n" + rows("@S,loss,3.5\n@S,grad_norm,@N"),
     "before and after": "step,grad_norm_clipped,grad_norm_pre_clip\n" + rows("@S,1,@N"),
     "trainer state": STATE,
@@ -339,6 +342,11 @@ def test_a_notebook_is_read_as_what_its_cells_printed(read):
     assert (log.steps.tolist(), log.norms.tolist()) == ([1, 2], [0.5, 7])
     with pytest.raises(LogError, match="saved without output"):
         read(notebook())
+
+
+def test_a_random_sample_of_the_steps_has_their_mean_distance(read):
+    log = read(HEADER + rows("@S,3.5,@N", steps=[10, 20, 30, 160]))
+    assert (log.spacing, log.steps_per_norm()) == (10, 50)
 
 
 def test_a_bare_number_in_brackets_is_a_step_only_if_it_keeps_rising(read):

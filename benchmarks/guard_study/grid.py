@@ -23,7 +23,7 @@ def attached(rule):
 METHODS = {
     "no clipping": attached(clipcore.no_op(nonfinite="keep")),
     "fixed 1.0": attached(clipcore.clip_norm(1.0, nonfinite="keep")),
-    "step_guard": attached(clipcore.step_guard()),
+    "fixed bound": attached(clipcore.step_guard(adaptive=False)),
     "Guard": clipcore_torch.Guard,
     "Guard, no bound": lambda optimizers, model: clipcore_torch.Guard(
         optimizers, model, clipcore.spike_guard()
@@ -42,7 +42,7 @@ HELD_OUT = [
     *("recurrent", "Muon", "Llama", "LoRA", "MiniLM", "factorisation", "rare rows"),
     *("long zero start", "PPO", "late loss term"),
 ]
-"""No threshold of the policy for rollbacks was chosen on these tasks."""
+"""No threshold of the policy for rollbacks was chosen on the study's runs of these tasks."""
 _LONG = [name for name in TASKS if name.startswith("long")]
 CELLS = [
     *((task, "healthy") for task in TASKS if task != "language model"),

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from clipcore._guard._loss_history import LossHistory
 from clipcore._guard._settings import THRESHOLDS as T
 
 
@@ -27,9 +28,15 @@ class DataJump:
     _dead_losses_needed: int = T.dead_losses
     _level_at_last_snapshot: float = math.inf
 
-    def observe(self, level: float, norm: float) -> None:
-        """Take the present level of the loss and of the gradient norm."""
-        if 0 <= level < T.collapse * self.level:
+    def observe(self, losses: LossHistory) -> None:
+        """Call it after each loss."""
+        limit = T.collapse * self.level
+        is_collapsed = losses.stays_under(limit)
+        self._has_collapsed |= is_collapsed
+        if not losses.has_level():
+            return
+        level, norm = losses.level(), losses.norm_level()
+        if is_collapsed or 0 <= level < limit:
             self._has_collapsed = True
         elif self._has_collapsed and self._share_lost(level) > T.lost_after_collapse:
             self.cause = "collapse"

@@ -79,6 +79,11 @@ class LossHistory:
         """The median of the last losses, or -inf if there are none."""
         return statistics.median([row.loss for row in list(self._rows)[-count:]] or [-math.inf])
 
+    def stays_under(self, limit: float) -> bool:
+        """Whether the last few losses all lie from 0 to `limit`. A level would show that later."""
+        recent = list(self._rows)[-T.collapsed_losses :]
+        return len(recent) == T.collapsed_losses and all(0 <= row.loss < limit for row in recent)
+
     def norm_level(self) -> float:
         return statistics.median(row.norm for row in list(self._rows)[-T.level_losses :])
 

@@ -136,8 +136,8 @@ class Policy:
         self.record.first_loss = loss if self.record.first_loss is None else self.record.first_loss
         if self.findings:
             return
-        if self._jump is not None and losses.has_level():
-            self._jump.observe(losses.level(), losses.norm_level())
+        if self._jump is not None:
+            self._jump.observe(losses)
         if not losses.has_risen():
             self._rise = None
         elif self._rise is not None:

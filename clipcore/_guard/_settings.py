@@ -113,9 +113,10 @@ class Thresholds:
     # Data that ruins the model. Shares are of the loss's fall before the data made it jump.
     collapse: float = 0.1
     """Degenerate data takes the loss under this share of its level before the jump."""
+    collapsed_losses: int = 3
     lost_after_collapse: float = 0.5
     untrained_band: float = 0.15
-    dead_norm: float = 0.1
+    dead_norm: float = 0.25
     dead_losses: int = 20
     """A model is dead after this many losses like its first, with that share of its gradients."""
 

@@ -61,8 +61,8 @@ def compare_totals(
 ):
     """A ratio of total times, for work that falls on only some of the steps.
 
-    As it stands, it times four of a guard's snapshots and two of its samples. The two snapshots
-    before those take memory that the process has never used, which is slow once.
+    By default it times up to four of a guard's snapshots and two of its samples. The steps before
+    those allocate the snapshots' memory, which is slow once.
     """
     totals = np.zeros(2)
     rng = np.random.default_rng(0)

@@ -48,7 +48,9 @@ if wanted(title := "JAX, Adam step on 22M parameters, clipping"):
         "clipcore wrap": Step(
             clipcore_jax.wrap(adam, clipcore_jax.autoclip()), grads, full_window(1)
         ),
-        "clipcore step_guard": Step(clipcore_jax.wrap(adam, clipcore_jax.step_guard()), grads),
+        "clipcore step_guard": Step(
+            clipcore_jax.wrap(adam, clipcore_jax.step_guard(adaptive=False)), grads
+        ),
         "bare Adam": Step(adam, grads),
         "clip_by_global_norm": Step(optax.chain(optax.clip_by_global_norm(1), adam), grads),
         "apply_if_finite": Step(optax.apply_if_finite(adam, 100), grads),

@@ -100,7 +100,7 @@ def guarded_case(title, shapes, build, rounds, is_bounded=False, dtype=torch.flo
     """A whole step of an optimizer, under `step_guard` or after `clip_grad_norm_`."""
     if not wanted(title):
         return
-    model, clip = Model(shapes, dtype), clipcore_torch.step_guard()
+    model, clip = Model(shapes, dtype), clipcore_torch.step_guard(adaptive=False)
     guarded, plain = (build(model.params, lr=0.1 if is_bounded else 1e-5) for _ in range(2))
     clip.attach(guarded)
 

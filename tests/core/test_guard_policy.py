@@ -259,13 +259,19 @@ def test_degenerate_data_is_undone_when_real_data_returns(steps):
     assert (found, world.damage) == ([(80, "collapse", 1)], 0)
 
 
+def test_a_collapse_of_only_three_losses_is_undone_too():
+    world = World(noise=0.002).run(110).run(5, 3.0)
+    world.damage = 3.0
+    assert [event["cause"] for event in world.run(3, -3.98).run(30).events()] == ["collapse"]
+
+
 def test_data_that_is_learned_to_no_less_than_a_tenth_stays_learned():
     world = World().run(110).run(10, 3.0)
     world.damage = 3.0
     assert world.run(90, -3.8).run(100).events() == []
 
 
-@pytest.mark.parametrize(("norm", "causes"), [(0.1, ["dead"]), (1.0, [])])
+@pytest.mark.parametrize(("norm", "causes"), [(0.1, ["dead"]), (0.35, ["dead"]), (1.0, [])])
 def test_a_model_that_data_has_killed_rolls_back_if_its_gradients_are_gone(norm, causes):
     world = World().run(110).run(10, 100.0)
     world.damage = world.log.record.first_loss - 1

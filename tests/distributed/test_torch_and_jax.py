@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_pytorch_on_four_ranks(tmp_path, subtests):
-    run_cases([HERE / "torch_ranks.py", HERE / "peer_ranks.py"], torch_ranks(4), tmp_path, subtests)
+    run_cases([HERE / "torch_ranks.py"], torch_ranks(4), tmp_path, subtests)
     # One of the cases has saved this, and it has to load in one process too.
     clip = clipcore_torch.autoclip(scope="tensor")
     dcp.load({"clip": clip}, checkpoint_id=tmp_path / "checkpoint")
@@ -25,13 +25,13 @@ def test_pytorch_on_four_ranks(tmp_path, subtests):
 
 def test_trainers_and_deepspeed_on_two_ranks(tmp_path, subtests):
     """In one launch, since importing the trainers takes longer than their cases."""
-    cases = [HERE / "trainer_ranks.py", HERE / "guard_ranks.py", HERE / "deepspeed_ranks.py"]
+    cases = [HERE / f"{name}_ranks.py" for name in ("trainer", "guard", "peer", "deepspeed")]
     run_cases(cases, torch_ranks(2), tmp_path, subtests)
 
 
 @pytest.mark.sweep
-def test_the_guards_peers_on_two_ranks(tmp_path, subtests):
-    run_cases([HERE / "peer_ranks.py"], torch_ranks(2), tmp_path, subtests)
+def test_the_guards_peers_on_four_ranks(tmp_path, subtests):
+    run_cases([HERE / "peer_ranks.py"], torch_ranks(4), tmp_path, subtests)
 
 
 def test_jax_on_four_devices(tmp_path, subtests):

@@ -35,6 +35,8 @@ MESHES = {}
 @pytest.fixture(scope="module", autouse=True)
 def process_group():
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    yield
+    dist.destroy_process_group()
 
 
 def a_third(number):

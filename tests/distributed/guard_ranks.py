@@ -95,7 +95,7 @@ def test_damage_on_one_rank_rolls_both_back_at_the_same_step(layout, lag):
         assert_close(shards(run), good[first[count]["to_step"]], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", sampled([*LAYOUTS], ["DDP"]))
 def test_steps_that_were_too_fast_are_rolled_back_as_in_one_process(layout, lag):
     def rollback(model, change):
         run = Run(model=model, rule=WITHOUT_A_BOUND).train(65, change).train_too_fast(change)

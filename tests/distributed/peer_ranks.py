@@ -19,6 +19,7 @@ from clipcore_torch._guard import _supervisor
 from clipcore_torch._params._sharding import own_part
 from guard_ranks import LAYOUTS, lag, largest_shard, process_group  # noqa: F401
 from guarded import WITHOUT_A_BOUND, Run, adamw, count_allocations, make_model, rollbacks_of
+from sweeps import sampled
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN"),
@@ -83,7 +84,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("layout", RUNS)
+@pytest.mark.parametrize("layout", sampled([*RUNS], ["DDP", "HSDP", "by hand"]))
 def test_the_job_keeps_each_byte_once_and_restores_all_of_them(layout, monkeypatch):
     allocated = count_allocations(monkeypatch)
     run = RUNS[layout](recover=OFTEN).train(2, own_rows)

@@ -16,6 +16,7 @@ import clipcore
 from clipcore._guard import _snapshots
 from clipcore_torch._guard._shares import _checksums, divide
 from guarded import Run, count_allocations, make_model, rollbacks_of, set_a_weight
+from sweeps import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
 WEIGHTS = 4 * (5 * 8 + 9)
@@ -39,7 +40,7 @@ def test_the_room_for_two_snapshots_is_allocated_once(monkeypatch):
 OPTIMIZERS = ["AdamW", "Adagrad", "Adadelta", "Adafactor", "ASGD", "NAdam", "RMSprop", "Rprop"]
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sampled(OPTIMIZERS, ["AdamW", "Adagrad"]))
 def test_with_room_for_the_weights_alone_a_rollback_restarts_the_optimizer(name, monkeypatch):
     def optimizer(model):
         return getattr(torch.optim, name)(model.parameters(), 1e-3)
@@ -116,6 +117,9 @@ def test_weights_and_moments_in_channels_last_roll_back_in_place():
 # Quantised state
 
 
+QUANTISED = ["bnb PagedAdamW8bit", "torchao AdamW8bit", "torchao AdamW4bit", "torchao AdamWFp8"]
+
+
 def quantised(name):
     def make(model):
         if name.startswith("torchao"):
@@ -135,9 +139,7 @@ def scales_of(run):
 
 
 @pytest.mark.parametrize(("harmed_after", "to_step"), [(3, 0), (18, 8)])
-@pytest.mark.parametrize(
-    "name", ["torchao AdamW8bit", "torchao AdamW4bit", "torchao AdamWFp8", "bnb PagedAdamW8bit"]
-)
+@pytest.mark.parametrize("name", sampled(QUANTISED, QUANTISED[:2]))
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
 def test_quantised_moments_go_on_as_they_did_from_the_snapshot(name, harmed_after, to_step):
     with torch.compiler.set_stance("force_eager"):

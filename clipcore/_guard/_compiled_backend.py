@@ -114,7 +114,7 @@ class _Writes:
 class CompiledBackend(Backend):
     """Call `after_call` after each call of the step. Its clock counts the calls of `send_stats`."""
 
-    fate_of_unsaved_moments = "leaves that as it is, but for setting any NaN or inf to 0"
+    fate_of_unsaved_moments = "keeps the present moments, and sets any NaN or inf in them to 0"
     _memory: Memory
 
     def __init__(self, run: CompiledRun, clock: int, *, recovers: bool) -> None:

@@ -31,14 +31,13 @@ class DataJump:
     def observe(self, losses: LossHistory) -> None:
         """Call it after each loss."""
         limit = T.collapse * self.level
-        is_collapsed = losses.stays_under(limit)
-        self._has_collapsed |= is_collapsed
+        level = losses.level()
+        is_low = losses.stays_under(limit) or (losses.has_level() and 0 <= level < limit)
+        self._has_collapsed |= is_low
         if not losses.has_level():
             return
-        level, norm = losses.level(), losses.norm_level()
-        if is_collapsed or 0 <= level < limit:
-            self._has_collapsed = True
-        elif self._has_collapsed and self._share_lost(level) > T.lost_after_collapse:
+        norm = losses.norm_level()
+        if self._has_collapsed and not is_low and self._share_lost(level) > T.lost_after_collapse:
             self.cause = "collapse"
         if self._is_as_if_untrained(level):
             # In a model that can learn, the gradient norm grows with the root of the loss.

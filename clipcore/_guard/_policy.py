@@ -298,7 +298,7 @@ class Policy:
         return is_new_interval and clock - last >= max(interval // 2, T.losses_before_trust)
 
     def _have_losses_stopped(self, clock: int) -> bool:
-        """Then nothing that waits for further losses may hold up the snapshots."""
+        """Whether the loop has stopped giving losses, so that no snapshot may wait for one."""
         return self._steps_since_a_loss > T.max_snapshot_age // 2 * self._interval(clock)
 
     def _wants_snapshot(self, clock: int) -> bool:
@@ -349,7 +349,8 @@ class Policy:
             self.candidate = info
             return
         if action.kind == "accept":
-            self.trusted = info and info._replace(level=-math.inf)
+            assert info is not None
+            self.trusted = info._replace(level=-math.inf)
             self.findings = Findings.NONE
             losses.restart()
         elif action.kind == "repair":

@@ -114,6 +114,7 @@ class Thresholds:
     collapse: float = 0.1
     """Degenerate data takes the loss under this share of its level before the jump."""
     collapsed_losses: int = 3
+    """This many such losses in a row are a collapse, even if the median of the level misses it."""
     lost_after_collapse: float = 0.5
     untrained_band: float = 0.15
     dead_norm: float = 0.25

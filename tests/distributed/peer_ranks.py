@@ -223,6 +223,19 @@ def test_a_rank_that_removes_its_guard_alone_says_what_it_cannot_restore(monkeyp
     run.guard.remove()
 
 
+def test_an_interrupted_exchange_of_shares_is_an_error_and_is_not_tried_again(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run = RUNS["DDP"]().train(3, own_rows)
+    spoil_a_weight(run)
+    monkeypatch.setattr(dist, "broadcast", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run.guard._guard.before_saving()
+    with pytest.raises(RuntimeError, match=r"interrupted.*resume from a checkpoint"):
+        run.guard.remove()
+
+
 def test_replicas_that_skip_their_steps_after_a_nan_loss_are_recovered():
     run = RUNS["DDP"]().train(5, own_rows)
     spoil_a_weight(run)

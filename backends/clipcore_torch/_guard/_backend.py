@@ -72,7 +72,7 @@ class TorchBackend(Backend):
     """
 
     way_to_pass_the_loss = "call guard.observe_loss(loss) for each micro-batch"
-    fate_of_unsaved_moments = "restarts that"
+    fate_of_unsaved_moments = "restarts the optimizer"
 
     def __init__(self, runtime: Runtime, trained: Trained, peers: Peers, *, recovers: bool) -> None:
         self.recovers = recovers

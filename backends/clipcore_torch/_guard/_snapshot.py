@@ -180,7 +180,7 @@ class _SavedOptimizer:
                     del group[name]
 
     def prepare_repair(self, targets: list[Tensor | None], norms: NDArray[np.float64]) -> None:
-        """The same for each entry that is corrupt. One that no copy fits is restarted."""
+        """Add the corrupt entries to the `targets`, and restart those that no copy fits."""
         for key, entry in list(_state_of(self._optimizer).items()):
             live = [t for leaf in _internals.flatten(entry)[0] for t in _plain_tensors_of(leaf)]
             saved = [leaf for leaf in self._state.get(key, [()])[0] if isinstance(leaf, _Saved)]

@@ -321,6 +321,7 @@ class GuardSupervisor(Supervisor):
 
 
 def _runs_in_step_with_the_host(device: torch.device) -> bool:
+    """Whether a step's results can be read without waiting for the device."""
     return device.type == "cpu"
 
 

@@ -46,8 +46,8 @@ from clipcore._guard._nan_origin import (
     first_among_ranks,
     origin_of,
 )
-from clipcore._guard._programs import fingerprint, fingerprinted, vector_of_norms
-from clipcore._guard._settings import checked_recovery
+from clipcore._guard._programs import factor_of_step, fingerprint, fingerprinted, vector_of_norms
+from clipcore._guard._settings import RATE_THRESHOLDS, GuardSettings
 from clipcore._guard._slots import FileSlot, Slot, prepare_folder
 from clipcore._guard._step_stats import Findings, StepStats
 from clipcore._guard._tensors import Pieces, Places, Program, Tensors
@@ -97,7 +97,8 @@ __all__ = [  # noqa: RUF022
     # Noticing that a run has stopped learning
     "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
     # Guarding a run
-    "rule_for_guard", "checked_recovery", "checked_on_event", "OnEvent", "Controller", "Backend",
+    "rule_for_guard", "GuardSettings", "factor_of_step", "RATE_THRESHOLDS",
+    "checked_on_event", "OnEvent", "Controller", "Backend",
     "PendingStats", "StepStats", "Findings", "GuardLog", "SavedGuard", "report_as_text",
     "UpdateChecks", "Checklist", "may_leave_unchecked",
     # Finding writes and corruption

@@ -9,12 +9,12 @@ import optax
 
 from clipcore import Recovery, Rule, StateError
 from clipcore._adapter import (
+    GuardSettings,
     JaxArrays,
     Notices,
     OnEvent,
     SavedGuard,
     checked_on_event,
-    checked_recovery,
     checked_stacked,
     prepare_folder,
     report_as_text,
@@ -39,6 +39,8 @@ class Guard:
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
             `step_guard()`, and may improve between releases.
         recover: A `clipcore.Recovery`, or whether to use the default one.
+        limit_rate: Whether to lower a learning rate that is far too high. Pass False for range
+            tests and sweeps.
         stacked: Name patterns of arrays whose first axis counts layers or experts, as under
             `scan`. Each slice is then a tensor of its own, named as in `layers.w[3]`.
         on_event: `check` calls it with each event. The host then waits for every step.
@@ -64,18 +66,19 @@ class Guard:
         rule: Rule | optax.GradientTransformation | str | None = None,
         *,
         recover: Recovery | bool = True,
+        limit_rate: bool = True,
         stacked: str | Sequence[str] = (),
         on_event: OnEvent | None = None,
     ) -> None:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise TypeError(f"optimizer must be an optax transformation, got {optimizer!r}")
         clipping = Clipping(rule_for_guard(rule), stacked=checked_stacked(stacked))
-        self._guarding = guarding = Guarding(optimizer, clipping)
+        self._settings = GuardSettings.checked(recover, limit_rate)
+        self._guarding = guarding = Guarding(optimizer, clipping, limits_rate=limit_rate)
         self._has_own_rule = rule is not None
-        self._settings = checked_recovery(recover)
         self._on_event = checked_on_event(on_event)
-        if self._settings is not None:
-            prepare_folder(self._settings.folder)
+        if self._settings.recovery is not None:
+            prepare_folder(self._settings.recovery.folder)
         self.optimizer = optax.GradientTransformationExtraArgs(guarding.init, guarding.update)
 
         self._arrays = JaxArrays(jax)
@@ -92,8 +95,8 @@ class Guard:
         Args:
             tree: Any pytree with the weights and the `opt_state`. Other float arrays in it, such
                 as `batch_stats`, roll back with them. Integers, keys and lone numbers do not.
-            loss: That of the step. Of an array it takes the mean. With none, the run rolls back
-                only after NaN or inf.
+            loss: The value whose gradient the step took. Of an array it takes the mean. With none,
+                the run rolls back only after NaN or inf.
         """
         leaves, structure = jax.tree.flatten(tree)
         if any(isinstance(each, jax.core.Tracer) for each in (*leaves, loss)):
@@ -105,7 +108,7 @@ class Guard:
                 run = self._run
             if run is None or not run.after_step(loss):
                 run = None
-                run = self._start(tree, has_stepped=loss is not None)
+                run = self._start(tree, loss)
             return _with_leaves(tree, structure, leaves, self._arrays.arrays)
         except BaseException:
             if run is not None:
@@ -152,7 +155,7 @@ class Guard:
         return report_as_text(saved._replace(clipper=last_state.state_dict()).dump())
 
     def __repr__(self) -> str:
-        return f"Guard({self._guarding.rule!r}, recover={self._settings or False!r})"
+        return f"Guard({self._guarding.rule!r}, {self._settings.as_arguments()})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a guard cannot be pickled or copied: the opt_state holds all to be saved")
@@ -162,7 +165,7 @@ class Guard:
             return LastState(self._guarding.rule, self._arrays), self._guarding.unused()
         return self._run.last_state, self._run.saved
 
-    def _start(self, tree: Any, *, has_stepped: bool) -> GuardedRun:
+    def _start(self, tree: Any, loss: Any) -> GuardedRun:
         """Begin a new run, or one from a checkpoint. No earlier weights may come back."""
         self._run = None  # First, so that its snapshots make room.
         run = GuardedRun(self._guarding, tree, self._arrays, self._notices)
@@ -172,7 +175,7 @@ class Guard:
                 f"the saved guard ran {notes.saved.rule_text}, and an optax state cannot change "
                 "its optimizer's rule: pass that rule, or the one that you want, to Guard"
             )
-        run.begin(self._settings, self._on_event, has_stepped=has_stepped)
+        run.begin(self._settings, self._on_event, loss)
         self._run = run
         return run
 

@@ -11,7 +11,14 @@ import optax
 from numpy.typing import NDArray
 
 from clipcore import Rule, StateError
-from clipcore._adapter import GuardLog, SavedGuard, fingerprint, fingerprinted, vector_of_norms
+from clipcore._adapter import (
+    GuardLog,
+    SavedGuard,
+    factor_of_step,
+    fingerprint,
+    fingerprinted,
+    vector_of_norms,
+)
 from clipcore_jax._gradients import is_float, is_none
 from clipcore_jax._rate import RateReader
 from clipcore_jax._stacks import Leaves
@@ -21,6 +28,7 @@ from clipcore_jax._wrap import WrappedState, step_around
 
 _NOTES_BYTES = 2**16
 """Room for a rule's text, and a log that is full."""
+_FALL_BYTES = 4
 _LONGEST_RULE = 2000
 
 
@@ -38,7 +46,9 @@ class GuardState(NamedTuple):
     guard_stamp: jax.Array
     """It grows whenever `check` writes to the state."""
     guard_notes: jax.Array
-    """`Notes`, as JSON in bytes."""
+    """`Notes`, as JSON in bytes. The last four bytes hold the last step's predicted fall, because
+    a state with a further array could not be restored from earlier checkpoints.
+    """
 
 
 @dataclass(frozen=True)
@@ -54,14 +64,14 @@ class Notes:
         saved = self.saved._replace(rule_text=(self.saved.rule_text or "")[:_LONGEST_RULE])
         data = {**vars(self), "saved": saved.dump()}
         # Only names of layers have no longest form.
-        while len(text := json.dumps(data, separators=(",", ":"))) > _NOTES_BYTES:
+        while len(text := json.dumps(data, separators=(",", ":"))) > _NOTES_BYTES - _FALL_BYTES:
             data["saved"]["journal"]["bad_steps"].pop()
         return np.frombuffer(text.ljust(_NOTES_BYTES).encode(), np.uint8)
 
     @staticmethod
     def decoded(content: NDArray[Any]) -> "Notes":
         try:
-            notes = Notes(**json.loads(content.astype(np.uint8).tobytes()))
+            notes = Notes(**json.loads(content[:-_FALL_BYTES].astype(np.uint8).tobytes()))
             steps = int(notes.steps_beyond_checks)
         except (TypeError, ValueError) as error:
             raise StateError(f"damaged state: 'guard_notes' cannot be read: {error}") from None
@@ -74,12 +84,15 @@ class Notes:
 class Guarding:
     """Its bound methods are the functions of `guard.optimizer`."""
 
-    def __init__(self, optimizer: optax.GradientTransformation, clipping: Clipping) -> None:
+    def __init__(
+        self, optimizer: optax.GradientTransformation, clipping: Clipping, *, limits_rate: bool
+    ) -> None:
         self.rule = clipping.rule
         self.clipping = clipping
         self.params: optax.Params | None = None
         """Their shapes, by which `check` knows the weights in a tree."""
         self._optimizer = optimizer
+        self._limits_rate = limits_rate
         self._rate_reader = RateReader(optimizer)
 
     def unused(self) -> SavedGuard:
@@ -111,14 +124,24 @@ class Guarding:
             self.params = _shapes_of(updates if params is None else params)
         wrapped = WrappedState(state.clip_state, state.inner_state)
         factor = state.guard_rate_factor
+        if self._limits_rate:
+            factor = factor_of_step(jnp, factor, state.guard_rate)
+        grads = updates
         updates, (clip_state, inner) = step_around(
-            self.clipping, self._optimizer, updates, wrapped, params, extra_args, factor
+            self.clipping, self._optimizer, grads, wrapped, params, extra_args, factor
         )
+        rate, notes = self._rate_reader.rate(state.inner_state, inner), state.guard_notes
+        if self._limits_rate:
+            fall = _predicted_fall(grads, updates) / factor
+            notes = _with_fall(notes, fall)
+            # A step that was skipped, or that only accumulated, is not yet the run's first.
+            rate = jnp.where((state.guard_rate > 0) | (jnp.abs(fall) > 0), rate, 0.0)
         marks = _fingerprint_of(inner) - _fingerprint_of(state.inner_state)
         return updates, state._replace(
             clip_state=clip_state,
             inner_state=inner,
-            guard_rate=self._rate_reader.rate(state.inner_state, inner),
+            guard_rate=rate,
+            guard_notes=notes,
             guard_weight_norms=_add_norm_changes(state.guard_weight_norms, params, updates),
             guard_leaps=state.guard_leaps + jnp.asarray(marks, state.guard_leaps.dtype),
         )
@@ -127,6 +150,25 @@ class Guarding:
         """Checkpoints have an entry for each float slice of the rule, and one at least."""
         flags = [is_float(leaf) for leaf in jax.tree.leaves(params, is_none)] or [False]
         return int(np.count_nonzero(Leaves(params, self.clipping.stacked).repeated(flags))) or 1
+
+
+def fall_in(notes: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(notes[..., -_FALL_BYTES:], jnp.float32)
+
+
+def _with_fall(notes: jax.Array, fall: jax.Array) -> jax.Array:
+    as_bytes = jax.lax.bitcast_convert_type(fall.astype(jnp.float32), jnp.uint8)
+    return jnp.asarray(notes).at[-_FALL_BYTES:].set(as_bytes)
+
+
+def _predicted_fall(grads: optax.Updates, updates: optax.Updates) -> jax.Array:
+    pairs = zip(*(jax.tree.leaves(tree, is_none) for tree in (grads, updates)), strict=False)
+    products = [
+        jnp.sum(jnp.asarray(grad, jnp.float32) * jnp.asarray(update, jnp.float32))
+        for grad, update in pairs
+        if is_float(grad) and is_float(update) and not jnp.iscomplexobj(grad)
+    ]
+    return jax.lax.stop_gradient(-jnp.array(products, jnp.float32).sum())
 
 
 def is_fingerprinted(array: Any) -> bool:

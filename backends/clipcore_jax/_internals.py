@@ -75,25 +75,25 @@ def _is_costly(program: Any) -> bool:
     return False
 
 
-def first_schedule_in(optimizer: object) -> Callable[[Any], Any] | None:
-    """optax keeps a schedule only in the closure of `scale_by_schedule`'s `update`."""
+def settings_in(optimizer: object, transformation: str, setting: str) -> list[Any]:
+    """Find an argument of each part of one kind. optax keeps it only in the closure of `update`."""
     waiting = [getattr(optimizer, "update", None)]
     seen = set()
+    found = []
     for node in waiting:
         if id(node) in seen:
             continue
         seen.add(id(node))
         if inspect.isfunction(node):
             inner = _closed_over(node)
-            if node.__qualname__.startswith("scale_by_schedule.") and "step_size_fn" in inner:
-                schedule: Callable[[Any], Any] = inner["step_size_fn"]
-                return schedule
+            if node.__qualname__.startswith(f"{transformation}.") and setting in inner:
+                found.append(inner[setting])
             waiting += inner.values()
         elif inspect.ismethod(node):  # As of MultiSteps.
             waiting += getattr(node.__self__, "__dict__", {}).values()
         elif isinstance(node, tuple | list | dict):
             waiting += node.values() if isinstance(node, dict) else node
-    return None
+    return found
 
 
 def _closed_over(function: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from clipcore import StateError
 from clipcore._adapter import BoundRule, Places, State, fingerprinted
 from clipcore_jax._gradients import path_names
-from clipcore_jax._guarded import is_fingerprinted
+from clipcore_jax._guarded import fall_in, is_fingerprinted
 from clipcore_jax._moments import MOMENT_FIELDS
 from clipcore_jax._state import repacked
 
@@ -97,6 +97,8 @@ class Tree:
             rate_factor=self.own("guard_rate_factor"),
             norm_changes=self.own("guard_weight_norms"),
             fingerprint_changes=self.own("guard_leaps"),
+            fall=self.own(_NOTES),
+            read_fall=fall_in,
             integers=[i for i in moments if not _holds_floats(self._leaves[i])],
             accumulators=list(sums.values()),
             stamp=self.own("guard_stamp"),

@@ -6,23 +6,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from clipcore_jax._internals import first_schedule_in
+from clipcore_jax._internals import settings_in
 
 
 class RateReader:
-    """One schedule stands for all. Only changes matter, so a rate that is not found counts as 1."""
+    """One schedule stands for all. A learning rate that is not found counts as 1."""
 
     def __init__(self, optimizer: optax.GradientTransformation) -> None:
-        self._schedule = first_schedule_in(optimizer)
+        self._schedules = settings_in(optimizer, "scale_by_schedule", "step_size_fn")
+        # A constant learning rate is a negative scale, since updates are added to the weights.
+        scales = settings_in(optimizer, "scale", "step_size")
+        self._constants = [each for each in scales if isinstance(each, float) and each < 0]
 
     def rate(self, before: optax.OptState, after: optax.OptState) -> jax.Array:
         """Of the step between these two states."""
         injected = [node.hyperparams for node in _nodes(after) if hasattr(node, "hyperparams")]
         rates = [each["learning_rate"] for each in injected if "learning_rate" in each]
-        if self._schedule is not None:
+        if self._schedules:
             counts = [node.count for node in _nodes(before) if _is_a_schedules(node)]
-            rates += [self._schedule(count) for count in counts[:1]]
-        rate = jnp.asarray(rates[0] if rates else 1.0, jnp.float32)
+            rates += [self._schedules[0](count) for count in counts[:1]]
+        rate = jnp.asarray([*rates, *self._constants, 1.0][0], jnp.float32)
         return jax.lax.stop_gradient(jnp.abs(rate).mean())
 
 

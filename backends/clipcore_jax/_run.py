@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipcore import Recovery
 from clipcore._adapter import (
     AnotherRunError,
     CompiledGuard,
     CompiledRun,
+    GuardSettings,
     JaxArrays,
     Notices,
     OnEvent,
@@ -67,10 +67,8 @@ class GuardedRun:
         self._unreturned_for = (0, 0)
         """The stamp and the step of the tree that lacks those writes."""
 
-    def begin(
-        self, settings: Recovery | None, on_event: OnEvent | None, *, has_stepped: bool
-    ) -> None:
-        """Trust the tree as it is."""
+    def begin(self, settings: GuardSettings, on_event: OnEvent | None, loss: Any) -> None:
+        """Trust the tree as it is. A `loss` is that of a step which has been taken already."""
         log, last_state = self.saved.log, self.last_state
         log.on_event = on_event
         log.is_first_process = jax.process_index() == 0
@@ -91,12 +89,13 @@ class GuardedRun:
             self._notices,
             clock=max(steps - self.first_notes.steps_beyond_checks, 0),
             recording=last_state.recording,
-            announced_step=steps - has_stepped,
+            announced_step=steps - (loss is not None),
         )
+        self._guard.after_unwatched_call(self._total_and_count(loss))
         self._write_notes()
         self._followed += [*places.weights, *places.buffers, *places.moments]
         self._form = self._present_form()
-        if settings is not None:
+        if settings.recovery is not None:
             self._warn_of_nan_in(places.buffers)
 
     def fits(self, whole: Any, structure: Any) -> bool:
@@ -152,7 +151,7 @@ class GuardedRun:
         """Remember the guard's writes to the tree `given`, in case the loop trains on from that."""
         self._guard.controller.finish_pending()
         self._guard.backend.forget_rate_factor()
-        self._guard.backend.set_rate_factor(self.saved.log.record.rate.factor)
+        self._guard.backend.set_rate_factor(self.saved.log.record.rate_factor)
         self._write_notes()
         pairs = enumerate(zip(given, self._arrays.arrays, strict=True))
         self._unreturned |= {i: new for i, (old, new) in pairs if new is not old}

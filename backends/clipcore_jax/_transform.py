@@ -127,7 +127,6 @@ class Clipping:
         state: ClipState,
         params: optax.Params | None,
         is_skipped: Any,
-        rate_factor: Any = 1.0,
     ) -> tuple[optax.Updates, ClipState]:
         """The second half of a step. `updates_again` is as in `Stepped`."""
         if not self.bounds_updates():
@@ -136,7 +135,7 @@ class Clipping:
         assert step.weights is not None
         pairs = zip(step.weights, step.tensors, strict=True)
         weights = [w if u is not None and is_float(w) else None for w, u in pairs]
-        update = Update(step.ops, step.rule, step.state, step.leaves.sliced(weights), rate_factor)
+        update = Update(step.ops, step.rule, step.state, step.leaves.sliced(weights))
 
         def own(leaves: Sequence[Any]) -> list[jax.Array | None]:
             pairs = zip(weights, leaves, strict=False)

@@ -67,7 +67,7 @@ def step_around(
     extra_args: Mapping[str, object],
     rate_factor: jax.Array | None = None,
 ) -> tuple[optax.Updates, WrappedState]:
-    """Clip, run the optimizer, and bound. `rate_factor` scales the updates and their bound."""
+    """Clip, run the optimizer, and bound. `rate_factor` scales the optimizer's updates."""
     policy = clipping.policy(None)
     grads, clip_state, outcome = clipping.clip(
         policy, grads, state.clip_state, params, extra_args.get("value")
@@ -93,8 +93,7 @@ def step_around(
         updates, inner = step()
         inner = unless_skipped(inner)
         again = None
-    factor = 1.0 if rate_factor is None else rate_factor
-    updates, clip_state = clipping.bound(updates, again, clip_state, params, skip, factor)
+    updates, clip_state = clipping.bound(updates, again, clip_state, params, skip)
     if policy.may_skip:
         updates = jax.tree.map(functools.partial(_unless, skip), updates)
     return updates, WrappedState(clip_state, inner)

@@ -68,15 +68,10 @@ class Engine(abc.ABC):
         """Like `when`, for a flag that is nearly always set."""
         self.when(flag, action, touched)
 
-    def bound(
-        self, job: Job, variables: Variables, before: list[Tensor], factor: Array | float = 1.0
-    ) -> None:
-        """Bound the moves that `variables` have made since their `snapshot`s, which may be None.
-
-        `factor` is a guard's, on the learning rate.
-        """
+    def bound(self, job: Job, variables: Variables, before: list[Tensor]) -> None:
+        """Bound the moves that `variables` have made since their `snapshot`s, which may be None."""
         ops, state = self.opened(job)
-        update = Update(ops, job.rule, state, before, factor)
+        update = Update(ops, job.rule, state, before)
         bounded = update.among(before)
         self.move_back(variables, bounded, lambda new: update.bound(new, bounded))
         self.keep_update(job, update.finish())

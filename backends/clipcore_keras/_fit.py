@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 
-from clipcore import Recovery
 from clipcore._adapter import (
     AnotherRunError,
     CompiledGuard,
     CompiledRun,
+    GuardSettings,
     Notices,
     OnEvent,
     Places,
@@ -29,7 +29,7 @@ class GuardedFit:
         self,
         model: keras.Model,
         optimizer: GuardedOptimizer,
-        settings: Recovery | None,
+        settings: GuardSettings,
         notices: Notices,
         on_event: OnEvent | None,
     ) -> None:
@@ -48,9 +48,9 @@ class GuardedFit:
         self._calls_in_a_round = math.ceil(accumulated / model.steps_per_execution)
         self._steps_in_a_round = max(model.steps_per_execution // accumulated, 1)
         self._settings = settings
-        if settings is not None and isinstance(settings.every, int):
-            every = math.ceil(settings.every / self._steps_in_a_round)
-            self._settings = dataclasses.replace(settings, every=every)
+        if (recovery := settings.recovery) is not None and isinstance(recovery.every, int):
+            every = math.ceil(recovery.every / self._steps_in_a_round)
+            self._settings = settings._replace(recovery=dataclasses.replace(recovery, every=every))
         self._guard: CompiledGuard | None = None
         self._calls = 0
         self._loads = 0
@@ -131,7 +131,7 @@ class GuardedFit:
         inner = optimizer.inner_optimizer.variables
         moments = [v for v in inner if is_float(v) and v.name != "learning_rate"]
         moments += [model.optimizer.dynamic_scale] if self._has_loss_scaler else []
-        rate, rate_factor, norm_changes, marks = self._of(optimizer._variables_of_update())
+        rate, rate_factor, norm_changes, marks, fall = self._of(optimizer._variables_of_update())
         return Places(
             weights=weights,
             names={self._positions[id(v)]: name for v, name in named if id(v) in self._positions},
@@ -143,6 +143,7 @@ class GuardedFit:
             rate_factor=rate_factor,
             norm_changes=norm_changes,
             fingerprint_changes=marks,
+            fall=fall,
             frozen=[position for position in frozen if position not in never_trained],
         )
 

@@ -9,10 +9,10 @@ import keras
 
 from clipcore import Recovery, Rule
 from clipcore._adapter import (
+    GuardSettings,
     Notices,
     OnEvent,
     checked_on_event,
-    checked_recovery,
     prepare_folder,
     report_as_text,
     rule_for_guard,
@@ -36,6 +36,8 @@ class Guard(ClipMetrics):
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
             `step_guard()`, and may improve between releases.
         recover: A `clipcore.Recovery`, or whether to use the default one.
+        limit_rate: Whether to lower a learning rate that is far too high. Pass False for range
+            tests and sweeps.
         on_event: It is called with each event. The host then waits for every step.
 
     Attributes:
@@ -56,15 +58,17 @@ class Guard(ClipMetrics):
         rule: Rule | GradientTransformer | str | None = None,
         *,
         recover: Recovery | bool = True,
+        limit_rate: bool = True,
         on_event: OnEvent | None = None,
     ) -> None:
         super().__init__()
-        self._settings = checked_recovery(recover)
+        self._settings = GuardSettings.checked(recover, limit_rate)
         self._on_event = checked_on_event(on_event)
-        if self._settings is not None:
-            prepare_folder(self._settings.folder)
+        if self._settings.recovery is not None:
+            prepare_folder(self._settings.recovery.folder)
         self._guarded = _guarded(optimizer, rule)
-        self._guarded._needs_its_guard = self._settings is not None
+        self._guarded._needs_its_guard = self._settings.recovery is not None
+        self._guarded._limits_rate = limit_rate
         self.optimizer = optimizer if _unscaled(optimizer) is self._guarded else self._guarded
         (self._clipper,) = self._guarded.gradient_transformers
         self._notices = Notices()
@@ -132,7 +136,7 @@ class Guard(ClipMetrics):
         super().on_train_end(logs)
 
     def __repr__(self) -> str:
-        return f"Guard({self._clipper.rule!r}, recover={self._settings or False!r})"
+        return f"Guard({self._clipper.rule!r}, {self._settings.as_arguments()})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a guard cannot be pickled or copied: the model's file holds all of it")

@@ -171,7 +171,7 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
                 return step()
             before = [None if g is None else engine.snapshot(weights[i]) for i, g in enumerate(own)]
             with averaging_afterwards(inner):
-                self._update_and_bound(step, jobs, weights, before)
+                self._update_and_bound(step, jobs, weights, before, clipped)
 
         jobs = [clipper._job() for clipper in self._clippers if clipper._needs.update]
         if proceed is None:
@@ -182,7 +182,12 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
             engine.usually(proceed, update, [*weights, *inner.variables, *states])
 
     def _update_and_bound(
-        self, update: Action, jobs: Sequence[Job], weights: Variables, before: list[Tensor]
+        self,
+        update: Action,
+        jobs: Sequence[Job],
+        weights: Variables,
+        before: list[Tensor],
+        grads: list[Tensor],
     ) -> None:
         update()
         for job in jobs:

@@ -32,7 +32,7 @@ import torch
 from torch.optim import Optimizer
 
 from clipcore import Recovery, Rule, StateError
-from clipcore._adapter import rule_for_callback
+from clipcore._adapter import GuardSettings, rule_for_callback
 from clipcore_torch._attach._patching import wrap_method
 from clipcore_torch._clipper import Clipper, with_settings_of
 from clipcore_torch._guard import clipper_for_guard
@@ -151,7 +151,7 @@ class ClipCallback(AttachingCallback, Callback):
             loss = loss / scaler.scale(torch.ones_like(loss))
         # An engine gets a call of `step` for each micro-batch, and the hook with it.
         if find_engine(trainer.model) is not None:
-            self._clipper.observe_loss(loss)
+            runtime_of(self._clipper).losses.observe(loss, 1 / trainer.accumulate_grad_batches)
             return
         self._losses = (loss,) if self._losses_are_used else (*self._losses, loss)
         self._losses_are_used = False
@@ -165,7 +165,7 @@ class ClipCallback(AttachingCallback, Callback):
             if self._losses and logged.attached_to is optimizer:
                 logged.runtime.losses.forget()  # A GradScaler may have dropped their step.
                 for loss in self._losses:
-                    logged.clipper.observe_loss(loss)
+                    logged.runtime.losses.observe(loss, 1 / trainer.accumulate_grad_batches)
             # If it was replaced during this batch, its step may be running the closure already.
             if logged in replaced:
                 logged.join_running_step()
@@ -256,11 +256,13 @@ class GuardCallback(GuardingCallback, ClipCallback):
         rule: Rule | Clipper | str | None = None,
         *,
         recover: Recovery | bool = True,
+        limit_rate: bool = True,
         stacked: str | Sequence[str] = (),
         on_event: OnEvent | None = None,
     ) -> None:
         ClipCallback.__init__(self, clipper_for_guard(rule, stacked), on_event=on_event)
-        self._guard = GuardRuntime(self._clipper, recover, on_event, has_own_rule=rule is not None)
+        settings = GuardSettings.checked(recover, limit_rate)
+        self._guard = GuardRuntime(self._clipper, settings, on_event, has_own_rule=rule is not None)
         self._patches = []
 
     @property

@@ -13,7 +13,7 @@ from transformers import Trainer
 from transformers.trainer_callback import TrainerCallback
 
 from clipcore import Recovery, Rule
-from clipcore._adapter import rule_for_callback
+from clipcore._adapter import GuardSettings, rule_for_callback
 from clipcore_torch._attach._patching import replace_attribute, wrap_method
 from clipcore_torch._clipper import Clipper
 from clipcore_torch._drop_ins import clip_grad_norm_
@@ -167,7 +167,7 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             if self._stop_watching is stop:  # Another wrapper may have kept this one in place.
                 usual = trainer.args.gradient_accumulation_steps
                 count = getattr(trainer, "current_gradient_accumulation_steps", usual)
-                self._clipper.observe_loss(share * count)
+                self._logged[0].runtime.losses.observe(share * count, weight=1 / count)
             return share
 
         stop = self._stop_watching = wrap_method(trainer, "training_step", observed)
@@ -194,11 +194,13 @@ class GuardCallback(GuardingCallback, ClipCallback):
         rule: Rule | Clipper | str | None = None,
         *,
         recover: Recovery | bool = True,
+        limit_rate: bool = True,
         stacked: str | Sequence[str] = (),
         on_event: OnEvent | None = None,
     ) -> None:
         ClipCallback.__init__(self, clipper_for_guard(rule, stacked), on_event=on_event)
-        self._guard = GuardRuntime(self._clipper, recover, on_event, has_own_rule=rule is not None)
+        settings = GuardSettings.checked(recover, limit_rate)
+        self._guard = GuardRuntime(self._clipper, settings, on_event, has_own_rule=rule is not None)
         self._patches = []
 
     def _add_hooks(self, supervisor: GuardSupervisor) -> None:

@@ -162,6 +162,10 @@ def _adam(model, rate, loss_scale):
     return [torch.optim.Adam(model.parameters(), rate, fused=True)]
 
 
+def _adafactor(model, rate, loss_scale):
+    return [torch.optim.Adafactor(model.parameters(), rate)]
+
+
 def _root_mean_square(output, y):
     return functional.mse_loss(output, y).sqrt()
 
@@ -183,9 +187,14 @@ TASKS = {
     "noisy loss": replace(_CONVOLUTIONAL, data=lambda: digits(2, 0, 0.1), rate=0.01, steps=1000),
     "data changes": replace(_CONVOLUTIONAL, data=digits, later_data=lambda: digits(shift=1)),
     "cyclic rate": replace(TODAYS["transformer"], schedule=restarts, steps=800),
+    "batch of 1": replace(TODAYS["transformer"], data=lambda: data.characters(rows=1), rate=3e-3),
+    "one digit": Task(models.convolutional, lambda: digits(1), 1e-3, 1500),
+    "Adafactor": replace(TODAYS["transformer"], optimizers=_adafactor, rate=0.03),
     "long transformer": replace(TODAYS["transformer"], steps=2000),
     "long zero start": replace(TODAYS["zero start"], steps=2000),
     "long convolutional": replace(_CONVOLUTIONAL, steps=3000),
     "MiniLM": Task(pretrained.Classifier, pretrained.topics_of_sentences, 1e-4, 100),
+    "DistilGPT2": Task(pretrained.Writer, pretrained.running_text, 1e-4, 40),
+    "DINOv2": Task(pretrained.DigitReader, pretrained.few_digits, 1e-5, 60),
     "language model": Task(language_model.Llama, language_model.standard_library, 1e-3, 3000),
 }

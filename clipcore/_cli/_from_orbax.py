@@ -56,7 +56,7 @@ def _monitors(folder: Path) -> dict[str, Any]:
 
 def _guard_in(notes: Any) -> Any:
     try:
-        return json.loads(notes.tobytes())["saved"]
+        return json.loads(notes.tobytes()[:-4])["saved"]  # The last four bytes hold a number.
     except (ValueError, TypeError, KeyError) as error:
         raise LogError(f"damaged state: {_GUARD!r} cannot be read: {error}") from None
 

@@ -218,13 +218,8 @@ class BoundRule:
         """Change the gradients, through `seen.gradients`. As it stands, it leaves them."""
         return Applied(seen.total) if seen.verdict is None else seen.verdict
 
-    def allow(
-        self, ops: Ops, weight_norms: Array, state: State, rate_factor: Array | float
-    ) -> Allowance:
-        """Set each tensor's bound, before the optimizer steps. Needs `Needs.update`.
-
-        A guard's `rate_factor` multiplies the bound, or it would not slow the steps that are cut.
-        """
+    def allow(self, ops: Ops, weight_norms: Array, state: State) -> Allowance:
+        """Set each tensor's bound, before the optimizer steps. Needs `Needs.update`."""
         raise NotImplementedError
 
     def check_weights(self, weights: Sequence[Tensor]) -> None:

@@ -39,18 +39,10 @@ class Update:
     state of `finish`.
     """
 
-    def __init__(
-        self,
-        ops: Ops,
-        rule: BoundRule,
-        state: State,
-        weights: Sequence[Tensor],
-        rate_factor: Array | float = 1.0,
-    ) -> None:
+    def __init__(self, ops: Ops, rule: BoundRule, state: State, weights: Sequence[Tensor]) -> None:
         self._ops = ops
         self._rule = rule
         self._state = state
-        self._rate_factor = rate_factor
         self.weight_norms = self._whole(ops.kernels.rough_norms(self.among(weights)))
         self._allowed = self._allow(rule, state, weights)
         self._changes = ops.xp.zeros_like(self.weight_norms)
@@ -121,7 +113,7 @@ class Update:
             ceilings = [part.ceilings for part in parts.values()]
             return _Allowed(functools.reduce(self._ops.xp.minimum, ceilings), None, parts)
         rule.check_weights(weights)
-        own = rule.allow(self._ops, self.weight_norms, state, self._rate_factor)
+        own = rule.allow(self._ops, self.weight_norms, state)
         return _Allowed(self._in_reach(rule, own.ceilings, math.inf), own, {})
 
     def _counted(

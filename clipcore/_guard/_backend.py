@@ -75,6 +75,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def ranks_on_host(self) -> int: ...
 
+    def may_have_unknown_replicas(self) -> bool:
+        """Whether ranks that do not share their stats yet may have to keep the same weights."""
+        return False
+
     def allocate(self, size: int) -> Sequence[Any]:
         """Vectors with at least `size` bytes in all. They are filled, so that the host has them."""
         return [np.ones(size, np.uint8)]

@@ -139,6 +139,15 @@ class CompiledBackend(Backend):
         self._calls.append(read)
         return read
 
+    def stats_of_unwatched_step(self, loss: tuple[Tensor, Tensor] | None) -> StepStats:
+        """What the tensors show of the step that came before this backend. It waits for that."""
+        call = self._run_program(None, loss)[0]()
+        last = call.readings
+        mean = last.loss_total / last.loss_count if last.loss_count else None
+        return StepStats(
+            call.counts.last_step, mean, rate=last.rate, predicted_fall=last.predicted_fall
+        )
+
     def copy_buffers(self) -> Callable[[], _Call]:
         """Take the buffers and the counts as they are now for the start of the next call."""
         read, fresh = self._run_program(None, None)
@@ -159,7 +168,7 @@ class CompiledBackend(Backend):
         self._clock += 1
         calls, self._calls = self._calls, []
         own, self._found = own | self._found, Findings.NONE
-        read = functools.partial(self._read, calls, self._writes, self._factor or 1.0, own)
+        read = functools.partial(self._read, calls, self._writes, own)
         if self._run.places.frozen and (self._frozen.is_starting() or self._are_frozen_due):
             self._follow_frozen_weights()
         return PendingStats(read, self._find_nan)
@@ -261,6 +270,8 @@ class CompiledBackend(Backend):
             norm_changes=places.norm_changes,
             fingerprint_changes=places.fingerprint_changes,
             stamp=places.stamp,
+            fall=places.fall,
+            read_fall=places.read_fall,
         )
         read, self._memory = self._run_program(None, None)
         self._writes = _Writes([*self._weights.values()] if self._recovers else [], read())
@@ -288,7 +299,7 @@ class CompiledBackend(Backend):
         return read, memory
 
     def _read(
-        self, unread: list[Callable[[], _Call]], writes: _Writes, factor: float, found: Findings
+        self, unread: list[Callable[[], _Call]], writes: _Writes, found: Findings
     ) -> StepStats:
         """Merge the calls that make up one step. One call may also hold several steps."""
         calls = [read() for read in unread]
@@ -320,10 +331,11 @@ class CompiledBackend(Backend):
             has_bad_update=total.steps > 0 and last.update_ratio < 0,
             has_ruined_buffers=bool(total.has_ruined_buffers),
             norm=last.norm,
-            update_ratio=max(last.update_ratio, 0.0) / factor if has_moved else 0.0,
+            update_ratio=max(last.update_ratio, 0.0) if has_moved else 0.0,
             share_far_over=last.share_far_over,
             weight_change=change,
             rate=last.rate,
+            predicted_fall=last.predicted_fall,
             findings=found,
         )
 

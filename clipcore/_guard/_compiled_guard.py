@@ -7,7 +7,7 @@ from clipcore._engine._recording import Recording
 from clipcore._guard._compiled_backend import CompiledBackend, CompiledRun
 from clipcore._guard._controller import Controller
 from clipcore._guard._log import GuardLog
-from clipcore._guard._settings import Recovery
+from clipcore._guard._settings import GuardSettings
 from clipcore._guard._step_stats import StepStats
 from clipcore._types import Tensor
 
@@ -26,7 +26,7 @@ class CompiledGuard:
     def __init__(
         self,
         run: CompiledRun,
-        settings: Recovery | None,
+        settings: GuardSettings,
         log: GuardLog,
         notices: Notices,
         *,
@@ -34,13 +34,19 @@ class CompiledGuard:
         recording: Callable[[], Recording],
         announced_step: int,
     ) -> None:
-        self.backend = CompiledBackend(run, clock, recovers=settings is not None)
+        self.backend = CompiledBackend(run, clock, recovers=settings.recovery is not None)
         self.controller = Controller(self.backend, settings, log, notices)
         self.controller.before_step()
         self._log = log
         self._tensors = run.tensors
         self._recording = recording
         self._announced_step = announced_step
+
+    def after_unwatched_call(self, loss: tuple[Tensor, Tensor] | None) -> None:
+        """If a run's first step came before its guard, let the limit learn from it all the same."""
+        if self.controller.is_probing:
+            self.controller.limit_rate(self.backend.stats_of_unwatched_step(loss))
+            self.controller.before_step()
 
     def after_call(
         self, loss: tuple[Tensor, Tensor] | None, *, ends_step: bool = True, can_wait: bool = False

@@ -8,14 +8,17 @@ from clipcore._engine._notices import Notices
 from clipcore._guard._backend import Backend, PendingStats
 from clipcore._guard._log import GuardLog
 from clipcore._guard._policy import Action, Policy
+from clipcore._guard._rate_cut import RateCut
 from clipcore._guard._rate_limit import RateLimit
-from clipcore._guard._settings import THRESHOLDS, Recovery
+from clipcore._guard._settings import THRESHOLDS, GuardSettings
 from clipcore._guard._snapshots import Snapshot, SnapshotStore
 from clipcore._guard._step_stats import CORRUPT, WRITTEN, Findings, StepStats
 
 _STEPS_TO_EXPECT_A_LOSS = 16
 _STEPS_BEFORE_RESERVING = 3
 """By then the optimizer has made its state, and ranks that train the same model have met."""
+_SMALLEST_NEWS = 0.001
+"""A smaller change of the rate factor can wait until the log is saved for another reason."""
 
 
 class _Plan(NamedTuple):
@@ -27,11 +30,15 @@ class _Plan(NamedTuple):
 
 
 class Controller:
-    """Guards one run, from its start or from a resume. Without `settings` it only keeps the log."""
+    """Guards one run, from its start or from a resume."""
 
     def __init__(
-        self, backend: Backend, settings: Recovery | None, log: GuardLog, notices: Notices
+        self, backend: Backend, guard: GuardSettings, log: GuardLog, notices: Notices
     ) -> None:
+        settings = guard.recovery
+        self.limits_rate = guard.limits_rate
+        self._is_told_the_rate = False
+        self._has_seen_a_rate = False
         self._backend = backend
         self._log = log
         self._notices = notices
@@ -50,7 +57,9 @@ class Controller:
         self._steps_without_a_loss: int | None = 0
         self._has_finite_change = True
         if settings is None:
-            log.record.rate = RateLimit()
+            log.record.cut = RateCut()
+        if not self.limits_rate:
+            log.record.limit = RateLimit.in_mid_run(None)
         self.last_stats: list[StepStats] = []
         """The stats that the last call of `after_step` or `catch_up` has read."""
 
@@ -58,13 +67,25 @@ class Controller:
     def can_roll_back(self) -> bool:
         return self._policy is not None and self._policy.trusted is not None
 
-    def before_step(self) -> None:
-        """Finish what an interrupt has cut short. The first call trusts the tensors as they are."""
+    @property
+    def is_probing(self) -> bool:
+        """Whether the limit knows nothing yet, so that the host has to wait for the next step."""
+        return self.limits_rate and self._log.record.limit.is_probing()
+
+    def before_step(self, rate: float | None = None) -> None:
+        """Finish what an interrupt has cut short. The first call trusts the tensors as they are.
+
+        Args:
+            rate: The step's scheduled learning rate, if the host knows it beforehand.
+        """
         self.finish_pending()
+        self._is_told_the_rate = rate is not None
+        if rate is not None:
+            self._follow_schedule(rate)
         if self._policy is not None and not self._has_begun:
             self._act(self._policy, Action("accept"))
             self._has_begun = True
-        self._backend.set_rate_factor(self._log.record.rate.factor)
+        self._backend.set_rate_factor(self._log.record.rate_factor)
 
     def after_step(self, *, can_wait: bool) -> None:
         """Judge the step, or the one before it unless the host `can_wait` for the device."""
@@ -73,7 +94,7 @@ class Controller:
         self._unread.append(self._backend.send_stats(self._own))
         self._own = Findings.NONE
         self.last_stats = []
-        self.read_stats(leave=0 if can_wait else 1)
+        self.read_stats(leave=0 if can_wait or self.is_probing else 1)
         if self._moves >= _STEPS_BEFORE_RESERVING and not self._has_reserved:
             self._reserve()
         if (policy := self._policy) is not None and self.can_roll_back:
@@ -124,6 +145,7 @@ class Controller:
             has_finite_change = math.isfinite(stats.weight_change)
             is_suspect = self._has_finite_change and not has_finite_change
             self._has_finite_change = has_finite_change
+            self.limit_rate(stats)
             if self._policy is not None:
                 self._is_suspicious |= is_suspect or stats.has_bad_gradients
                 self._observe(self._policy, stats)
@@ -141,14 +163,34 @@ class Controller:
             self._backend.accept()
         self._policy.apply(*plan)
         self._log.has_news = True
-        self._backend.set_rate_factor(self._log.record.rate.factor)
+        self._backend.set_rate_factor(self._log.record.rate_factor)
         self._plan = None
 
-    def stop_recovery(self) -> None:
-        """Free the snapshots for good, and give the learning rate back."""
+    def stop_acting(self) -> None:
+        """Free the snapshots for good, and give the learning rate back. Only the log goes on."""
         self._policy = self._store = self._unchecked = None
-        self._log.record.rate = RateLimit()
+        self.limits_rate = False
+        self._log.record.cut = RateCut()
+        self._log.record.limit = RateLimit.in_mid_run(None)
         self._backend.set_rate_factor(1.0)
+
+    def _follow_schedule(self, rate: float) -> None:
+        if self.limits_rate and rate > 0:
+            self._log.record.limit.follow_schedule(rate, is_resumed=not self._has_seen_a_rate)
+            self._has_seen_a_rate = True
+
+    def limit_rate(self, stats: StepStats) -> None:
+        """Let the limit on the learning rate learn from a step."""
+        if not self.limits_rate or self._backend.may_have_unknown_replicas():
+            return
+        record, limit = self._log.record, self._log.record.limit
+        before, was_holding_back = limit.factor, limit.is_holding_back()
+        if not self._is_told_the_rate and stats.has_moved_weights():
+            self._follow_schedule(stats.rate)
+        limit.observe(stats)
+        if limit.is_holding_back() and not was_holding_back:
+            record.add_event(stats.step, "rate_limited", scheduled_rate=limit.rate)
+        self._log.has_news |= not math.isclose(limit.factor, before, rel_tol=_SMALLEST_NEWS)
 
     def _observe(self, policy: Policy, stats: StepStats) -> None:
         policy.observe(stats)
@@ -224,7 +266,7 @@ class Controller:
 
     def _conclude(self) -> None:
         """Tell the user what happened. It comes last, since a warning or `on_event` may raise."""
-        self._backend.set_rate_factor(self._log.record.rate.factor)
+        self._backend.set_rate_factor(self._log.record.rate_factor)
         self._log.announce()
         if any(stats.has_ruined_buffers for stats in self.last_stats):
             self._notices.warn_once(

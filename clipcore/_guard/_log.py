@@ -21,6 +21,7 @@ from clipcore._rules._text import parse_rule
 OnEvent: TypeAlias = Callable[[Event], object]
 
 _LOGGER = logging.getLogger("clipcore")
+_FORMAT = 4
 _KEPT_AT_EACH_END = 50
 _BURST = 10
 """This many replays and log lines may come at once, and after that one in a hundred steps."""
@@ -133,7 +134,7 @@ class GuardLog:
                 self.on_event(event)
 
     def metrics(self, of_clipper: Mapping[str, Any]) -> dict[str, Any]:
-        own = {"rollbacks": self.record.rollbacks, "rate_factor": self.record.rate.factor}
+        own = {"rollbacks": self.record.rollbacks, "rate_factor": self.record.rate_factor}
         return {**of_clipper, **own}
 
     def events(self, of_clipper: Iterable[Event]) -> list[Event]:
@@ -193,7 +194,7 @@ class SavedGuard(NamedTuple):
     log: GuardLog
 
     def dump(self) -> dict[str, Any]:
-        header = {"format": self.log.record.saved_format(), "rule": "guard"}
+        header = {"format": _FORMAT, "rule": "guard"}
         return {**header, "guard": self.rule_text, **self.log.dump(), "clipper": self.clipper}
 
     @staticmethod

@@ -40,7 +40,6 @@ class LossHistory:
         self.count = 0
         self._rows: deque[_Row] = deque(maxlen=_REMEMBERED)
         self._count_at_restart = 0
-        self._windows_since_best = 0
         self._most_noise = math.inf
         self._weight_change = self._rate = 0.0
         """The largest since the last loss."""
@@ -86,9 +85,6 @@ class LossHistory:
 
     def norm_level(self) -> float:
         return statistics.median(row.norm for row in list(self._rows)[-T.level_losses :])
-
-    def has_stalled(self) -> bool:
-        return self._windows_since_best >= T.stalled_windows
 
     def has_level(self) -> bool:
         return len(self._rows) >= T.level_losses
@@ -159,9 +155,6 @@ class LossHistory:
 
         steps = np.abs(np.diff([row.loss for row in self._rows]))
         noise = T.noise_margin * float(np.percentile(steps, 90))
-        self._windows_since_best = (
-            0 if level < self.best < math.inf else self._windows_since_best + 1
-        )
         if level < self.best:
             self.best = level
             self._most_noise = T.noise_growth * noise

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from clipcore._guard._data_jump import DataJump
 from clipcore._guard._loss_history import Cause, LossHistory
+from clipcore._guard._rate_cut import RateCut
 from clipcore._guard._record import CAUSES, Record
 from clipcore._guard._settings import THRESHOLDS as T
 from clipcore._guard._settings import Recovery
@@ -120,8 +121,8 @@ class Policy:
         elif stats.loss is not None and math.isfinite(stats.loss) and not stats.has_bad_gradients:
             self._observe_loss(stats.loss, stats)
         if stats.has_moved_weights():
-            self._losses.observe_update(stats.weight_change, stats.rate * self.record.rate.factor)
-            self._follow_rate(stats)
+            self._losses.observe_update(stats.weight_change, stats.rate * self.record.rate_factor)
+            self.record.cut = self.record.cut.following_schedule(self._limited_rate())
 
     def note(self, findings: Findings) -> None:
         self.findings |= findings
@@ -184,14 +185,8 @@ class Policy:
         if is_over and not probation.has_failed:
             self._probation = None
 
-    def _follow_rate(self, stats: StepStats) -> None:
-        record = self.record
-        before = record.rate.limit
-        if self._is_held_back() and self._losses.has_stalled() and self.settings.rate_cut < 1:
-            record.rate = record.rate.sunk(stats.steps)
-        record.rate = record.rate.following_schedule(stats.rate)
-        if record.rate.limit < T.reported_limit <= before:
-            record.add_event(stats.step, "rate_cut")
+    def _limited_rate(self) -> float:
+        return self._last.rate * self.record.limit.factor
 
     def _is_held_back(self) -> bool:
         """Whether only the bound keeps the updates in check, as at a far too high learning rate."""
@@ -230,7 +225,7 @@ class Policy:
         return (
             f"the guard gave up, because NaN or inf came back after each of "
             f"{self.settings.max_rollbacks} rollbacks, even with the learning rate multiplied by "
-            f"{record.rate.factor:.3g}. The last time, {CAUSES[last['cause']]}. The run is back at "
+            f"{record.rate_factor:.3g}. The last time, {CAUSES[last['cause']]}. The run is back at "
             f"step {last['to_step']}. Look for the cause in the model, the optimizer's settings or "
             "the data; a weight that holds inf on purpose has to be excluded from the rule"
         )
@@ -272,15 +267,15 @@ class Policy:
         rate_cut, calm_rate = self.settings.rate_cut, self._losses.calm_rate
         if rate_cut == 1:
             return
-        if self._last.rate * record.rate.factor > T.new_rate * calm_rate > 0:
-            record.rate = replace(record.rate, ceiling=rate_cut * calm_rate)
+        if self._last.rate * record.rate_factor > T.new_rate * calm_rate > 0:
+            record.cut = replace(record.cut, ceiling=rate_cut * calm_rate)
         elif record.recent_rollbacks or self._is_held_back():
-            record.rate = replace(record.rate, cut=record.rate.cut * rate_cut)
-        record.rate = record.rate.following_schedule(self._last.rate)
+            record.cut = replace(record.cut, factor=record.cut.factor * rate_cut)
+        record.cut = record.cut.following_schedule(self._limited_rate())
 
     def _undo(self, probation: _Probation) -> Action:
         before = probation.record_before
-        record = replace(self.record, rate=before.rate, recent_rollbacks=before.recent_rollbacks)
+        record = replace(self.record, cut=before.cut, recent_rollbacks=before.recent_rollbacks)
         record.rollbacks_without_progress = before.rollbacks_without_progress
         record.add_event(self._last.step, "rollback_undone")
         return Action("undo", probation.abandoned.snapshot, record, probation.cause)
@@ -335,7 +330,7 @@ class Policy:
         is_proven = self._jump is None and self._losses.is_near_its_best()
         if candidate is not None and (is_proven or is_stale or self._have_losses_stopped(clock)):
             self.trusted = candidate
-            self._count_calm_snapshot(candidate, clock)
+            self._count_calm_snapshot(candidate)
 
     def apply(self, action: Action, clock: int, new: Snapshot | None) -> None:
         """Take note that the action is done. `new` is the snapshot that it took, if it took one.
@@ -383,7 +378,7 @@ class Policy:
         if action.cause == "loss":
             # A lower learning rate that does not even put off the rise is no cure for it.
             survival = losses.count - self._losses_at_rollback
-            was_cut = self.record.rate.cut < 1 and self.record.rate.ceiling is None
+            was_cut = self.record.cut.factor < 1 and self.record.cut.ceiling is None
             self._useless += was_cut and survival <= self._last_survival
             self._losses_at_rollback, self._last_survival = losses.count, survival
         self._level_before_rollback = level
@@ -410,21 +405,21 @@ class Policy:
         if (self._useless >= T.max_useless_rollbacks or is_spent) and not self._has_stood_down:
             self._has_stood_down = True
             self._jump = None
-            self.record.rate = replace(self.record.rate, cut=1.0, ceiling=None)
+            self.record.cut = RateCut()
             self.record.add_event(self._last.step, "stood_down")
 
-    def _count_calm_snapshot(self, trusted: SnapshotInfo, clock: int) -> None:
+    def _count_calm_snapshot(self, trusted: SnapshotInfo) -> None:
         record = self.record
         record.calm_snapshots += 1
         has_gained = self._level_before_rollback - trusted.level > self._losses.margin / 2
         if has_gained or record.calm_snapshots >= T.calm_as_progress:
             record.rollbacks_without_progress = 0
         if record.calm_snapshots >= T.calm_as_progress:
-            record.rate = replace(record.rate, ceiling=None)
+            record.cut = replace(record.cut, ceiling=None)
         if record.calm_snapshots >= T.calm_to_forget:
             record.recent_rollbacks = 0
             self._patience = 1
         is_bound_idle = self._last.share_far_over < T.idle_bound_share
         if is_bound_idle and record.calm_snapshots >= T.calm_before_climbing:
-            arguments = self.settings.rate_cut, record.recent_rollbacks, self._interval(clock)
-            record.rate = record.rate.climbed(*arguments).following_schedule(self._last.rate)
+            climbed = record.cut.climbed(self.settings.rate_cut, record.recent_rollbacks)
+            record.cut = climbed.following_schedule(self._limited_rate())

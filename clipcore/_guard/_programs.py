@@ -4,10 +4,11 @@ Each program uses only the functions that jax.numpy, torch and keras.ops share.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from clipcore._guard._settings import RATE_THRESHOLDS
 from clipcore._guard._writes import (
     FIRST_HABIT,
     FIRST_JUMP_COUNT,
@@ -33,6 +34,11 @@ def vector_of_norms(xp: Any, tensors: Sequence[Tensor], one: Tensor) -> Tensor:
     joined = xp.concatenate([one[:0], *norms])
     # TensorFlow's optimizer turns `not a < b` into `a >= b`, which a NaN would pass.
     return xp.where(xp.isnan(joined), one * math.inf, joined)
+
+
+def factor_of_step(xp: Any, factor: Tensor, last_rate: Tensor) -> Tensor:
+    """Make a run's first step a small one. The host cannot, since one call may hold many steps."""
+    return xp.where(last_rate > 0, factor, factor * RATE_THRESHOLDS.probe_factor)
 
 
 def fingerprinted(shapes: Mapping[int, Sequence[int]]) -> list[int]:
@@ -114,6 +120,7 @@ class Readings(NamedTuple):
     loss_total: float
     loss_count: float
     rate: float
+    predicted_fall: float
     share_far_over: float
     norm: float
     update_ratio: float
@@ -150,11 +157,13 @@ class AfterCall:
     norm_changes: int
     fingerprint_changes: int
     stamp: int | None
+    fall: int
+    read_fall: Callable[[Tensor], Tensor] | None
 
     @property
     def reads(self) -> Sequence[int]:
         own = [self.counts, self.readings, self.rate, self.norm_changes, self.fingerprint_changes]
-        own += [] if self.stamp is None else [self.stamp]
+        own += [self.fall] if self.stamp is None else [self.fall, self.stamp]
         return [*self.repaired, *self.measured, *self.fingerprinted, *self.shares_far_over, *own]
 
     def __call__(
@@ -193,7 +202,8 @@ class AfterCall:
         shares = [values[position] for position in self.shares_far_over]
         share = xp.mean(xp.concatenate(shares)) if shares else nothing
         readings = picked(self.readings, self.norm_and_ratio)
-        numbers = vector(*(loss or (nothing, nothing)), values[self.rate], share, *readings)
+        fall = values[self.fall] if self.read_fall is None else self.read_fall(values[self.fall])
+        numbers = vector(*(loss or (nothing, nothing)), values[self.rate], fall, share, *readings)
         norms = vector_of_norms(xp, [written.get(i, values[i]) for i in self.measured], one)
         floats = xp.concatenate([numbers, -norms, values[self.norm_changes]])
         return written, (integers, floats, memory._replace(counts=counts))

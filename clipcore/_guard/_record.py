@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from clipcore._criteria._criterion import parse_array, require_keys
 from clipcore._errors import StateError
+from clipcore._guard._rate_cut import RateCut
 from clipcore._guard._rate_limit import RateLimit
 
 Event: TypeAlias = dict[str, Any]
@@ -27,10 +28,9 @@ _KEYS_OF_EVENTS = {
     "rollback_undone": {"rate_factor"},
     "repaired": set(),
     "stood_down": {"rate_factor"},
-    "rate_cut": {"rate_factor"},
+    "rate_limited": {"scheduled_rate", "rate_factor"},
     "loss_rose": {"from_loss", "to_loss"},
 }
-_NEW_CAUSES = ("collapse", "dead")
 _KEPT_ROLLBACKS = 100
 _KEPT_OF_OTHER_ACTIONS = 10
 _COUNTS = ("rollbacks", "recent_rollbacks", "rollbacks_without_progress", "calm_snapshots")
@@ -38,7 +38,7 @@ _COUNTS = ("rollbacks", "recent_rollbacks", "rollbacks_without_progress", "calm_
 
 @dataclass
 class Record:
-    """What a run's rollbacks have left behind.
+    """What a run's rollbacks and the limit on its learning rate have left behind.
 
     Attributes:
         recent_rollbacks: Those since the run was last calm for a long time.
@@ -51,15 +51,20 @@ class Record:
     rollbacks_without_progress: int = 0
     calm_snapshots: int = 0
     first_loss: float | None = None
-    rate: RateLimit = field(default_factory=RateLimit)
+    cut: RateCut = field(default_factory=RateCut)
+    limit: RateLimit = field(default_factory=RateLimit)
     events: list[Event] = field(default_factory=list)
     unannounced: list[Event] = field(default_factory=list, compare=False)
+
+    @property
+    def rate_factor(self) -> float:
+        return self.cut.factor * self.limit.factor
 
     def add_event(self, step: int, action: str, **details: object) -> None:
         """Append an event to new lists, so that a shallow copy of the record is not changed."""
         event = {"step": step, "action": action, **details}
         if "rate_factor" in _KEYS_OF_EVENTS[action]:
-            event["rate_factor"] = self.rate.factor
+            event["rate_factor"] = self.rate_factor
         room = _KEPT_ROLLBACKS if action == "rolled_back" else _KEPT_OF_OTHER_ACTIONS
         same = self.events_of(action)
         dropped = same[0] if len(same) >= room else None
@@ -79,39 +84,35 @@ class Record:
                 del standing[-1:]
         return standing
 
-    def saved_format(self) -> int:
-        """Release 0.3 can read the record unless it holds something that format 3 lacks."""
-        kinds = {(event["action"], event.get("cause")) for event in self.events}
-        is_new = any(action != "rolled_back" or cause in _NEW_CAUSES for action, cause in kinds)
-        return 4 if is_new or self._has_rate_details() else 3
-
     def dump(self) -> dict[str, Any]:
         # torch.distributed.checkpoint refuses a checkpoint that lacks any of a new guard's keys. So
         # the keys stay those of format 3, and the parts of the rate factor follow the events.
-        details = [asdict(self.rate)] if self._has_rate_details() else []
+        parts = {"cut": asdict(self.cut), "limit": asdict(self.limit)}
         return {
             **{name: getattr(self, name) for name in _COUNTS},
-            "rate_factor": self.rate.factor,
+            "rate_factor": self.rate_factor,
             "first_loss": self.first_loss,
-            "events": as_lines([*self.events, *details]),
+            "events": as_lines([*self.events, parts]),
         }
 
     @staticmethod
     def load(saved: Any) -> "Record":
         require_keys("recovery", saved, {*_COUNTS, "rate_factor", "first_loss", "events"})
         lines = records_in("events", saved["events"])
-        rate = RateLimit(_share(saved, "rate_factor"))
-        if lines and isinstance(lines[-1], dict) and "cut" in lines[-1]:
-            rate = _rate_limit(lines.pop())
+        first_loss = _number_or_none(saved, "first_loss")
+        cut = RateCut(_share(saved, "rate_factor"))
+        if lines and isinstance(lines[-1], dict) and lines[-1].keys() == {"cut", "limit"}:
+            parts = lines.pop()
+            cut, limit = _rate_cut(parts["cut"]), _rate_limit(parts["limit"])
+        else:
+            limit = RateLimit.in_mid_run(first_loss)
         return Record(
             **{name: _count(saved, name) for name in _COUNTS},  # type: ignore[arg-type]
-            first_loss=_number_or_none(saved, "first_loss"),
-            rate=rate,
+            first_loss=first_loss,
+            cut=cut,
+            limit=limit,
             events=[_event(line) for line in lines],
         )
-
-    def _has_rate_details(self) -> bool:
-        return self.rate != RateLimit(self.rate.factor)
 
 
 def describe(event: Mapping[str, Any]) -> str | None:
@@ -132,12 +133,23 @@ def describe(event: Mapping[str, Any]) -> str | None:
                 f"from step {step} on the guard leaves a rising loss alone, as its rollbacks have "
                 "not helped. It still recovers from NaN and inf"
             )
-        case "rate_cut":
-            text = f"by step {step} the bound had long held back most updates"
+        case "rate_limited":
+            held = lowered_rate(event["scheduled_rate"], event["rate_factor"])
+            return (
+                f"the learning rate is too high, so at step {step} the guard holds it at {held}. "
+                "For a range test or a sweep, pass limit_rate=False"
+            )
         case _:
             return None
     factor = event.get("rate_factor", 1)
     return f"{text}. The learning rate is now multiplied by {factor:.3g}" if factor < 1 else text
+
+
+def lowered_rate(scheduled: float, factor: float) -> str:
+    """Name both rates. A scheduled one of exactly 1 stands for one that is not known."""
+    if scheduled == 1:
+        return f"{factor:.2g} times the scheduled one"
+    return f"{scheduled * factor:.2g} instead of {scheduled:.2g}"
 
 
 def as_lines(records: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -167,16 +179,31 @@ def _event(saved: Any) -> Event:
     if saved.get("cause", "loss") not in list(CAUSES):
         raise StateError("damaged state: a rollback has an unknown 'cause'")
     readers = {"step": _count, "to_step": _count, "rate_factor": _share}
-    readers |= {"from_loss": _number, "to_loss": _number}
+    readers |= {"from_loss": _number, "to_loss": _number, "scheduled_rate": _number}
     return {key: readers[key](saved, key) if key in readers else saved[key] for key in saved}
 
 
-def _rate_limit(saved: Any) -> RateLimit:
-    require_keys("the rate factor", saved, {each.name for each in fields(RateLimit)})
+def _rate_cut(saved: Any) -> RateCut:
+    require_keys("'cut'", saved, {each.name for each in fields(RateCut)})
     rates = [_number_or_none(saved, name) for name in ("ceiling", "last_rate")]
-    if _share(saved, "limit") == 0 or any(rate is not None and rate <= 0 for rate in rates):
-        raise StateError("damaged state: 'limit', 'ceiling' and 'last_rate' must be above 0")
-    return RateLimit(_share(saved, "cut"), _share(saved, "limit"), *rates)
+    if any(rate is not None and rate <= 0 for rate in rates):
+        raise StateError("damaged state: 'ceiling' and 'last_rate' must be above 0")
+    return RateCut(_share(saved, "factor"), *rates)
+
+
+def _rate_limit(saved: Any) -> RateLimit:
+    require_keys("'limit'", saved, {each.name for each in fields(RateLimit)})
+    readers: dict[object, Any] = {float: _number, int: _count, bool: _flag}
+    limit = RateLimit(*(readers[each.type](saved, each.name) for each in fields(RateLimit)))
+    if not 0 < limit.factor <= 1:
+        raise StateError("damaged state: the limit's 'factor' must be above 0 and at most 1")
+    return limit
+
+
+def _flag(saved: Mapping[str, Any], name: str) -> bool:
+    if not isinstance(flag := saved[name], bool):
+        raise StateError(f"damaged state: {name!r} must be true or false")
+    return flag
 
 
 def _number(saved: Mapping[str, Any], name: str) -> float:

@@ -3,7 +3,7 @@
 import functools
 import os
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from clipcore import _settings
 
@@ -20,7 +20,7 @@ class Recovery:
         folder: Keeps the snapshots on disk, in files without a name that vanish with the process.
             The default is host memory.
         rate_cut: Multiplies the learning rate if a fault returns after a rollback. The learning
-            rate climbs back while the run is calm. With 1 the guard never changes it.
+            rate climbs back while the run is calm. With 1 no rollback changes it.
         max_rollbacks: After this many without progress, more NaN or inf raises
             `FloatingPointError`, and a rising loss is left alone.
 
@@ -56,12 +56,23 @@ class Recovery:
         return functools.partial(Recovery, **asdict(self)), ()
 
 
-def checked_recovery(recover: object) -> Recovery | None:
-    if isinstance(recover, bool):
-        return Recovery() if recover else None
-    if not isinstance(recover, Recovery):
-        raise TypeError(f"recover must be True, False or a clipcore.Recovery, got {recover!r}")
-    return recover
+class GuardSettings(NamedTuple):
+    """What a guard does beyond its rule. `recovery` is None if it never rolls back."""
+
+    recovery: Recovery | None
+    limits_rate: bool
+
+    @staticmethod
+    def checked(recover: object, limit_rate: object) -> "GuardSettings":
+        if not isinstance(recover, bool | Recovery):
+            raise TypeError(f"recover must be True, False or a clipcore.Recovery, got {recover!r}")
+        if not isinstance(limit_rate, bool):
+            raise TypeError(f"limit_rate must be True or False, got {limit_rate!r}")
+        return GuardSettings(Recovery() if recover is True else recover or None, limit_rate)
+
+    def as_arguments(self) -> str:
+        arguments = f"recover={self.recovery or False!r}"
+        return arguments if self.limits_rate else f"{arguments}, limit_rate=False"
 
 
 @dataclass(frozen=True)
@@ -130,15 +141,46 @@ class Thresholds:
     """A scheduled learning rate that falls this many times in one step was lowered on purpose."""
     high_lr_share: float = 0.5
     """The learning rate is too high while this share of the tensors is far over its bound."""
-    stalled_windows: int = 3
-    """It then sinks, once this many windows of losses have brought no new best."""
     idle_bound_share: float = 0.05
-    sinking: float = 0.97
-    climbing: float = 1.0002
+    """A lowered learning rate climbs only while less than this share is far over its bound."""
+
+
+@dataclass(frozen=True)
+class RateThresholds:
+    """Every constant of the limit on the learning rate. A predicted fall is a share of the loss."""
+
+    probe_factor: float = 1 / 32
+    """Multiplies the learning rate of the first step, of which nothing is known beforehand."""
+    too_large_fall: float = 0.3
+    """Tuned runs stay under this predicted fall. Above it, the limit begins."""
+    target_fall: float = 0.1
+    largest_measured_fall: float = 0.8
+    smoothing: float = 0.3
+    first_losses: int = 10
+    steps_measured_in_a_row: int = 32
+    """They follow the start, and each lowering. Later steps are measured now and then."""
+    steps_per_measurement: int = 17
+    """It is a prime, so that tasks which take turns are all measured."""
+
+    quick_climb: float = 2.0
+    """The factor may grow as this power of the steps since it was lowered, until it settles."""
+    learned: float = 0.25
+    """It settles once the loss is at this share of its level at that time."""
+    harder_data: float = 3.0
+    """It climbs quickly again once the loss is at this many times that level."""
+    slow_climb: float = 1.0002
     """A faster climb lets the weights grow until the high learning rate passes under the bound."""
-    lowest_limit: float = 0.01
-    """Some optimizers choose their own step size, and stay over the bound at any learning rate."""
-    reported_limit: float = 0.5
+    decayed: float = 0.7
+    """It does not climb while the scheduled learning rate is under this share of its peak."""
+    starts_sinking: float = 0.5
+    keeps_sinking: float = 0.5
+    sinking: float = 0.97
+    """Multiplies the factor on each step on which most tensors are far over their bound."""
+    lowest_factor: float = 1e-4
+    near_the_limit: float = 2.0
+    """A learning rate that drops to within this many times the limit has been corrected."""
+    unreported_steps: int = 20
 
 
 THRESHOLDS = Thresholds()
+RATE_THRESHOLDS = RateThresholds()

@@ -45,13 +45,15 @@ class StepStats(NamedTuple):
     norm: float = 0.0
     clipped_norm: float = 0.0
     update_ratio: float = 0.0
-    """The largest update as a share of its tensor, as it would be without bound or rate factor."""
+    """The largest update as a share of its tensor, as it would be without the bound."""
     share_far_over: float = 0.0
     """The share of the tensors whose recent updates were far over their bound."""
     weight_change: float = 0.0
     """How far the optimizer moved the vector of the weights' norms."""
     rate: float = 0.0
     """The scheduled learning rate, or 0 if it is not known."""
+    predicted_fall: float | None = None
+    """How far the step would lower `loss` at that learning rate, to first order, if it is known."""
     findings: Findings = Findings.NONE
 
     def has_moved_weights(self) -> bool:

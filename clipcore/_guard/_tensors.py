@@ -1,7 +1,7 @@
 """A run whose steps are compiled, as its guard sees it: a list of tensors, and what each is."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +22,8 @@ class Places(NamedTuple):
         fingerprinted: The part of the optimizer's state that `fingerprint` is taken of.
         clipper: The clipper's state, with a position in place of each array.
         rate: The last step's learning rate, without the factor.
+        fall: The last step's `StepStats.predicted_fall`.
+        read_fall: Takes that number out of its tensor, if the tensor holds more.
         norm_changes: For each weight, the sum of what the optimizer's steps added to its norm.
         fingerprint_changes: The same sum for the fingerprint.
         integers: Those of `moments` that hold no floats.
@@ -40,6 +42,8 @@ class Places(NamedTuple):
     rate_factor: int
     norm_changes: int
     fingerprint_changes: int
+    fall: int
+    read_fall: Callable[[Tensor], Tensor] | None = None
     integers: Sequence[int] = ()
     frozen: Sequence[int] = ()
     accumulators: Sequence[int] = ()

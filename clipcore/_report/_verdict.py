@@ -109,11 +109,8 @@ def _actions(monitor: Monitor) -> list[str]:
             f"At step {listed(repaired)} the guard put earlier values into tensors that held NaN, "
             "inf or huge values. Look at what wrote to the weights just before."
         )
-    if (factor := record.rate.factor) < 1 and (findings or record.events_of("rate_cut")):
-        last_finding = findings.pop() if findings else ""
-        findings.append(
-            f"{last_finding} The learning rate is now multiplied by {factor:.2g}.".strip()
-        )
+    if findings and record.cut.factor < 1:
+        findings[-1] += f" The learning rate is now multiplied by {record.rate_factor:.2g}."
     return findings
 
 

@@ -127,18 +127,11 @@ class FixedBound(BoundRule):
         start = self.memory._start(state.history["far_over"].shape[0])
         return state._replace(history={key: state.history.get(key, start[key]) for key in start})
 
-    def allow(
-        self, ops: Ops, weight_norms: Array, state: State, rate_factor: Array | float
-    ) -> Allowance:
-        return self._allow_up_to(self._ratio, ops, weight_norms, state, rate_factor)
+    def allow(self, ops: Ops, weight_norms: Array, state: State) -> Allowance:
+        return self._allow_up_to(self._ratio, ops, weight_norms, state)
 
     def _allow_up_to(
-        self,
-        ratio: Array | float,
-        ops: Ops,
-        weight_norms: Array,
-        state: State,
-        rate_factor: Array | float,
+        self, ratio: Array | float, ops: Ops, weight_norms: Array, state: State
     ) -> Allowance:
         xp = ops.xp
         arrays = ops.arrays
@@ -148,7 +141,7 @@ class FixedBound(BoundRule):
         has_no_scale = is_zero | arrays.constant(self._is_vector, xp.bool)
         floors = xp.where(has_no_scale, _FLOOR_WITHOUT_A_SCALE * root_counts, _FLOOR * root_counts)
         sizes = xp.where(weight_norms > floors, weight_norms, floors)
-        ceilings = ratio * rate_factor * sizes
+        ceilings = ratio * sizes
         if self._tightens:
             far_over = self.from_rows(ops, state.history["far_over"])
             ceilings = ceilings * xp.exp(math.log(_TIGHTEST) * far_over)
@@ -203,15 +196,13 @@ class YieldingBound(FixedBound):
         history = {**state.history, "outward_pull": self.to_rows(ops, pulls)}
         return Applied(seen.total, history=history)
 
-    def allow(
-        self, ops: Ops, weight_norms: Array, state: State, rate_factor: Array | float
-    ) -> Allowance:
+    def allow(self, ops: Ops, weight_norms: Array, state: State) -> Allowance:
         xp = ops.xp
         old = state.history
         norms = self.to_rows(ops, weight_norms)
         slack = _next_slack(xp, old, norms)
         ratios = self._ratio * self.from_rows(ops, slack)
-        fixed = self._allow_up_to(ratios, ops, weight_norms, state, rate_factor)
+        fixed = self._allow_up_to(ratios, ops, weight_norms, state)
 
         def learn(found: Array) -> History:
             cut_to = xp.where(found * fixed.sizes > fixed.ceilings, fixed.ceilings, 0.0)

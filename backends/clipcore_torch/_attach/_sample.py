@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,32 +22,39 @@ class Sample:
         by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for i in positions:
             by_kind.setdefault((weights[i].device, weights[i].dtype), []).append(i)
-        self._before = [(own, _gathered(weights, own)) for own in by_kind.values()]
+        self._before = [(own, gathered(weights, own)) for own in by_kind.values()]
 
     def change_norms(self, ops: Ops, weights: Sequence[Tensor]) -> Array:
         """An estimate for this rank's part of each, and 0 for the other weights."""
         changes: list[Tensor | None] = [None] * len(weights)
         for positions, before in self._before:
-            sizes, strides = zip(*(_count_and_stride(weights[i]) for i in positions), strict=True)
-            parts = (_gathered(weights, positions) - before).split(sizes)
+            sizes, strides = zip(*(count_and_stride(weights[i]) for i in positions), strict=True)
+            parts = (gathered(weights, positions) - before).split(sizes)
             foreach_mul_(parts, [math.sqrt(stride) for stride in strides])
             for position, part in zip(positions, parts, strict=True):
                 changes[position] = part
         return ops.kernels.rough_norms(changes)
 
 
-def _count_and_stride(weight: Tensor) -> tuple[int, int]:
+def count_and_stride(tensor: Tensor, size: int = _SIZE) -> tuple[int, int]:
     """The stride is odd, so that it does not keep to a few columns."""
-    size = weight.numel()
-    stride = size // _SIZE | 1
-    return size // stride, stride
+    stride = tensor.numel() // size | 1
+    return tensor.numel() // stride, stride
+
+
+def can_be_sampled_together(first: Tensor, second: Tensor) -> bool:
+    """Whether `gathered` takes the same elements of both."""
+    if first.is_contiguous() and second.is_contiguous():
+        return first.numel() == second.numel()
+    return first.stride() == second.stride()
 
 
 @torch.no_grad()
-def _gathered(weights: Sequence[Tensor], positions: Sequence[int]) -> Tensor:
+def gathered(tensors: Sequence[Any], positions: Sequence[int], size: int = _SIZE) -> Tensor:
+    """Join about `size` evenly spaced elements of each of the chosen tensors."""
     views = []
-    for weight in (weights[i] for i in positions):
-        count, stride = _count_and_stride(weight)
-        dense = weight if weight.is_contiguous() or has_no_gaps(weight) else weight.contiguous()
+    for tensor in (tensors[i] for i in positions):
+        count, stride = count_and_stride(tensor, size)
+        dense = tensor if tensor.is_contiguous() or has_no_gaps(tensor) else tensor.contiguous()
         views.append(dense.as_strided((count,), (stride,)))
     return torch.cat(views)

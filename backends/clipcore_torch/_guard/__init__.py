@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from clipcore import Recovery, Rule
-from clipcore._adapter import rule_for_guard
+from clipcore._adapter import GuardSettings, rule_for_guard
 from clipcore_torch._clipper import Clipper, with_settings_of
 from clipcore_torch._guard._runtime import GuardRuntime
 from clipcore_torch._guard._supervisor import GuardSupervisor
@@ -29,6 +29,8 @@ class Guard:
             `step_guard()`, and may improve between releases. A `Clipper` lends its
             rule, its history and its settings.
         recover: A `clipcore.Recovery`, or whether to use the default one.
+        limit_rate: Whether to lower a learning rate that is far too high. Pass False for range
+            tests and sweeps.
         stacked: Name patterns of tensors whose first axis counts experts or layers. Each slice is
             then a tensor of its own, named as in `experts.w[3]`.
         on_event: It is called with each event, on every rank. The host then waits for the device
@@ -52,6 +54,7 @@ class Guard:
         rule: Rule | Clipper | str | None = None,
         *,
         recover: Recovery | bool = True,
+        limit_rate: bool = True,
         stacked: str | Sequence[str] = (),
         on_event: OnEvent | None = None,
     ) -> None:
@@ -59,7 +62,8 @@ class Guard:
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         self._clipper = clipper = clipper_for_guard(rule, stacked)
         runtime_of(clipper).check_on_event(on_event)
-        self._guard = GuardRuntime(clipper, recover, on_event, has_own_rule=rule is not None)
+        settings = GuardSettings.checked(recover, limit_rate)
+        self._guard = GuardRuntime(clipper, settings, on_event, has_own_rule=rule is not None)
         self._attachment = attach(clipper, optimizer, model, on_event, saved_by=self)
         try:
             self._guard.start(self._attachment, _hook_into_the_model)
@@ -68,7 +72,7 @@ class Guard:
             raise
 
     def observe_loss(self, loss: Tensor | float) -> None:
-        """Call it once for each micro-batch, with the unscaled loss.
+        """Call it once for each micro-batch, with the unscaled loss, before the backward pass.
 
         It is not needed if the model's output has a `loss`, if `step` gets a closure that returns
         one, or with DeepSpeed. It waits for the device only if more losses come than the last step
@@ -76,7 +80,7 @@ class Guard:
         """
         self._clipper.observe_loss(loss)
         if (supervisor := self._guard.supervisor) is not None:
-            supervisor.note_loss()
+            supervisor.note_loss(loss)
 
     def metrics(self) -> dict[str, Any]:
         """Those of `Clipper.metrics`, the count of `rollbacks`, and the `rate_factor`."""
@@ -110,7 +114,7 @@ class Guard:
             self._attachment.remove()
 
     def __repr__(self) -> str:
-        return f"Guard({self._clipper.rule!r}, recover={self._guard.settings or False!r})"
+        return f"Guard({self._clipper.rule!r}, {self._guard.settings.as_arguments()})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a guard cannot be pickled or copied: save its state_dict() instead")

@@ -13,6 +13,7 @@ from clipcore._adapter import (
     Backend,
     Extents,
     Findings,
+    GuardSettings,
     Origin,
     PendingStats,
     PreparedSnapshot,
@@ -57,6 +58,9 @@ class RankStats(NamedTuple):
     share_far_over: Any = 0.0
     weight_change: Any = 0.0
     rate: Any = 0.0
+    predicted_fall: Any = 0.0
+    objective: Any = 0.0
+    has_loss: Any = 0.0
     ranks: Any = 1.0
     is_first_step: Any = 0.0
     step: Any = 0.0
@@ -66,7 +70,9 @@ class TorchBackend(Backend):
     """The supervisor hands it each step through `end_step`.
 
     Attributes:
-        recovers: Without recovery it touches no tensor, and each rank keeps its stats to itself.
+        recovers: Without recovery it touches no tensor.
+        acts: Whether it recovers or limits the rate. If not, each rank keeps its stats to itself.
+        rate_factor: Multiplies the learning rate in each step.
         steps: How many steps the run has counted.
         has_shares: Whether any snapshot has been divided among the peers.
     """
@@ -74,14 +80,18 @@ class TorchBackend(Backend):
     way_to_pass_the_loss = "call guard.observe_loss(loss) for each micro-batch"
     fate_of_unsaved_moments = "restarts the optimizer"
 
-    def __init__(self, runtime: Runtime, trained: Trained, peers: Peers, *, recovers: bool) -> None:
-        self.recovers = recovers
+    def __init__(
+        self, runtime: Runtime, trained: Trained, peers: Peers, settings: GuardSettings
+    ) -> None:
+        self.recovers = settings.recovery is not None
+        self.acts = self.recovers or settings.limits_rate
+        self.rate_factor = 1.0
         self.steps: int = runtime.metrics()["steps"]
         self.peers = peers
         self.streams = SideStreams()
         self.has_shares = False
         self.inspector = Inspector(trained.model, trained.optimizers)
-        self.buffers = BufferRepair(trained.model) if recovers else None
+        self.buffers = BufferRepair(trained.model) if self.recovers else None
         self.writes = WriteTracker(trained)
         self.checks = UpdateChecks()
         self._runtime = runtime
@@ -97,7 +107,10 @@ class TorchBackend(Backend):
         return self.peers.device
 
     def has_peers(self) -> bool:
-        return self.recovers and self.peers.size > 1
+        return self.acts and self.peers.size > 1
+
+    def may_have_unknown_replicas(self) -> bool:
+        return self.acts and self.peers.is_searching()
 
     def end_step(self, own: RankStats, evidence: Evidence, *, can_wait: bool) -> None:
         """Repair the buffers and measure the weights, for the `send_stats` that follows."""
@@ -179,7 +192,7 @@ class TorchBackend(Backend):
             self.buffers.start_again()
 
     def set_rate_factor(self, factor: float) -> None:
-        self._runtime.rate_factor = factor
+        self.rate_factor = factor
 
     def _find_shared(self, tensors: Sequence[Tensor]) -> Sequence[Part]:
         if self.peers.size == self._peers_without_replicas:
@@ -212,9 +225,13 @@ class TorchBackend(Backend):
         if is_first and total.was_skipped and self._trained.buffers:
             # The first snapshot came after that step's forward pass, and holds what it wrote.
             findings |= Findings.WEIGHTS_WRITTEN
+        loss = total.loss_total / total.loss_count if total.loss_count else None
+        fall = None
+        if loss is not None and total.objective > 0:  # Of pipeline stages, only the last has one.
+            fall = total.predicted_fall / total.ranks * loss / (total.objective / total.has_loss)
         return StepStats(
             step,
-            loss=total.loss_total / total.loss_count if total.loss_count else None,
+            loss=loss,
             steps=int(not total.was_dropped),
             skipped_steps=int(bool(total.was_skipped) and not total.was_dropped),
             bounded_steps=int(bool(total.was_bounded)),
@@ -229,16 +246,17 @@ class TorchBackend(Backend):
             share_far_over=total.share_far_over / total.ranks,
             weight_change=total.weight_change / total.ranks,
             rate=total.rate / total.ranks,
+            predicted_fall=fall,
             findings=findings,
         )
 
     def _find_nan(self, kept: Evidence, tries: int, stats: StepStats, may_replay: bool) -> Origin:
-        """With recovery it is a collective, since all peers then have the same stats."""
+        """With peers it is a collective, since they all have the same stats."""
         kept = kept._replace(is_late=tries != self._tries)
         may_replay = may_replay and not self._runtime.has_groups()
         evidence = self.inspector.examine(kept, self.device, may_replay=may_replay)
         return agreed(
-            origin_of(evidence, stats), self.device, self.peers.group if self.recovers else None
+            origin_of(evidence, stats), self.device, self.peers.group if self.acts else None
         )
 
 

@@ -69,7 +69,7 @@ class GuardingCallback(AttachingCallback):
         attachment = self._logged[0].attachment
         if len(self._logged) == 1 and attachment is not None:
             self._guard.start(attachment, self._add_hooks)
-        elif self._guard.settings is not None:
+        elif self._guard.settings.recovery is not None:
             warn(
                 "each of several optimizers may have a loss of its own, as in a GAN, and the "
                 "callback follows only one: recovery is off, and steps are still clipped and "
@@ -80,7 +80,7 @@ class GuardingCallback(AttachingCallback):
         """Add any hooks that the supervisor needs on the model."""
 
     def _repairs_buffers(self) -> bool:
-        return len(self._logged) > 1 and self._guard.settings is not None
+        return len(self._logged) > 1 and self._guard.settings.recovery is not None
 
     def _steps_told_elsewhere(self) -> Container[int]:
         return {bad_step.step for bad_step in self._guard.log.bad_steps}

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from clipcore_torch._attach._patching import Undo
 from clipcore_torch._guard import _internals
+from clipcore_torch._guard._objective import Objective
 from clipcore_torch._params._sharding import own_part
 
 T = TypeVar("T")
@@ -27,12 +28,15 @@ class _Hook:
 class OutputLosses(_Hook):
     """Sums the `loss` in the model's outputs, in place, so that `torch.compile` can trace it."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, objective: Objective) -> None:
+        self._objective = objective
         self._total_and_count = torch.zeros(2, device=device)
         self._has_one = False
 
     def __call__(self, model: nn.Module, inputs: object, output: object) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if not (torch.compiler.is_compiling() or _internals.is_transforming()):
+            self._objective.watch_output(output, loss)
         if isinstance(loss, Tensor) and loss.requires_grad and not _internals.is_transforming():
             mean = own_part(loss.detach()).float().mean().to(self._total_and_count.device)
             self._total_and_count += torch.stack([mean, torch.ones_like(mean)])

@@ -91,6 +91,18 @@ def drop_gathered_weights(model: Any) -> None:
                 handle.post_reshard()
 
 
+def sums_gradients(model: nn.Module) -> bool:
+    """Whether FSDP2 has been told to divide by something else than the number of ranks."""
+    modules: Any = model.modules()
+    states = [each._get_fsdp_state() for each in modules if hasattr(each, "_get_fsdp_state")]
+    groups = [
+        group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    ]
+    return any(getattr(group, "gradient_divide_factor", None) for group in groups)
+
+
 def count_buffers(modules: Sequence[nn.Module]) -> int:
     return sum(len(module._buffers) for module in modules)
 

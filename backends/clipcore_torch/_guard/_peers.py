@@ -24,6 +24,11 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def can_find_replicas() -> bool:
+    """Whether ranks that keep equal weights with an all-reduce of their own would be found."""
+    return not has_other_ranks() or _can_use_the_store()
+
+
 class Peers:
     """A rank is alone until it joins others. Its methods are collectives unless they say otherwise.
 
@@ -69,6 +74,12 @@ class Peers:
         self._name = f"clipcore/meetings/{self.table([secrets.randbits(62)])[0, 0]}"
         return True
 
+    def is_searching(self) -> bool:
+        """Whether `groups_of_replicas` may yet find some. It is no collective."""
+        if self.is_search_over or not _can_use_the_store():
+            return False
+        return self.size < dist.get_world_size()
+
     def groups_of_replicas(self, norm: Tensor | float) -> list[Any]:
         """Look for replicas that the user keeps equal with an all-reduce of their own.
 
@@ -77,7 +88,7 @@ class Peers:
         leaves its norm in the store, and looks for the others' one step later. Only those two
         steps wait for the device.
         """
-        self.is_search_over |= not _can_use_the_store() or self.size == dist.get_world_size()
+        self.is_search_over = not self.is_searching()
         if self.is_search_over:
             return []
         norm = float(norm)

@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from clipcore import Recovery
 from clipcore._adapter import (
     GuardLog,
+    GuardSettings,
     SavedGuard,
-    checked_recovery,
     prepare_folder,
     report_as_text,
     warn,
 )
 from clipcore_torch._attach._attachment import Attachment
-from clipcore_torch._guard._peers import Peers, has_other_ranks
+from clipcore_torch._guard._peers import Peers, can_find_replicas, has_other_ranks
 from clipcore_torch._guard._supervisor import GuardSupervisor
 from clipcore_torch._guard._trained import Trained, trained_through
 from clipcore_torch._runtime._base import BaseClipper, runtime_of
@@ -37,9 +36,14 @@ class GuardRuntime:
     """Starts and stops a supervisor, and adds the guard's part to the state of a clipper."""
 
     def __init__(
-        self, clipper: BaseClipper, recover: object, on_event: OnEvent | None, *, has_own_rule: bool
+        self,
+        clipper: BaseClipper,
+        settings: GuardSettings,
+        on_event: OnEvent | None,
+        *,
+        has_own_rule: bool,
     ) -> None:
-        self.settings: Recovery | None = checked_recovery(recover)
+        self.settings = settings
         self.supervisor: GuardSupervisor | None = None
         self.log = GuardLog()
         self._runtime = runtime_of(clipper)
@@ -95,24 +99,32 @@ class GuardRuntime:
     def as_plain_data(self) -> dict[str, Any]:
         """The form for a callback's pickle, which then names no private class."""
         saved = self.log.dump()
-        own = {"recover": self.settings or False, "has_own_rule": self._has_own_rule}
-        return {**own, "record": saved["recovery"], "journal": saved["journal"]}
+        return {
+            "recover": self.settings.recovery or False,
+            "limit_rate": self.settings.limits_rate,
+            "has_own_rule": self._has_own_rule,
+            "record": saved["recovery"],
+            "journal": saved["journal"],
+        }
 
     @staticmethod
     def from_plain_data(
         clipper: BaseClipper, on_event: OnEvent | None, data: Mapping[str, Any]
     ) -> "GuardRuntime":
-        guard = GuardRuntime(clipper, data["recover"], on_event, has_own_rule=data["has_own_rule"])
+        settings = GuardSettings.checked(data["recover"], data.get("limit_rate", True))
+        guard = GuardRuntime(clipper, settings, on_event, has_own_rule=data["has_own_rule"])
         guard.log = GuardLog.load(data["record"], data["journal"])
         return guard
 
     def _start(self, run: _Run) -> None:
         settings = self.settings
-        if settings is not None and (problem := run.trained.why_it_cannot_roll_back()):
+        if settings.recovery is not None and (problem := run.trained.why_it_cannot_roll_back()):
             warn(f"{problem}: recovery is off, and steps are still clipped and bounded")
-            settings = None
-        if settings is not None:
-            prepare_folder(settings.folder)
+            settings = settings._replace(recovery=None)
+        if settings.recovery is not None:
+            prepare_folder(settings.recovery.folder)
+        if not (run.trained.has_learning_rates() and can_find_replicas()):
+            settings = settings._replace(limits_rate=False)
         self.log.on_event = self._on_event
         self.log.is_first_process = not has_other_ranks() or dist.get_rank() == 0
         self.supervisor = GuardSupervisor(self._runtime, run.trained, run.peers, settings, self.log)

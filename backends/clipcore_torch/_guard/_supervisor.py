@@ -10,8 +10,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from clipcore import Recovery
-from clipcore._adapter import Checklist, Controller, GuardLog, Notices, may_leave_unchecked, warn
+from clipcore._adapter import (
+    RATE_THRESHOLDS,
+    Checklist,
+    Controller,
+    GuardLog,
+    GuardSettings,
+    Notices,
+    may_leave_unchecked,
+    warn,
+)
 from clipcore_torch._attach._internals import stepping_scaler, versions
 from clipcore_torch._attach._patching import Undo, undo_all
 from clipcore_torch._attach._supervisor import Supervisor
@@ -20,7 +28,9 @@ from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._guard import _internals
 from clipcore_torch._guard._backend import RankStats, TorchBackend
 from clipcore_torch._guard._hooks import OutputLosses, watch_inputs, watch_losses
+from clipcore_torch._guard._objective import Objective
 from clipcore_torch._guard._peers import Peers, has_other_ranks
+from clipcore_torch._guard._predicted_fall import start_measuring_fall
 from clipcore_torch._guard._trained import Trained
 from clipcore_torch._origin._calls import Calls
 from clipcore_torch._origin._inspector import Evidence
@@ -40,14 +50,14 @@ class GuardSupervisor(Supervisor):
         runtime: Runtime,
         trained: Trained,
         peers: Peers,
-        settings: Recovery | None,
+        settings: GuardSettings,
         log: GuardLog,
     ) -> None:
         self._runtime = runtime
         self._trained = trained
         self._log = log
         self._notices = Notices()
-        self._backend = TorchBackend(runtime, trained, peers, recovers=settings is not None)
+        self._backend = TorchBackend(runtime, trained, peers, settings)
         self._controller = Controller(self._backend, settings, log, self._notices)
         self._settings = settings
         self._first_loss = log.record.first_loss
@@ -57,6 +67,13 @@ class GuardSupervisor(Supervisor):
         """After a load in mid-run, snapshots wait until the stats show that all ranks loaded."""
         self._hooks: list[Undo] = []
         self._output_losses: OutputLosses | None = None
+        self._objective = Objective()
+        self._objective.is_wanted = settings.limits_rate and log.record.limit.wants_the_fall()
+        self._read_fall: Callable[[], Tensor | float] | None = None
+        self._step_factor = 1.0
+        """What multiplies the learning rate in the step that is under way."""
+        self._averaging_ranks = 1
+        """Over how many ranks the gradients are known to be averaged. Others may add them up."""
         self._calls = Calls()
         self._is_joining = False
         self._under_way: tuple[RankStats, Evidence] | None = None
@@ -68,7 +85,7 @@ class GuardSupervisor(Supervisor):
 
     def watch_the_losses(self) -> None:
         """Take the loss from the model's outputs, for a loop that may give none."""
-        self._output_losses = OutputLosses(self._backend.device)
+        self._output_losses = OutputLosses(self._backend.device, self._objective)
         self._hooks += watch_losses(self._trained.model, self, self._output_losses)
 
     def watch_the_inputs(self) -> None:
@@ -79,6 +96,7 @@ class GuardSupervisor(Supervisor):
         """Keep a micro-batch, so that a NaN can be traced. Call it before the forward pass."""
         backend = self._backend
         if is_capturing(backend.device):
+            self._objective.is_wanted = False
             return
         self.note_wrapper(_internals.running_ddp())
         self._forward_passes += 1
@@ -94,8 +112,9 @@ class GuardSupervisor(Supervisor):
             self._is_joining |= _internals.is_joining(wrapper)
             self._wrappers_groups = [wrapper.process_group]
 
-    def note_loss(self) -> None:
+    def note_loss(self, loss: object) -> None:
         """Call it after the user has given a loss. A loop may skip the step if that is NaN."""
+        self._objective.watch_loss(loss)
         losses = self._runtime.losses.observed()
         if len(losses) <= self._usual_losses or not self._usual_losses:
             return
@@ -124,7 +143,7 @@ class GuardSupervisor(Supervisor):
                 self._restore_if_corrupt(is_closing=True)
         finally:
             self._backend.streams.finish()
-            self._runtime.rate_factor = 1.0
+            self._step_factor = 1.0
             self._runtime.checklist = None
             undo_all(self._hooks)
 
@@ -136,35 +155,41 @@ class GuardSupervisor(Supervisor):
             backend.peers.device = tensors.device
         if is_capturing(backend.device):
             if not backend.recovers:
+                self._step_factor = backend.rate_factor
                 return
             raise RuntimeError(
                 "a CUDA graph cannot hold a step that may roll back: pass recover=False"
             )
-        self._stop_recovery_under_join()
+        self._stop_acting_under_join()
         if trained.scaler is None and trained.has_loss_scale():
             trained.scaler = stepping_scaler()
-        if backend.recovers and not self._has_seen_groups:
+        if backend.acts and not self._has_seen_groups:
             self._join_known_groups(tensors)
         backend.streams.before_writing()
+        rate = trained.rate()
         if self._may_be_out_of_step:
-            backend.set_rate_factor(self._log.record.rate.factor)
+            backend.set_rate_factor(self._log.record.rate_factor)
         else:
-            self._controller.before_step()
+            # Pipeline stages may have different learning rates, and all have to decide alike.
+            is_shared = tensors is not None and not tensors.ops.ranks.has_stages
+            self._controller.before_step(rate if is_shared and isinstance(rate, float) else None)
         if self._controller.can_roll_back:
             backend.writes.before_update()
 
         losses = self._runtime.losses
         losses.observe_if_none(closure_loss)
         losses.observe_if_none(self._output_losses and self._output_losses.take_mean())
-        own = RankStats(*losses.total_and_count(), rate=trained.rate())
+        own = RankStats(*losses.total_and_count(), rate=rate, has_loss=bool(losses.observed()))
         if tensors is None:
             own = own._replace(has_bad_gradients=1.0, was_dropped=1.0)
         else:
             self._usual_passes = self._forward_passes
             self._usual_losses = max(own.loss_count, 1)
+            own = own._replace(objective=self._prepare_rate_limit(tensors))
             self._choose_updates_to_check(tensors)
             backend.steps += 1
         self._forward_passes = 0
+        self._objective.forget()
         evidence = Evidence(
             self._calls.take(),
             losses.observed(),
@@ -174,14 +199,13 @@ class GuardSupervisor(Supervisor):
         self._under_way = own, evidence
 
     def around_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
-        if not self._backend.recovers:
-            return
         groups = {id(group): group for each in optimizers for group in each.param_groups}
-        if self._runtime.rate_factor < 1:
+        if self._step_factor < 1:
             for group in groups.values():
-                _scale_rate(group, self._runtime.rate_factor, undos)
-        before = [(group, dict(group)) for group in groups.values()]
-        undos.append(functools.partial(self._note_state_in_groups, before))
+                _scale_rate(group, self._step_factor, undos)
+        if self._backend.recovers:
+            before = [(group, dict(group)) for group in groups.values()]
+            undos.append(functools.partial(self._note_state_in_groups, before))
 
     def end(self, skip: bool | Tensor, *, was_clipped: bool) -> None:
         backend, runtime = self._backend, self._runtime
@@ -194,12 +218,16 @@ class GuardSupervisor(Supervisor):
         runtime.losses.forget()
         if was_clipped:
             own = own._replace(**runtime.stats_of_last_step())
+        read_fall, self._read_fall = self._read_fall, None
+        if read_fall is not None and self._step_factor > 0:
+            own = own._replace(predicted_fall=read_fall() / self._step_factor)
         own = own._replace(share_far_over=runtime.share_far_over(), was_skipped=skip)
         # Nothing is queued behind a step that the host knows to be skipped. `on_event` has waited
         # already, but may be on one rank alone, and all ranks have to read at the same step.
         has_waited = self._log.on_event is not None and not backend.has_peers()
         can_wait = _runs_in_step_with_the_host(backend.device) or skip is True or has_waited
-        can_wait |= self._may_be_out_of_step
+        can_wait |= self._controller.is_probing
+        can_wait |= self._may_be_out_of_step or backend.may_have_unknown_replicas()
         self._may_be_out_of_step = False
         self._read_uses()
         with torch.no_grad():
@@ -208,7 +236,9 @@ class GuardSupervisor(Supervisor):
         for stats in self._controller.last_stats:
             backend.checks.observe_stats(stats)
         self._settings_after_step = self._settings_of_groups()
-        if was_clipped and backend.recovers:
+        limit = self._log.record.limit
+        self._objective.is_wanted = self._controller.limits_rate and limit.wants_the_fall()
+        if was_clipped and backend.acts:
             self._join(backend.peers.groups_of_replicas(own.norm))
             if backend.peers.is_search_over:
                 self._log.is_first_process = backend.peers.rank == 0
@@ -221,6 +251,8 @@ class GuardSupervisor(Supervisor):
         self._has_seen_groups = tensors is not None
         if has_other_ranks() and not self._may_be_out_of_step:
             self._join(groups)
+        if self._backend.has_peers() and not _internals.sums_gradients(self._trained.model):
+            self._averaging_ranks = self._backend.peers.size
 
     def _join(self, groups: Sequence[Any]) -> None:
         """With new peers the policy starts anew, since each has so far seen only its own losses."""
@@ -232,12 +264,30 @@ class GuardSupervisor(Supervisor):
             self._backend.streams.finish()
             self._controller = Controller(self._backend, self._settings, self._log, self._notices)
 
+    def _prepare_rate_limit(self, tensors: StepTensors) -> Tensor | float:
+        """Choose this step's factor, and start any measurement. Returns this rank's objective."""
+        backend, losses = self._backend, self._runtime.losses
+        self._step_factor = backend.rate_factor
+        if not self._objective.is_wanted:
+            return 0.0
+        if self._controller.is_probing and self._may_any_rank_have_a_loss():
+            self._step_factor *= RATE_THRESHOLDS.probe_factor
+        if losses.observed() or backend.has_peers():
+            self._read_fall = start_measuring_fall(tensors)
+        if (objective := losses.weighted_total()) is None:
+            objective = self._objective.total(losses.observed(), self._trained.loss_scale())
+        return objective * max(backend.peers.size / self._averaging_ranks, 1)
+
+    def _may_any_rank_have_a_loss(self) -> bool:
+        backend, count = self._backend, len(self._runtime.losses.observed())
+        return backend.may_have_unknown_replicas() or backend.peers.largest(count) > 0
+
     def _choose_updates_to_check(self, tensors: StepTensors) -> None:
         runtime, checks, ranks = self._runtime, self._backend.checks, tensors.ops.ranks
         runtime.checklist = runtime.uses = None
-        rates = self._trained.rates_on_the_host()
+        rates = [rate * self._step_factor for rate in self._trained.rates_on_the_host()]
         # Only a run that can roll back can afford an update that the bound has missed.
-        is_all_well = self._controller.can_roll_back and runtime.rate_factor == 1
+        is_all_well = self._controller.can_roll_back and self._log.record.cut.factor == 1
         # Pipeline stages share a collective in each bound, and would leave out different ones.
         if (
             not (is_all_well and rates and may_leave_unchecked(runtime.bound_rule))
@@ -308,11 +358,15 @@ class GuardSupervisor(Supervisor):
             )
         self._log.announce()
 
-    def _stop_recovery_under_join(self) -> None:
+    def _stop_acting_under_join(self) -> None:
+        backend = self._backend
         self._is_joining |= _internals.is_joining(self._trained.model)
-        if self._is_joining and self._backend.recovers:
-            self._backend.recovers = False
-            self._controller.stop_recovery()
+        if not (self._is_joining and backend.acts):
+            return
+        has_recovered = backend.recovers
+        backend.recovers = backend.acts = self._objective.is_wanted = False
+        self._controller.stop_acting()
+        if has_recovered:
             self._notices.warn_once(
                 "join",
                 "under DDP's join the ranks take different numbers of steps, so they cannot roll "

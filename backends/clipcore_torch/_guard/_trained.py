@@ -104,6 +104,10 @@ class Trained:
         rate = self.optimizers[0].param_groups[0].get("lr")
         return rate if isinstance(rate, Tensor | float | int) else 0.0
 
+    def has_learning_rates(self) -> bool:
+        """Some optimizers choose their own, as Hugging Face's Adafactor can."""
+        return all(g.get("lr") is not None for each in self.optimizers for g in each.param_groups)
+
     def rates_on_the_host(self) -> list[float]:
         """Every group's learning rate, or none if any of them cannot be read without a wait."""
         rates: list[Any] = [g.get("lr") for each in self.optimizers for g in each.param_groups]

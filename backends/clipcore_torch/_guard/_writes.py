@@ -27,7 +27,7 @@ class Norms:
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         by_kind: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         for position, tensor in enumerate(tensors):
-            if tensor is not None and _can_be_measured(tensor):
+            if tensor is not None and can_be_measured(tensor):
                 by_kind.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
         self._count = len(tensors)
         self._positions = [position for own in by_kind.values() for position in own]
@@ -63,7 +63,7 @@ class Norms:
         return sum((each.to(on_devices[0]) for each in on_devices[1:]), on_devices[0])
 
 
-def _can_be_measured(tensor: Tensor) -> bool:
+def can_be_measured(tensor: Tensor) -> bool:
     """The CPU's kernel reads memory directly, and quantised tensors have no norm."""
     is_plain = type(tensor) is Tensor or (not tensor.is_cpu and inner_tensors(tensor) is None)
     return is_plain and tensor.layout == torch.strided and tensor.numel() > 0

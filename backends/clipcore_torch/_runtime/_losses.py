@@ -21,9 +21,11 @@ class Losses:
 
     def __init__(self) -> None:
         self._observed: list[Tensor] = []
+        self._weights: list[float | None] = []
         self._has_had_one = False
 
-    def observe(self, loss: object) -> None:
+    def observe(self, loss: object, weight: float | None = None) -> None:
+        """`weight` is the factor with which the loss enters the gradients, if a trainer says so."""
         if not (isinstance(loss, (int, float)) or getattr(loss, "shape", None) in ((), (1,))):
             raise TypeError(f"the loss must be one number, got {loss!r}")
         tensor = torch.as_tensor(loss).detach()
@@ -31,13 +33,20 @@ class Losses:
         # A copy, since the caller may go on to divide it in place.
         wide = torch.promote_types(tensor.dtype, torch.float32)
         self._observed.append(tensor.reshape(()).to(wide, copy=True))
+        self._weights.append(weight)
 
-    def observe_if_none(self, loss: object) -> None:
+    def observe_if_none(self, loss: object, weight: float | None = None) -> None:
         if not self._observed and loss is not None:
-            self.observe(loss)
+            self.observe(loss, weight)
 
     def forget(self) -> None:
-        self._observed = []
+        self._observed, self._weights = [], []
+
+    def weighted_total(self) -> Tensor | float | None:
+        """The number whose gradient the step applies, or None unless all weights are known."""
+        pairs = zip(self._observed, self._weights, strict=True)
+        terms = [loss * weight for loss, weight in pairs if weight is not None]
+        return sum(terms) if terms and len(terms) == len(self._observed) else None
 
     def observed(self) -> list[Tensor]:
         return list(self._observed)
@@ -50,7 +59,7 @@ class Losses:
     def take_mean(self, tensors: StepTensors, from_closure: object) -> Array:
         self.observe_if_none(from_closure)
         observed = self._observed
-        self._observed = []
+        self.forget()
         has_stages = tensors.ops.ranks.has_stages
         xp = tensors.ops.xp
         if not (observed or has_stages):  # Of pipeline stages, only the last has one.

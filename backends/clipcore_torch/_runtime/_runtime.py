@@ -85,8 +85,6 @@ class Runtime(StatefulClipper):
         self.slicer = Slicer(checked_stacked(stacked))
         self.fused = FusedStep() if fused else None
         self.losses = Losses()
-        self.rate_factor = 1.0
-        """A guard's, for the bound."""
         self.checklist: Checklist | None = None
         """A guard's, for this step. Without one, every update is bounded."""
         self.uses: Array | None = None
@@ -172,8 +170,7 @@ class Runtime(StatefulClipper):
         }
         self._was_bounded = 0.0
         if self._needs.update:
-            ratio = readings[at("update_ratio")]
-            stats["update_ratio"] = ratio / self.rate_factor if 0 < self.rate_factor < 1 else ratio
+            stats["update_ratio"] = readings[at("update_ratio")]
             stats["has_bad_update"] = is_bad[at("update_ratio")]
         return stats
 
@@ -257,7 +254,7 @@ class Runtime(StatefulClipper):
         try:
             with torch.no_grad(), without_numpy_warnings(tensors.ops):
                 state = self._state_for(tensors)
-                return Update(tensors.ops, self._bound, state, weights, self.rate_factor)
+                return Update(tensors.ops, self._bound, state, weights)
         except NotImplementedError as error:
             refuse_unreadable_weights(tensors.layout, weights, error)
             raise

@@ -124,7 +124,7 @@ class _EngineTarget(Target):
         if engine.is_gradient_accumulation_boundary() or not engine.managed_gradient_accumulation():
             for each in self.attachments:
                 if each.runtime.wants_loss:
-                    each.runtime.losses.observe_if_none(self._loss)
+                    each.runtime.losses.observe_if_none(self._loss, weight=1.0)
                 _warn_of_a_missed_history(each)
             self._loss = None
         return step(*args, **kwargs)

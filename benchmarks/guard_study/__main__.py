@@ -3,9 +3,8 @@
 import argparse
 from statistics import mean
 
-from guard_study.grid import CELLS, FOR_ALL, HELD_OUT, METHODS, is_compared
+from guard_study.grid import CELLS, FOR_ALL, HELD_OUT, LOOPS, METHODS, is_compared
 from guard_study.jobs import add_options, results_of
-from guard_study.loops import LOOPS
 from guard_study.runs import TROUBLES
 from guard_study.tasks import TASKS
 from study.report import markdown
@@ -28,12 +27,19 @@ def table(results, cells, methods):
         rollbacks = sum(runs[seed]["rollbacks"] for seed in seeds)
         return f"{lost:.3f}" + (f" ({rollbacks})" if rollbacks else "")
 
+    def advice(task, trouble):
+        """The rates that the guard's reports advise, as multiples of the tuned one."""
+        rates = [run.get("advised") for run in of(task, trouble, "Guard").values()]
+        tuned = TASKS[task].rate if task in TASKS else 1
+        return ", ".join(f"{rate / tuned:.2g}" for rate in rates if rate)
+
     rows = [
         [task + (" (held out)" if task in HELD_OUT else ""), trouble]
         + [cell(task, trouble, method) for method in methods]
+        + [advice(task, trouble)]
         for task, trouble in cells
     ]
-    return markdown([["Task", "Trouble", *methods], *rows])
+    return markdown([["Task", "Trouble", *methods, "Advised rate"], *rows])
 
 
 def main():

@@ -74,6 +74,7 @@ class Writer(nn.Module):
         super().__init__()
         self.body = _load("AutoModelForCausalLM", _DECODER)
         _keep_tokens(self.body, running_text().used)
+        self.body.config.vocab_size = len(running_text().used)
 
     def forward(self, x):
         return self.body(input_ids=x, use_cache=False).logits

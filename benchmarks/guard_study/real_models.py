@@ -9,7 +9,7 @@ from study.report import markdown
 
 TASKS = ["MiniLM", "language model"]
 TROUBLES = ["healthy", "rate x30", "garbage"]
-METHODS = ["fixed 1.0", "ZClip", "Guard", "Guard, fine-tuning"]
+METHODS = ["fixed 1.0", "ZClip", "Guard"]
 
 
 def cell(runs):
@@ -28,7 +28,7 @@ def main():
     options = parser.parse_args()
 
     grid = itertools.product(options.seeds, TASKS, TROUBLES, options.methods)
-    jobs = [(*key, seed) for seed, *key in grid if key[0] == "MiniLM" or key[2] != METHODS[-1]]
+    jobs = [(*key, seed) for seed, *key in grid]
     results = results_of(jobs, options)
     rows = [["Task", "Untrained", "Trouble", *options.methods]]
     for task, trouble in itertools.product(TASKS, TROUBLES):

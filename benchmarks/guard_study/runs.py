@@ -1,6 +1,7 @@
 """What can go wrong, and one training run."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -37,6 +38,19 @@ class Trouble:
     """Multiplies one batch."""
     harm: Callable | None = None
     at: float = 0.5
+    warm_up: float | None = None
+    """The share of the run that warms up, in place of the task's own schedule."""
+
+    def schedule_of(self, task):
+        """A function from the step to the factor on the learning rate."""
+
+        def factor(step):
+            progress = (step + 1) / task.steps
+            if self.warm_up is None:
+                return task.schedule(progress) * self.rate_factor(step, task.steps)
+            return min(progress / (self.warm_up or progress), 1, 2 - 2 * progress)
+
+        return factor
 
     def rate_factor(self, step, steps):
         since = step - round(self.at * steps)
@@ -45,7 +59,13 @@ class Trouble:
         return self.later_rate ** min((since + 1) / max(self.rise * steps, 1), 1)
 
 
+HIGH_RATES = {
+    f"rate x{rate}, {name}": Trouble(rate=rate, warm_up=share)
+    for rate in (10, 30, 100)
+    for name, share in (("no warm-up", 0), ("long warm-up", 0.2))
+}
 TROUBLES = {
+    **HIGH_RATES,
     "healthy": Trouble(),
     "rate x30": Trouble(rate=30),
     "rate x100": Trouble(rate=100),
@@ -82,10 +102,7 @@ def train(task, trouble, protect, seed, after_step=lambda step, model: None):
     optimizers = task.optimizers(model, task.rate * trouble.rate, 1)
     protection = protect(optimizers, model)
     start = round(trouble.at * task.steps)
-
-    def rate(step):
-        return task.schedule((step + 1) / task.steps) * trouble.rate_factor(step, task.steps)
-
+    rate = trouble.schedule_of(task)
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, rate) for each in optimizers]
     try:
         for step in range(task.steps):
@@ -106,9 +123,17 @@ def train(task, trouble, protect, seed, after_step=lambda step, model: None):
                 schedule.step()
             after_step(step + 1, model)
     except FloatingPointError:
-        return {"before": before, "error": math.inf, "rollbacks": 0}
-    rollbacks = protection.metrics().get("rollbacks", 0)
-    return {"before": before, "error": held_out_error(task, model), "rollbacks": rollbacks}
+        return outcome(before, math.inf, [])
+    return outcome(before, held_out_error(task, model), [protection])
+
+
+def outcome(before, error, protections):
+    """`advised` is the learning rate that the first guard's report says to set, if it names one."""
+    rollbacks = sum(each.metrics().get("rollbacks", 0) for each in protections)
+    reports = " ".join(each.report() for each in protections if "rollbacks" in each.metrics())
+    advice = re.search(r"Next time, set it to ([-+.e\d]*\d)", " ".join(reports.split()))
+    advised = advice and float(advice[1])
+    return {"before": before, "error": error, "rollbacks": rollbacks, "advised": advised}
 
 
 def train_in_own_loop(loop, protect, seed):
@@ -121,6 +146,4 @@ def train_in_own_loop(loop, protect, seed):
         protections.append(protect(optimizers, model))
         return protections[-1]
 
-    before, error = loop(protect_and_keep)
-    rollbacks = sum(each.metrics().get("rollbacks", 0) for each in protections)
-    return {"before": before, "error": error, "rollbacks": rollbacks}
+    return outcome(*loop(protect_and_keep), protections)

@@ -172,10 +172,11 @@ class RateThresholds:
     """A faster climb lets the weights grow until the high learning rate passes under the bound."""
     decayed: float = 0.7
     """It does not climb while the scheduled learning rate is under this share of its peak."""
-    starts_sinking: float = 0.5
-    keeps_sinking: float = 0.5
     sinking: float = 0.97
-    """Multiplies the factor on each step on which most tensors are far over their bound."""
+    starts_sinking: float = 0.66
+    """`sinking` multiplies the factor while this share of the tensors is far over its bound."""
+    keeps_sinking: float = 0.25
+    """The share is lower once it has begun, since tuned runs stay well clear of the bound."""
     lowest_factor: float = 1e-4
     near_the_limit: float = 2.0
     """A learning rate that drops to within this many times the limit has been corrected."""

@@ -1,6 +1,4 @@
-"""What the bound on updates says of the learning rate. docs/report.md gives the reasons."""
-
-import math
+"""What the limit and the bound say of the learning rate. docs/report.md gives the reasons."""
 
 import numpy as np
 
@@ -14,40 +12,45 @@ _START_OF_THE_RUN = 0.25
 _MUCH_OF_THE_RUN = 0.2
 _FEWEST_STEPS = 10
 _MOST_STEPS = 0.6
-_HEALTHY_RATIO = 0.025
-"""The largest of a step's changes, as a share of its tensor, in the tuned runs of the study."""
 
 
 def rate_too_high(monitor: Monitor) -> str | None:
-    """A guard knows of the whole run, and a monitor alone only of its last steps."""
-    course = monitor.log.curve.means()
-    steps = monitor.recording.last_step
-    shares = _shares_far_over(monitor)
-    if len(course.step):
-        is_far = course.share_far_over / _filled(course.step) > _MANY_TENSORS
-        # At first, tensors that have far to go are far over the bound in a healthy run too.
-        later = course.tries[is_far & (course.step > _START_OF_THE_RUN * steps)].sum()
-        is_high = later >= max(_MUCH_OF_THE_RUN * steps, _FEWEST_STEPS)
-        ratios = course.update_ratio[is_far & np.isfinite(course.update_ratio)]
-        ratio = float(np.median(ratios)) if len(ratios) else 0.0
-    else:
-        is_high = steps >= _FEWEST_STEPS and np.mean([*shares.values()] or [0]) > _MANY_TENSORS
-        ratio = monitor.update_ratio
-    is_cut_for_it = any(
-        event["action"] == "rate_cut" or event.get("cause") == "rate"
-        for event in monitor.log.record.events
-    )
-    if not (is_high or is_cut_for_it):
+    """The limit knows what the learning rate should be. The bound only shows that it is high."""
+    limit = monitor.log.record.limit
+    if limit.is_holding_back():
+        advice = f"set it to {limit.factor * limit.peak:.2g} instead of {limit.peak:.2g}"
+        if limit.peak == 1:  # That also stands for a learning rate that is not known.
+            advice = f"multiply it by {limit.factor:.2g}"
+        return (
+            f"The learning rate is too high: the guard has held it under half of the scheduled one "
+            f"for the last {limit.steps_under_half:,} steps. Next time, {advice}."
+        )
+    if not _is_held_by_the_bound(monitor):
         return None
-    excess = ratio / _HEALTHY_RATIO
-    how_much = f"about {_roughly(excess):,} times " if excess > 2 else ""
-    share = (monitor.bounded_steps or 0) / steps
+    shares = _shares_far_over(monitor)
+    share = (monitor.bounded_steps or 0) / monitor.recording.last_step
     worst = max(shares, key=shares.__getitem__, default="")
-    lately = f", lately most of all in layer {layer_of(worst)}" * (shares.get(worst, 0) > 0.5)
-    return (
-        f"The learning rate looks {how_much}too high: updates were bounded on {share:.0%} of "
-        f"the steps{lately}. The bound keeps such a run alive, but a lower rate will learn more."
+    lately = (
+        f", lately most of all in layer {layer_of(worst)}" if shares.get(worst, 0) > 0.5 else ""
     )
+    return (
+        f"The learning rate looks too high: updates were bounded on {share:.0%} of the "
+        f"steps{lately}. The bound keeps such a run alive, but a lower rate will learn more."
+    )
+
+
+def _is_held_by_the_bound(monitor: Monitor) -> bool:
+    """A guard knows of the whole run, and a monitor alone only of its last steps."""
+    curve, steps = monitor.log.curve.means(), monitor.recording.last_step
+    if any(event.get("cause") == "rate" for event in monitor.log.record.events):
+        return True
+    if not len(curve.step):
+        shares = [*_shares_far_over(monitor).values()] or [0]
+        return steps >= _FEWEST_STEPS and bool(np.mean(shares) > _MANY_TENSORS)
+    is_far = curve.share_far_over / _filled(curve.step) > _MANY_TENSORS
+    # At first, tensors that have far to go are far over the bound in a healthy run too.
+    later = curve.tries[is_far & (curve.step > _START_OF_THE_RUN * steps)].sum()
+    return bool(later >= max(_MUCH_OF_THE_RUN * steps, _FEWEST_STEPS))
 
 
 def layers_held_back(monitor: Monitor) -> str | None:
@@ -72,9 +75,3 @@ def _filled(steps: np.ndarray) -> np.ndarray:
     """How far a moving average that began at 0 has come."""
     filled: np.ndarray = 1 - (1 - PACE) ** steps
     return filled
-
-
-def _roughly(excess: float) -> int:
-    """The nearest of 3, 10, 30, 100 and so on."""
-    decades, half = divmod(round(2 * math.log10(excess)), 2)
-    return int(10**decades * 3**half)

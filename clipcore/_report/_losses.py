@@ -38,11 +38,7 @@ class Losses:
         fall = max(self._first, self._levels[0]) - self._levels[-1]
         if self._steps < _STEPS_TO_FALL or fall > max(_LEAST_FALL * abs(self._first), self._noise):
             return f"The loss went {self._from_and_to()}."
-        return (
-            f"But the loss has not fallen: it went {self._from_and_to()}. If this fine-tunes a "
-            "pretrained model, too high a rate may have made it forget, which "
-            "step_guard(0.001, adaptive=True) prevents."
-        )
+        return f"But the loss has not fallen: it went {self._from_and_to()}."
 
     def _from_and_to(self) -> str:
         return f"from {self._first:.3g} to {self._levels[-1]:.3g}"

@@ -220,7 +220,20 @@ def _healthy(monitor: Monitor) -> str:
     ]
     what = f"{listed(parts)}, nothing else" if parts else "no spike, and no NaN"
     sentences = [f"Healthy: {what}.", Losses(monitor).course(), _accepted_rises(monitor)]
+    sentences.append(_earlier_limit(monitor))
     return " ".join(filter(None, sentences))
+
+
+def _earlier_limit(monitor: Monitor) -> str | None:
+    record = monitor.log.record
+    if record.limit.factor < 0.5:
+        return (
+            f"For the last {counted(record.limit.steps_under_half, 'step')} the guard has lowered "
+            f"the learning rate, now to {record.limit.factor:.2g} times the scheduled one."
+        )
+    if steps := [str(event["step"]) for event in record.events_of("rate_limited")]:
+        return f"Near step {listed(steps)} the guard lowered the learning rate for a while."
+    return None
 
 
 def _accepted_rises(monitor: Monitor) -> str | None:

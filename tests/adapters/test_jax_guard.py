@@ -149,7 +149,7 @@ def test_a_full_log_fits_into_the_state():
         log.curve.add(step, -awkward, is_lost=True, is_bounded=True, **shares)
         log.record.add_event(step, "rolled_back", to_step=large, cause="nonfinite")
         log.record.add_event(step, "loss_rose", from_loss=-awkward, to_loss=-awkward)
-        for action in ("rollback_undone", "repaired", "stood_down", "rate_cut"):
+        for action in ("rollback_undone", "repaired", "stood_down", "rate_limited"):
             log.record.add_event(step, action)
     log.bad_steps = [BadStep(large, True, Origin("weights", "layer." * 20))] * 100
     found = Notes.decoded(Notes(SavedGuard("r" * 5000, None, log)).encoded()).saved

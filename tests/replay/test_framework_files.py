@@ -22,7 +22,7 @@ import clipcore_jax
 from clipcore._cli._main import main
 from clipcore._cli._monitors import read_monitors
 from clipcore._guard._log import GuardLog, SavedGuard
-from clipcore._guard._rate_limit import RateLimit
+from clipcore._guard._rate_cut import RateCut
 from clipcore._logs._checkpoints import read_checkpoint
 from clipcore._logs._source import Source
 
@@ -262,7 +262,7 @@ def test_a_guards_record_joins_the_monitor_beside_it(states):
         return np.frombuffer(json.dumps(data).encode(), np.uint8)
 
     log = GuardLog()
-    log.record.rate = RateLimit(cut=0.3)
+    log.record.cut = RateCut(0.3)
     guard = SavedGuard(repr(RULE), None, log).dump()
     save({"opt": {"clip_state": states[4].clip_state, "guard_notes": in_bytes({"saved": guard})}})
     with h5py.File("model.weights.h5", "w") as file:
@@ -270,7 +270,7 @@ def test_a_guards_record_joins_the_monitor_beside_it(states):
         file["optimizer/vars/guard"] = in_bytes(guard)
     for path in ("saved", "model.weights.h5"):
         (monitor,) = read_monitors(path).monitors
-        assert (monitor.recording.last_step, monitor.log.record.rate.factor) == (4, 0.3)
+        assert (monitor.recording.last_step, monitor.log.record.rate_factor) == (4, 0.3)
 
 
 def test_what_is_wrong_with_a_keras_file_is_said(keras_run, error):

@@ -10,7 +10,8 @@ import clipcore_torch
 from clipcore_torch._guard._backend import TorchBackend
 from clipcore_torch._params._sharding import own_part
 
-WITHOUT_A_BOUND = "spike_guard"
+ONLY_ROLLBACKS = {"rule": "spike_guard", "limit_rate": False}
+"""Options under which nothing but a rollback can save a run from too high a learning rate."""
 
 
 def make_model(batch_norm=True):

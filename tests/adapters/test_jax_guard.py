@@ -74,7 +74,7 @@ def test_the_step_count_the_schedule_and_the_keys_never_roll_back():
 
 
 def test_a_healthy_run_is_one_that_only_has_its_spikes_cut(caplog):
-    run = Run(optax.adam(3e-4)).train(150)
+    run = Run(optax.adam(3e-4), limit_rate=False).train(150)
     plain = new_state(clipcore_jax.wrap(optax.adam(3e-4), clipcore.spike_guard()))
     for step in range(1, 151):
         plain, _ = train_step(plain, rows(step))
@@ -149,8 +149,9 @@ def test_a_full_log_fits_into_the_state():
         log.curve.add(step, -awkward, is_lost=True, is_bounded=True, **shares)
         log.record.add_event(step, "rolled_back", to_step=large, cause="nonfinite")
         log.record.add_event(step, "loss_rose", from_loss=-awkward, to_loss=-awkward)
-        for action in ("rollback_undone", "repaired", "stood_down", "rate_limited"):
+        for action in ("rollback_undone", "repaired", "stood_down"):
             log.record.add_event(step, action)
+        log.record.add_event(step, "rate_limited", scheduled_rate=awkward)
     log.bad_steps = [BadStep(large, True, Origin("weights", "layer." * 20))] * 100
     found = Notes.decoded(Notes(SavedGuard("r" * 5000, None, log)).encoded()).saved
     assert found.log.dump() == log.dump()
@@ -296,13 +297,13 @@ def test_a_saved_rule_is_not_replaced_by_the_default_unasked():
 
 @pytest.mark.parametrize("rule", sampled([None, "spike_guard"], [None]))
 @pytest.mark.parametrize("rate", [1e-3, 10], ids=["under the bound", "at the bound"])
-def test_the_rate_factor_multiplies_the_final_update(rule, rate):
-    optimizer = clipcore_jax.Guard(optax.sgd(rate), rule).optimizer
+def test_the_rate_factor_multiplies_the_update_before_the_bound(rule, rate):
+    optimizer = clipcore_jax.Guard(optax.sgd(rate), rule, limit_rate=False).optimizer
     params = jnp.array([3.0, 4.0])
     state = optimizer.init(params)._replace(guard_rate_factor=jnp.float32(0.3))
     updates, _ = jax.jit(optimizer.update)(params, state, params)
-    share = min(rate, 0.02) if rule is None else rate
-    assert_allclose(updates, -0.3 * share * params, rtol=1e-5)
+    share = min(0.3 * rate, 0.02) if rule is None else 0.3 * rate
+    assert_allclose(updates, -share * params, rtol=1e-5)
 
 
 def test_the_learning_rate_is_found_in_schedules_and_injected_settings():

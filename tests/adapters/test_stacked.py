@@ -98,7 +98,7 @@ def test_a_jax_step_has_as_many_operations_for_any_number_of_layers(text):
 
 
 def test_a_guard_in_jax_holds_one_hot_layer_alone_and_names_it(tmp_path):
-    guard = clipcore_jax.Guard(optax.sgd(0.001), stacked="layers")
+    guard = clipcore_jax.Guard(optax.sgd(0.001), stacked="layers", limit_rate=False)
     params = {"layers": {"kernel": np.ones((24, 3), "f")}, "out": np.ones(3, "f")}
     params, state = guard.check((params, guard.optimizer.init(params)))
     update = jax.jit(guard.optimizer.update)

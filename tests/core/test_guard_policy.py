@@ -21,6 +21,7 @@ from clipcore._adapter import (
     Extents,
     Findings,
     GuardLog,
+    GuardSettings,
     Notices,
     Origin,
     PendingStats,
@@ -46,7 +47,8 @@ class World(Backend):
         self.steps, self.damage, self.factor = 0, 0.0, 1.0
         self.taken, self.has_room, self.written = [], True, Findings.NONE
         self.size = 0
-        self.controller = Controller(self, settings or Recovery(), self.log, Notices())
+        settings = GuardSettings(settings or Recovery(), limits_rate=False)
+        self.controller = Controller(self, settings, self.log, Notices())
 
     def run(self, steps, data=0.0, rate=1.0, norm=1.0, change=0.01, adds=0.0, **stats):
         """The arguments may be functions of the step. Each update `adds` to the damage."""
@@ -341,28 +343,6 @@ def test_a_resumed_run_whose_learning_rate_was_corrected_gets_its_factor_back():
     for rate, factor in [(1.0, 0.01), (0.02, 0.5)]:
         log = GuardLog.load(**json.loads(json.dumps(world.log.dump())))
         assert World(log=log).run(1, rate=rate).factor == pytest.approx(factor)
-
-
-@pytest.mark.parametrize(("share", "factor"), [(0.3, 1), (0.9, 0.01)])
-def test_the_learning_rate_sinks_on_a_plateau_if_the_bound_holds_most_updates(
-    share, factor, caplog
-):
-    world = World(noise=0.2).run(3000, share_far_over=share)
-    assert (world.factor, world.events()) == (factor, [])
-    assert (
-        caplog.text.count("held back most updates") == len(world.events("rate_cut")) == (factor < 1)
-    )
-
-
-def test_a_busy_bound_is_left_alone_while_the_loss_falls_or_if_cuts_are_off():
-    assert World().run(1000, lambda step: -step / 200, share_far_over=0.9).factor == 1
-    assert World(Recovery(rate_cut=1)).run(1000, share_far_over=0.9).factor == 1
-
-
-def test_a_learning_rate_that_has_sunk_climbs_slowly_once_the_bound_is_idle():
-    world = World().run(800, share_far_over=0.9)
-    assert world.run(400, share_far_over=0.3).factor == 0.01
-    assert world.run(600).factor == pytest.approx(0.01 * 1.0002**600, rel=0.01)
 
 
 def test_it_gives_up_and_says_what_it_tried():

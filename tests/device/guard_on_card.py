@@ -11,7 +11,16 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 from device.target import DEVICE, only_on_a_card
-from guarded import Run, adamw, loss_of, make_model, rollbacks_of, rows, set_a_weight
+from guarded import (
+    ONLY_ROLLBACKS,
+    Run,
+    adamw,
+    loss_of,
+    make_model,
+    rollbacks_of,
+    rows,
+    set_a_weight,
+)
 from torch_training import fully_shard
 
 pytestmark = [only_on_a_card, pytest.mark.filterwarnings("ignore:a gradient holds")]
@@ -101,7 +110,7 @@ def test_a_snapshot_holds_one_step_although_the_card_trains_on_while_it_is_copie
 
 @pytest.mark.parametrize("make_optimizer", OPTIMIZERS)
 def test_a_run_that_a_high_learning_rate_has_ruined_is_rolled_back(make_optimizer):
-    run = RunOnCard(make_optimizer, rule="spike_guard").train(60).train_too_fast()
+    run = RunOnCard(make_optimizer, **ONLY_ROLLBACKS).train(60).train_too_fast()
     assert run.train(100).has_learned()
 
 

@@ -3,6 +3,7 @@
 import datetime
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,12 +16,13 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 import stacked
+import too_fast
 from clipcore._guard import _snapshots
 from clipcore_torch._compute._ops import accelerator_ops
 from clipcore_torch._guard import _supervisor
 from clipcore_torch._params._sharding import own_part
 from common import build
-from guarded import WITHOUT_A_BOUND, Run, adamw, make_model, rollbacks_of
+from guarded import ONLY_ROLLBACKS, Run, adamw, make_model, rollbacks_of
 from sweeps import sampled
 from torch_training import fully_shard
 
@@ -98,7 +100,7 @@ def test_damage_on_one_rank_rolls_both_back_at_the_same_step(layout, lag):
 @pytest.mark.parametrize("layout", sampled([*LAYOUTS], ["DDP"]))
 def test_steps_that_were_too_fast_are_rolled_back_as_in_one_process(layout, lag):
     def rollback(model, change):
-        run = Run(model=model, rule=WITHOUT_A_BOUND).train(65, change).train_too_fast(change)
+        run = Run(model=model, **ONLY_ROLLBACKS).train(65, change).train_too_fast(change)
         return rollbacks_of(run.train(10, change).guard)
 
     (expected,) = rollback(make_model(batch_norm=False), lambda batch: batch)
@@ -234,3 +236,33 @@ def test_under_join_it_says_that_it_cannot_roll_back(is_given_the_wrapper):
     with pytest.warns(UserWarning, match="join.*recovery is off"), ddp.join():
         run.train(2 + 2 * dist.get_rank(), own_half)
     assert from_all_ranks(run.guard.metrics()["steps"]) == [4, 4]
+
+
+def summing_fsdp(model):
+    fully_shard(model).set_gradient_divide_factor(1.0)
+    return model
+
+
+@pytest.mark.parametrize("layout", ["DDP", "FSDP2", "FSDP2 that sums", "a sum by hand"])
+def test_the_learning_rate_is_limited_as_in_one_process(layout, lag):
+    model = torch.nn.Linear(4, 1, bias=False)
+    model.weight.data = torch.tensor(too_fast.START.T)
+    wrap = {"DDP": DDP, "FSDP2": fully_shard, "FSDP2 that sums": summing_fsdp}.get(layout)
+    model = wrap(model) if wrap else model
+    optimizer = torch.optim.SGD(model.parameters(), too_fast.RATE)
+    guard = clipcore_torch.Guard(optimizer, model, "no_op", recover=layout != "DDP")
+    x, y = (own_half(torch.tensor(each)) for each in (too_fast.X, too_fast.Y))
+    factors = []
+    for _ in range(60):
+        optimizer.zero_grad()
+        guard.observe_loss(loss := (model(x) - y).square().mean())
+        (loss / 2 if "sum" in layout else loss).backward()
+        if wrap is None:
+            dist.all_reduce(model.weight.grad)
+        optimizer.step()
+        factors.append(guard.metrics()["rate_factor"])
+    guard.remove()
+    assert from_all_ranks(factors) == [factors] * 2
+    assert np.mean(from_all_ranks(loss.item())) == pytest.approx(too_fast.LOWEST_LOSS, rel=0.1)
+    if wrap is not None:  # Otherwise the ranks first take two more small steps, to find each other.
+        assert factors[0] == pytest.approx(too_fast.FIRST_FACTOR, rel=1e-4)

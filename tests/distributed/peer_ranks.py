@@ -18,7 +18,7 @@ from clipcore._guard import _snapshots
 from clipcore_torch._guard import _supervisor
 from clipcore_torch._params._sharding import own_part
 from guard_ranks import LAYOUTS, lag, largest_shard, process_group  # noqa: F401
-from guarded import WITHOUT_A_BOUND, Run, adamw, count_allocations, make_model, rollbacks_of
+from guarded import ONLY_ROLLBACKS, Run, adamw, count_allocations, make_model, rollbacks_of
 from sweeps import sampled
 
 pytestmark = [
@@ -127,7 +127,7 @@ def test_the_ranks_of_a_host_share_its_free_memory(monkeypatch):
 
 
 def test_replicas_that_are_averaged_by_hand_roll_back_together():
-    run = AveragedByHand(model=make_model(batch_norm=False), rule=WITHOUT_A_BOUND)
+    run = AveragedByHand(model=make_model(batch_norm=False), **ONLY_ROLLBACKS)
     run.train(65, own_rows).train_too_fast(own_rows).train(10, own_rows)
     first, *others = from_all_ranks(
         (rollbacks_of(run.guard), [t.tolist() for t in local_state(run)])

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import scripted_run
+import too_fast
 from clipcore_keras import ClippedOptimizer, Guard
 from keras_.guarded import (
     Harm,
@@ -71,7 +72,9 @@ def test_a_scripted_run_gets_the_decisions_that_pytorch_takes():
 
 
 def test_a_healthy_run_and_its_logs_are_the_unguarded_ones(caplog):
-    model, guard = guarded(optimizers.SGD(1e-3), rule="clip_update(adaptive=True)")
+    model, guard = guarded(
+        optimizers.SGD(1e-3), rule="clip_update(adaptive=True)", limit_rate=False
+    )
     plain = network()
     plain.compile(optimizers.SGD(1e-3), "mse")
     records = Recorder(), Recorder()
@@ -119,16 +122,16 @@ def test_a_file_keeps_the_rule_and_the_record_and_the_resumed_run_trusts_it(tmp_
 
 @on_every_back_end
 @pytest.mark.parametrize("rule", sampled([None, "spike_guard"], [None]))
-def test_the_rate_factor_multiplies_the_final_update(rule):
+def test_the_rate_factor_multiplies_the_update_before_the_bound(rule):
     for rate in (1e-2, 10.0):
-        optimizer = Guard(optimizers.SGD(rate), rule).optimizer
+        optimizer = Guard(optimizers.SGD(rate), rule, limit_rate=False).optimizer
         weight = keras.Variable([3.0, 4.0])
         optimizer.build([weight])
         (factor,) = [v for v in optimizer.variables if v.name == "guard_rate_factor"]
         factor.assign(0.3)
         optimizer.apply([keras.ops.array([3.0, 4.0])], [weight])
-        share = min(rate, 0.02) if rule is None else rate
-        assert_allclose(weight.numpy(), np.array([3, 4]) * (1 - 0.3 * share), rtol=1e-6)
+        share = min(0.3 * rate, 0.02) if rule is None else 0.3 * rate
+        assert_allclose(weight.numpy(), np.array([3, 4]) * (1 - share), rtol=1e-6)
 
 
 def test_trouble_that_always_returns_ends_in_an_error_with_the_model_restored():
@@ -247,3 +250,21 @@ def test_what_cannot_work_is_refused(tmp_path):
     model.compile(optimizers.SGD(), "mse")
     with pytest.raises(ValueError, match="nothing is guarded"):
         model.fit(*rows(1), verbose=0, callbacks=[Guard(optimizers.SGD())])
+
+
+@on_every_back_end
+def test_a_small_first_step_sets_the_limit_and_a_loaded_model_goes_on_with_it(tmp_path):
+    def train(model, guard, steps):
+        x, y = np.tile(too_fast.X, (steps, 1)), np.tile(too_fast.Y, (steps, 1))
+        model.fit(x, y, len(too_fast.X), shuffle=False, verbose=0, callbacks=[guard])
+        return model.get_weights()[0]
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, use_bias=False)])
+    model.set_weights([too_fast.START])
+    guard = Guard(optimizers.SGD(too_fast.RATE), "no_op")
+    model.compile(guard.optimizer, "mse")
+    assert_allclose(train(model, guard, 1), too_fast.AFTER_FIRST_STEP, rtol=1e-5)
+    assert guard.metrics()["rate_factor"] == pytest.approx(too_fast.FIRST_FACTOR, rel=1e-4)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_allclose(train(loaded, Guard(loaded.optimizer), 3), train(model, guard, 3), rtol=1e-5)

@@ -25,6 +25,7 @@ from clipcore._guard._log import GuardLog, SavedGuard
 from clipcore._guard._rate_cut import RateCut
 from clipcore._logs._checkpoints import read_checkpoint
 from clipcore._logs._source import Source
+from clipcore_jax._guarded import Notes
 
 DATA = Path(__file__).parents[1] / "data"
 RULE = clipcore.monitor(clipcore.clip_norm(50.0), keep=4, window=8)
@@ -264,7 +265,8 @@ def test_a_guards_record_joins_the_monitor_beside_it(states):
     log = GuardLog()
     log.record.cut = RateCut(0.3)
     guard = SavedGuard(repr(RULE), None, log).dump()
-    save({"opt": {"clip_state": states[4].clip_state, "guard_notes": in_bytes({"saved": guard})}})
+    notes = Notes(SavedGuard(repr(RULE), None, log)).encoded()
+    save({"opt": {"clip_state": states[4].clip_state, "guard_notes": notes}})
     with h5py.File("model.weights.h5", "w") as file:
         file["optimizer/vars/clippers"] = in_bytes([clipcore_jax.state_dict(RULE, states[4])])
         file["optimizer/vars/guard"] = in_bytes(guard)

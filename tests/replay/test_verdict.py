@@ -40,9 +40,8 @@ def test_a_healthy_run():
 
 def test_a_rate_that_is_too_high():
     (finding,) = findings_of(run_at(0.3).train(100))
-    assert finding.startswith(
-        "The learning rate looks about 30 times too high: updates were bounded"
-    )
+    assert finding.startswith("The learning rate is too high: the guard has held it under half")
+    assert finding.endswith(" instead of 0.3.")
 
 
 def test_a_monitor_alone_sees_that_too(tmp_path, capsys):
@@ -51,7 +50,7 @@ def test_a_monitor_alone_sees_that_too(tmp_path, capsys):
         run.train(60)
     (tmp_path / "state.json").write_text(json.dumps(clip.state_dict()))
     assert main(["report", str(tmp_path / "state.json")]) == 0
-    assert capsys.readouterr().out.startswith("The learning rate looks about")
+    assert capsys.readouterr().out.startswith("The learning rate looks too high: updates were")
 
 
 def test_single_bad_batches():

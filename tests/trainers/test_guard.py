@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 from guarded import (
-    WITHOUT_A_BOUND,
+    ONLY_ROLLBACKS,
     Run,
     adamw,
     loss_of,
@@ -54,8 +54,8 @@ OPTIMIZERS = {"plain": adamw, "fused": lambda m: adamw(m, fused=True), "two": tw
 @pytest.mark.parametrize("harm", HARMS)
 def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, optimizers, caplog):
     seen = []
-    rule = WITHOUT_A_BOUND if harm == "high learning rate" else None
-    run = Run(OPTIMIZERS[optimizers], rule=rule, on_event=seen.append)
+    options = ONLY_ROLLBACKS if harm == "high learning rate" else {}
+    run = Run(OPTIMIZERS[optimizers], on_event=seen.append, **options)
     states = {run.train(20).steps: run.state() for _ in range(3)}
     do_harm, cause = HARMS[harm]
     do_harm(run.train(5))
@@ -69,9 +69,12 @@ def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, optimizers, cap
     assert run.has_learned()
 
 
-def test_a_healthy_run_is_the_unguarded_one_bit_for_bit(caplog):
+def test_a_healthy_run_is_the_unguarded_one_bit_for_bit_but_for_a_small_first_step(caplog):
     gentle = lambda model: adamw(model, 5e-4)  # noqa: E731
-    guarded, plain = (Run(gentle, is_guarded=flag).train(150) for flag in (True, False))
+    guarded, plain = Run(gentle).train(150), Run(gentle, is_guarded=False)
+    for rate, steps in [(5e-4 / 32, 1), (5e-4, 149)]:
+        plain.optimizers[0].param_groups[0]["lr"] = rate
+        plain.train(steps)
     assert_close(guarded.state(), plain.state(), **EXACTLY)
     assert (guarded.guard.events(), caplog.text) == ([], "")
 
@@ -109,13 +112,15 @@ def test_the_cut_in_the_rate_reaches_the_update_and_no_scheduler():
     assert run.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.05 * 0.9**3)
 
 
-def test_the_cut_also_slows_updates_that_are_at_the_bound():
-    run = Run(lambda model: adamw(model, 1.0), rule=clipcore.clip_update(0.01))
-    set_a_weight(run.train(45).model, math.nan)
-    assert run.train_until_rollback()["rate_factor"] == 0.3
+def test_the_cut_multiplies_the_learning_rate_inside_the_step():
+    run = Run(lambda model: torch.optim.SGD(model.parameters(), 0.01), **ONLY_ROLLBACKS)
+    for _ in range(2):
+        set_a_weight(run.train(45).model, math.nan)
+        event = run.train_until_rollback()
     before = run.model[0].weight.detach().clone()
-    change = run.train(1).model[0].weight.detach() - before
-    assert change.norm() / before.norm() == pytest.approx(0.3 * 0.01, rel=1e-3)
+    weight = run.train(1).model[0].weight
+    assert event["rate_factor"] == 0.3
+    assert_close(weight.detach(), before - 0.3 * 0.01 * weight.grad)
 
 
 def test_an_optimizer_that_always_fails_ends_in_an_error_with_the_run_restored():
@@ -194,7 +199,7 @@ class WithClosure(Run):
 
 @pytest.mark.parametrize("kind", [FromOutputs, Compiled, WithClosure])
 def test_the_loss_need_not_be_passed(kind):
-    run = kind(model=WithLoss(), rule=WITHOUT_A_BOUND).train(65).train_too_fast()
+    run = kind(model=WithLoss(), **ONLY_ROLLBACKS).train(65).train_too_fast()
     assert run.train_until_rollback()["cause"] == "loss"
 
 
@@ -293,7 +298,7 @@ def test_other_optimizers_go_on_as_they_did_from_that_step(name):
         more = {"num_iterations": 200} if name == "Ranger21" else {}
         return getattr(pytorch_optimizer, name)(model.parameters(), **more)
 
-    harmed, calm = (Run(make, rule=clipcore.no_op()).train(20) for _ in range(2))
+    harmed, calm = (Run(make, rule=clipcore.no_op(), limit_rate=False).train(20) for _ in range(2))
     set_a_weight(harmed.train(25).model, math.nan)
     assert harmed.train_until_rollback()["to_step"] == 20
     harmed.steps = 20

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 from guarded import (
-    WITHOUT_A_BOUND,
+    ONLY_ROLLBACKS,
     Run,
     adamw,
     loss_of,
@@ -127,7 +127,7 @@ def test_a_small_write_on_every_step_leaves_recovery_on(write, is_in_a_hook):
             if not is_in_a_hook:
                 write(self.model)
 
-    run = Writing(rule=WITHOUT_A_BOUND)
+    run = Writing(**ONLY_ROLLBACKS)
     if is_in_a_hook:
         run.optimizers[0].register_step_post_hook(lambda *_: write(run.model))
     event = run.train(105).train_too_fast().train_until_rollback()
@@ -212,7 +212,7 @@ def test_a_loss_on_only_some_steps_needs_no_warning_and_shows_a_rise():
             if self.steps % 3 == 0:
                 self.guard.observe_loss(loss)
 
-    run = Sparse(rule=WITHOUT_A_BOUND).train(200).train_too_fast()
+    run = Sparse(**ONLY_ROLLBACKS).train(200).train_too_fast()
     assert run.train_until_rollback()["cause"] == "loss"
 
 

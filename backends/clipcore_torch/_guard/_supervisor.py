@@ -270,17 +270,17 @@ class GuardSupervisor(Supervisor):
         self._step_factor = backend.rate_factor
         if not self._objective.is_wanted:
             return 0.0
-        if self._controller.is_probing and self._may_any_rank_have_a_loss():
-            self._step_factor *= RATE_THRESHOLDS.probe_factor
-        if losses.observed() or backend.has_peers():
-            self._read_fall = start_measuring_fall(tensors)
         if (objective := losses.weighted_total()) is None:
             objective = self._objective.total(losses.observed(), self._trained.loss_scale())
+        is_known = isinstance(objective, Tensor)
+        if is_known or backend.has_peers():
+            self._read_fall = start_measuring_fall(tensors)
+        # All replicas have to take the same step, also if only some of them see a loss.
+        if self._controller.is_probing and (
+            backend.may_have_unknown_replicas() or backend.peers.largest(is_known)
+        ):
+            self._step_factor *= RATE_THRESHOLDS.probe_factor
         return objective * max(backend.peers.size / self._averaging_ranks, 1)
-
-    def _may_any_rank_have_a_loss(self) -> bool:
-        backend, count = self._backend, len(self._runtime.losses.observed())
-        return backend.may_have_unknown_replicas() or backend.peers.largest(count) > 0
 
     def _choose_updates_to_check(self, tensors: StepTensors) -> None:
         runtime, checks, ranks = self._runtime, self._backend.checks, tensors.ops.ranks

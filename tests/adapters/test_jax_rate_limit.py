@@ -1,0 +1,70 @@
+"""The limit on the learning rate in JAX. tests/too_fast.py works out the expected values."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import serialization
+from numpy.testing import assert_allclose
+
+import clipcore_jax
+from too_fast import AFTER_FIRST_STEP, FIRST_FACTOR, LOWEST_LOSS, RATE, START, X, Y
+
+
+def step(optimizer, tree, scale=1.0):
+    params, state = tree
+    loss, grads = jax.value_and_grad(lambda w: scale * jnp.mean((X @ w - Y) ** 2))(params)
+    updates, state = optimizer.update(grads, state, params)
+    return (optax.apply_updates(params, updates), state), loss
+
+
+class Run:
+    def __init__(self, optimizer=None, **options):
+        self.guard = clipcore_jax.Guard(optimizer or optax.sgd(RATE), "no_op", **options)
+        self.tree = jnp.array(START), self.guard.optimizer.init(jnp.array(START))
+        self.step = jax.jit(functools.partial(step, self.guard.optimizer))
+
+    def train(self, steps, scale=1.0):
+        for _ in range(steps):
+            self.tree, self.loss = self.step(self.tree, scale)
+            self.tree = self.guard.check(self.tree, self.loss)
+        return self.guard.metrics()["rate_factor"]
+
+
+@pytest.mark.parametrize("checks_first", [False, True])
+def test_a_small_first_step_sets_the_factor_and_the_run_converges(checks_first, caplog):
+    run = Run()
+    if checks_first:
+        run.tree = run.guard.check(run.tree)
+    assert run.train(1) == pytest.approx(FIRST_FACTOR, rel=1e-4)
+    assert_allclose(run.tree[0], AFTER_FIRST_STEP, rtol=1e-5)
+    run.train(150)
+    assert run.loss == pytest.approx(LOWEST_LOSS, rel=0.02)
+    (line,) = caplog.messages
+    assert "instead of 5. " in line
+
+
+@pytest.mark.parametrize("start", ["skipped", "a rate of 0"])
+def test_the_small_step_is_the_first_that_moves_the_weights(start):
+    rate = RATE if start == "skipped" else optax.linear_schedule(0, RATE, 1)
+    run = Run(optax.sgd(rate))
+    run.train(1, jnp.nan if start == "skipped" else 1.0)
+    assert run.train(1) == pytest.approx(FIRST_FACTOR, rel=1e-4)
+    assert_allclose(run.tree[0], AFTER_FIRST_STEP, rtol=1e-5)
+
+
+def test_only_one_step_is_small_if_no_check_follows():
+    run = Run(optax.sgd(0.01))
+    tree, _ = run.step(run.tree)
+    gradient = 2 * X.T @ (X @ tree[0] - Y) / len(X)
+    assert_allclose(run.step(tree)[0][0], tree[0] - 0.01 * gradient, rtol=1e-5)
+
+
+def test_a_resumed_run_continues_with_its_factor():
+    run, resumed = Run(), Run()
+    factor = run.train(30)
+    resumed.tree = serialization.from_bytes(resumed.tree, serialization.to_bytes(run.tree))
+    assert resumed.train(2) == pytest.approx(factor, rel=0.05)
+    assert factor < 0.1

@@ -1,0 +1,128 @@
+"""The limit on the learning rate, on runs that are only numbers."""
+
+import json
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clipcore import StateError
+from clipcore._adapter import StepStats
+from clipcore._guard._rate_limit import RateLimit
+from clipcore._guard._record import Record
+
+
+def factors(limit, steps, rate=1.0, fall_per_rate=0.0, loss=2.0, **stats):
+    """The factor that each step runs with. The arguments may be functions of the step."""
+    used = []
+    for step in range(steps):
+        now, fall, own = (f(step) if callable(f) else f for f in (rate, fall_per_rate, loss))
+        limit.follow_schedule(now)
+        used.append(limit.factor)
+        fall = fall * now if limit.wants_the_fall() else None
+        limit.observe(StepStats(step, own, rate=now, predicted_fall=fall, **stats))
+    return used
+
+
+def held_limit():
+    """Its scheduled learning rate of 1 predicts three times the loss."""
+    factors(limit := RateLimit(), 50, fall_per_rate=6.0)
+    return limit
+
+
+@pytest.mark.parametrize(("share", "factor"), [(0.05, 1), (0.29, 1), (0.5, 0.2), (10, 0.01)])
+def test_a_fall_of_over_three_tenths_of_the_loss_is_held_at_one_tenth(share, factor):
+    assert factors(RateLimit(), 200, fall_per_rate=2 * share)[1:] == pytest.approx([factor] * 199)
+
+
+def test_a_warm_up_stops_at_the_limit_and_the_decay_keeps_its_shape():
+    def rate(step):
+        return min((step + 1) / 100, 2 - step / 100)
+
+    used = factors(RateLimit(), 199, rate, lambda step: 6.0 if step < 140 else 0.1)
+    rates = [factor * rate(step) for step, factor in enumerate(used)]
+    assert max(rates) <= 0.1 + 1e-9
+    assert rates[20:100] == pytest.approx([1 / 30] * 80)
+    assert used[100:] == pytest.approx([1 / 30] * 99)
+
+
+def test_a_jump_is_caught_before_it_is_applied_although_few_steps_are_measured():
+    factors(limit := RateLimit(), 500, fall_per_rate=0.1)
+    assert factors(limit, 1, rate=100.0, fall_per_rate=0.1) == pytest.approx([0.02])
+
+
+def test_one_bad_batch_limits_nothing():
+    falls = dict.fromkeys((5, 34, 170), 1000.0)
+    assert min(factors(RateLimit(), 300, fall_per_rate=lambda step: falls.get(step, 0.1))) == 1
+
+
+def test_the_limit_lets_go_of_a_run_whose_first_steps_alone_predict_much():
+    used = factors(RateLimit(), 40, fall_per_rate=lambda step: 6.0 if step < 3 else 0.1)
+    assert (used[1], used[-1]) == pytest.approx((1 / 30, 1))
+
+
+def test_the_limit_holds_when_the_data_has_been_learned_by_heart():
+    def loss(step):
+        return 2 * 0.9**step
+
+    used = factors(held_limit(), 1000, fall_per_rate=lambda step: 3 * loss(step), loss=loss)
+    assert used[-1] < 4 / 30
+
+
+def test_a_run_that_starts_with_a_tiny_loss_is_let_go_on_harder_data():
+    limit = RateLimit()
+    assert factors(limit, 300, fall_per_rate=0.003, loss=0.001)[-1] == pytest.approx(1 / 30)
+    assert factors(limit, 40, fall_per_rate=0.1)[-1] == 1
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda step: step / 100, lambda step: 1 - step / 10, 1e-9, None],
+    ids=["from zero", "below zero", "next to zero", "none"],
+)
+def test_a_loss_without_a_scale_limits_nothing(loss):
+    assert set(factors(RateLimit(), 100, fall_per_rate=6.0, loss=loss)[12:]) == {1}
+
+
+@pytest.mark.parametrize(("rate", "factor"), [(0.1, 1 / 30), (0.05, 2 / 3), (0.02, 1)])
+def test_a_drop_to_the_limit_gives_the_factor_back_and_a_smaller_one_keeps_its_size(rate, factor):
+    (limit := held_limit()).follow_schedule(rate)
+    assert limit.factor == pytest.approx(factor)
+
+
+def test_any_abrupt_drop_at_a_resume_gives_the_factor_back():
+    (limit := held_limit()).follow_schedule(0.1, is_resumed=True)
+    assert limit.factor == pytest.approx(1 / 3)
+
+
+def test_the_rate_sinks_until_few_tensors_are_far_over_their_bound_and_then_climbs_slowly():
+    limit = RateLimit()
+    for share, steps, change in [(0.6, 500, 1), (0.7, 50, 0.97**50), (0.3, 50, 0.97**50),
+                                 (0.2, 500, 1), (0.0, 500, 1.0002**500)]:  # fmt: skip
+        before = limit.factor
+        factors(limit, steps, loss=None, share_far_over=share)
+        assert limit.factor == pytest.approx(before * change)
+
+
+NUMBERS = st.sampled_from([0.0, -1.0, 1e-300, 1e-3, 1.0, 50.0, 1e300, math.inf, math.nan])
+
+
+@given(st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS, st.sampled_from([0.0, 0.9])), max_size=30))
+def test_whatever_the_stats_the_limit_can_be_saved_and_loaded(steps):
+    record = Record()
+    for loss, rate, fall, share in steps:
+        record.limit.follow_schedule(rate)
+        record.limit.observe(
+            StepStats(1, loss, rate=rate, predicted_fall=fall, share_far_over=share)
+        )
+    assert Record.load(json.loads(json.dumps(record.dump(), allow_nan=False))) == record
+
+
+@pytest.mark.parametrize("change", [{"factor": 0}, {"steps": -1}, {"has_scale": 1}, {"peak": "1"}])
+def test_a_damaged_limit_is_refused(change):
+    saved = Record().dump()
+    parts = json.loads(saved["events"][0])
+    parts["limit"] |= change
+    with pytest.raises(StateError, match=next(iter(change))):
+        Record.load({**saved, "events": [json.dumps(parts)]})

@@ -151,7 +151,8 @@ class LossHistory:
             self.start = max(self.start, level)  # New data or new weights may start higher.
         if not self.is_high(level, 0.5):
             self._newest_norm = float(np.percentile(norms, 25))
-            self._confirm(_Row(level, np.median(norms), changes.max(), np.median(rates)))
+            window = level, np.median(norms), changes.max(), np.median(rates)
+            self._confirm(_Row(*map(float, window)))  # NumPy's numbers must not reach saved state.
 
         steps = np.abs(np.diff([row.loss for row in self._rows]))
         noise = T.noise_margin * float(np.percentile(steps, 90))

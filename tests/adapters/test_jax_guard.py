@@ -104,7 +104,7 @@ def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
 
 @pytest.mark.parametrize("arrangement", ["lists", "taken apart"])
 def test_buffers_are_told_from_weights_of_their_shape(arrangement):
-    guard = clipcore_jax.Guard(optax.sgd(0.1), "no_op")
+    guard = clipcore_jax.Guard(optax.sgd(0.1), "no_op", limit_rate=False)
     params = [jnp.ones(2), jnp.ones(3)] if arrangement == "lists" else {"a": {"w": jnp.ones(2)}}
     weights = params if arrangement == "lists" else params["a"]
     _, state, _ = guard.check((weights, guard.optimizer.init(params), [jnp.ones(2)]))

@@ -40,14 +40,16 @@ class World(Backend):
 
     way_to_pass_the_loss = fate_of_unsaved_moments = ""
 
-    def __init__(self, settings=None, seed=0, noise=0.02, is_late=False, log=None):
+    def __init__(
+        self, settings=None, seed=0, noise=0.02, is_late=False, log=None, limits_rate=False
+    ):
         self.log = log or GuardLog()
         self.rng = np.random.default_rng(seed)
         self.noise, self.is_late = noise, is_late
         self.steps, self.damage, self.factor = 0, 0.0, 1.0
         self.taken, self.has_room, self.written = [], True, Findings.NONE
         self.size = 0
-        settings = GuardSettings(settings or Recovery(), limits_rate=False)
+        settings = GuardSettings(settings or Recovery(), limits_rate)
         self.controller = Controller(self, settings, self.log, Notices())
 
     def run(self, steps, data=0.0, rate=1.0, norm=1.0, change=0.01, adds=0.0, **stats):
@@ -338,11 +340,19 @@ def test_a_learning_rate_that_has_jumped_is_held_under_the_calm_one_until_it_dro
 
 
 def test_a_resumed_run_whose_learning_rate_was_corrected_gets_its_factor_back():
-    world = World().run(800, share_far_over=0.9)
-    assert world.factor == 0.01
-    for rate, factor in [(1.0, 0.01), (0.02, 0.5)]:
+    world = World(limits_rate=True).run(100, share_far_over=0.9)
+    assert world.factor == pytest.approx(0.97**100)
+    for rate, factor in [(1.0, 0.97**100), (0.2, 5 * 0.97**100)]:
         log = GuardLog.load(**json.loads(json.dumps(world.log.dump())))
-        assert World(log=log).run(1, rate=rate).factor == pytest.approx(factor)
+        assert World(log=log, limits_rate=True).run(1, rate=rate).factor == pytest.approx(
+            factor, 0.01
+        )
+
+
+def test_the_state_is_plain_data_after_a_rollback_has_set_a_ceiling():
+    world = World().run(200).harm(5.0, rate=100.0)
+    assert world.factor < 1
+    assert b"numpy" not in pickle.dumps(world.log.dump())
 
 
 def test_it_gives_up_and_says_what_it_tried():

@@ -26,6 +26,7 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 import stacked
+import too_fast
 from common import build
 from compatibility.attached import DeepSpeedCheckpoint, GuardInDeepSpeedCheckpoint
 from compatibility.check import check_resumes
@@ -546,6 +547,20 @@ def test_a_guard_keeps_the_16_bit_weights_once_and_leaves_no_old_moments(name, m
     assert_close(model.weight, start, rtol=0, atol=0)
     step()
     assert safe_get_full_optimizer_state(model.weight, "exp_avg").isfinite().all()
+
+
+@pytest.mark.parametrize("name", sampled([*GUARDED], ["0", "2 bf16", "3"]))
+def test_a_guard_limits_an_engines_learning_rate_as_in_one_process(name):
+    model = nn.Linear(4, 1, bias=False)
+    model.weight.data = torch.tensor(too_fast.START.T)
+    engine = engine_for(GUARDED[name], model, lambda m: torch.optim.SGD(m.parameters(), 5.0))
+    guard, dtype = clipcore_torch.Guard(engine, model, "no_op"), model.weight.dtype
+    x, y = (torch.tensor(a).chunk(2)[dist.get_rank()].to(dtype) for a in (too_fast.X, too_fast.Y))
+    while guard.metrics()["steps"] == guard.metrics()["skipped_steps"]:
+        for inputs, targets in zip(x.chunk(2), y.chunk(2), strict=True):
+            engine.backward((engine(inputs) - targets).square().mean())
+            engine.step()
+    assert guard.metrics()["rate_factor"] == pytest.approx(too_fast.FIRST_FACTOR, rel=0.03)
 
 
 def test_a_guard_rolls_an_engine_back():

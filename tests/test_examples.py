@@ -27,8 +27,8 @@ def test_the_demo_shows_trouble_and_its_cure(script, tmp_path, monkeypatch, caps
     assert protected > max(90, plain + 5)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     if script.stem != "train_tensorflow":  # It has no guard.
-        assert "times too high" in printed
-        assert "The learning rate is now multiplied by 0." in printed
+        assert "The learning rate is too high" in printed
+        assert "Next time, set it to" in " ".join(printed.split())
     if script.stem == "train_torch":
         readme = (EXAMPLES.parent / "README.md").read_text()
         (shown,) = re.findall(r"^```text\n(.*?)^```", readme, re.M | re.S)

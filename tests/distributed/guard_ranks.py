@@ -120,7 +120,7 @@ def test_no_rank_rolls_back_across_a_write_on_one_rank(lag):
 
 def test_the_adaptive_bound_on_shards_equals_that_on_whole_tensors():
     def trained(model, change):
-        run = Run(lambda m: adamw(m, 0.3), model, recover=False)
+        run = Run(lambda m: adamw(m, 0.3), model, recover=False, limit_rate=False)
         return run.train(25, lambda batch: change(batch * torch.tensor([1, 1, 1, 1, 50])))
 
     sharded = trained(LAYOUTS["FSDP2"](make_model(batch_norm=False)), own_half)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from clipcore._guard._settings import RATE_THRESHOLDS as T
 from clipcore._guard._settings import THRESHOLDS
-from clipcore._guard._step_stats import StepStats
+from clipcore._guard._step_stats import WRITTEN, StepStats
 
 
 @dataclass
@@ -26,6 +26,7 @@ class RateLimit:
         loss: A moving average of the losses.
         losses: How many losses there have been.
         steps: How many steps with a learning rate above 0 have moved the weights.
+        measured_until: Up to this value of `steps`, every step measures its predicted fall.
         lowered_at: The value of `steps` when the predicted fall last lowered the factor.
         loss_when_lowered: The value of `loss` at that time.
         is_settled: Whether the factor has stopped climbing quickly.
@@ -41,6 +42,7 @@ class RateLimit:
     loss: float = 0.0
     losses: int = 0
     steps: int = 0
+    measured_until: int = T.steps_measured_in_a_row
     lowered_at: int = 0
     loss_when_lowered: float = 0.0
     is_settled: bool = False
@@ -62,8 +64,8 @@ class RateLimit:
 
     def wants_the_fall(self) -> bool:
         """Whether the next step should measure its predicted fall."""
-        is_changing = self.steps - self.lowered_at < T.steps_measured_in_a_row
-        return self.has_scale and (is_changing or self.steps % T.steps_per_measurement == 0)
+        is_due = self.steps < self.measured_until or self.steps % T.steps_per_measurement == 0
+        return self.has_scale and is_due
 
     def is_holding_back(self) -> bool:
         """Whether the factor has been under a half for more than a few steps."""
@@ -91,6 +93,9 @@ class RateLimit:
         """Learn from a step, whose learning rate `follow_schedule` has been given."""
         if stats.loss is not None and math.isfinite(stats.loss):
             self._observe_loss(stats.loss)
+        if stats.findings & WRITTEN:  # Loaded or unfrozen layers may need another learning rate.
+            self.fall_per_rate = 0.0
+            self._measure_each_step()
         if not (stats.has_moved_weights() and 0 < stats.rate < math.inf):
             return
         self.steps += 1
@@ -119,6 +124,8 @@ class RateLimit:
             self._start_climbing()
 
     def _observe_fall(self, fall_per_rate: float, rate: float) -> None:
+        if fall_per_rate * rate * self.factor > T.too_large_fall:
+            self._measure_each_step()
         if self.fall_per_rate == 0:
             self.fall_per_rate = fall_per_rate
             return
@@ -139,6 +146,10 @@ class RateLimit:
         self.lowered_at = self.steps
         self.loss_when_lowered = self.loss
         self.is_settled = False
+        self._measure_each_step()
+
+    def _measure_each_step(self) -> None:
+        self.measured_until = self.steps + T.steps_measured_in_a_row
 
     def _climb(self, steps: int) -> None:
         """Give back what the predicted fall leaves room for.

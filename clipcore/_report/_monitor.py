@@ -17,8 +17,6 @@ class Monitor(NamedTuple):
     recording: Recording
     bounded_steps: int | None
     """None unless the rule bounds updates."""
-    update_ratio: float
-    """Of the last step, or 0."""
     far_over: Mapping[str, float]
     """By name, on which share of the last 50 or so steps a tensor was far over its bound."""
     log: GuardLog
@@ -41,11 +39,9 @@ def _monitor(place: str, saved: Any, guard: SavedGuard) -> Monitor:
     recording = recording_in(saved)
     metrics = saved["metrics"]
     bounded = metrics.get("bounded_steps")
-    ratio = metrics.get("update_ratio")
     far_over = dict(_far_over_in(saved, recording.names))
-    own = float(ratio) if type(ratio) in (int, float) else 0.0
     bounded = bounded if type(bounded) is int else None
-    return Monitor(place, recording, bounded, own, far_over, guard.log)
+    return Monitor(place, recording, bounded, far_over, guard.log)
 
 
 def _far_over_in(saved: object, labels: tuple[str, ...]) -> Iterator[tuple[str, float]]:

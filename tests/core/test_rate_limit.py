@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcore import StateError
-from clipcore._adapter import StepStats
+from clipcore._adapter import Findings, StepStats
 from clipcore._guard._rate_limit import RateLimit
 from clipcore._guard._record import Record
 
@@ -50,6 +50,13 @@ def test_a_warm_up_stops_at_the_limit_and_the_decay_keeps_its_shape():
 def test_a_jump_is_caught_before_it_is_applied_although_few_steps_are_measured():
     factors(limit := RateLimit(), 500, fall_per_rate=0.1)
     assert factors(limit, 1, rate=100.0, fall_per_rate=0.1) == pytest.approx([0.02])
+
+
+def test_a_lasting_rise_of_the_fall_is_caught_soon_and_at_once_after_a_write():
+    for findings, steps in [(Findings.NONE, 17 + 2), (Findings.WEIGHTS_WRITTEN, 2)]:
+        factors(limit := RateLimit(), 104, fall_per_rate=0.1)
+        factors(limit, 1, fall_per_rate=6.0, findings=findings)
+        assert factors(limit, steps, fall_per_rate=6.0)[-1] < 0.3
 
 
 def test_one_bad_batch_limits_nothing():

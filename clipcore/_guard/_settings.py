@@ -158,7 +158,7 @@ class RateThresholds:
     smoothing: float = 0.3
     first_losses: int = 10
     steps_measured_in_a_row: int = 32
-    """They follow the start, a large fall and a user's write. Other steps are measured now and then."""
+    """They follow the start, a large fall and a user's write."""
     steps_per_measurement: int = 17
     """It is a prime, so that tasks which take turns are all measured."""
 

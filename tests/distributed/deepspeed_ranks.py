@@ -552,7 +552,7 @@ def test_a_guard_keeps_the_16_bit_weights_once_and_leaves_no_old_moments(name, m
 @pytest.mark.parametrize("name", sampled([*GUARDED], ["0", "2 bf16", "3"]))
 def test_a_guard_limits_an_engines_learning_rate_as_in_one_process(name):
     model = nn.Linear(4, 1, bias=False)
-    model.weight.data = torch.tensor(too_fast.START.T)
+    model.weight.data = torch.tensor(too_fast.START).view(1, 4)
     engine = engine_for(GUARDED[name], model, lambda m: torch.optim.SGD(m.parameters(), 5.0))
     guard, dtype = clipcore_torch.Guard(engine, model, "no_op"), model.weight.dtype
     x, y = (torch.tensor(a).chunk(2)[dist.get_rank()].to(dtype) for a in (too_fast.X, too_fast.Y))

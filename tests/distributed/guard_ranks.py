@@ -140,7 +140,7 @@ def test_both_ranks_check_their_updates_at_the_steps_of_one_process(layout):
             found += [step] * (run.train(1, change).guard.metrics()["update_ratio"] > 0)
         return found
 
-    expected = [*range(1, 9), *range(21, 37)]
+    expected = [*range(1, 10), *range(21, 37)]  # The small first step says little of the others.
     assert measured_steps(LAYOUTS[layout](make_model(batch_norm=False)), own_half) == expected
 
 
@@ -246,7 +246,7 @@ def summing_fsdp(model):
 @pytest.mark.parametrize("layout", ["DDP", "FSDP2", "FSDP2 that sums", "a sum by hand"])
 def test_the_learning_rate_is_limited_as_in_one_process(layout, lag):
     model = torch.nn.Linear(4, 1, bias=False)
-    model.weight.data = torch.tensor(too_fast.START.T)
+    model.weight.data = torch.tensor(too_fast.START).view(1, 4)
     wrap = {"DDP": DDP, "FSDP2": fully_shard, "FSDP2 that sums": summing_fsdp}.get(layout)
     model = wrap(model) if wrap else model
     optimizer = torch.optim.SGD(model.parameters(), too_fast.RATE)

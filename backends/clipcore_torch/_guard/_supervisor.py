@@ -272,14 +272,11 @@ class GuardSupervisor(Supervisor):
             return 0.0
         if (objective := losses.weighted_total()) is None:
             objective = self._objective.total(losses.observed(), self._trained.loss_scale())
-        is_known = isinstance(objective, Tensor)
-        if is_known or backend.has_peers():
-            self._read_fall = start_measuring_fall(tensors)
         # All replicas have to take the same step, also if only some of them see a loss.
-        if self._controller.is_probing and (
-            backend.may_have_unknown_replicas() or backend.peers.largest(is_known)
-        ):
-            self._step_factor *= RATE_THRESHOLDS.probe_factor
+        if isinstance(objective, Tensor) or backend.has_peers() or backend.peers.is_searching():
+            self._read_fall = start_measuring_fall(tensors)
+            if self._controller.is_probing:
+                self._step_factor *= RATE_THRESHOLDS.probe_factor
         return objective * max(backend.peers.size / self._averaging_ranks, 1)
 
     def _choose_updates_to_check(self, tensors: StepTensors) -> None:

@@ -29,7 +29,10 @@ class Trained:
         scaler: The GradScaler that steps the optimizers, once one has.
     """
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], *, has_engine: bool = False
+    ) -> None:
+        self._has_engine = has_engine
         self.model = model
         self.optimizers = [inner for outer in optimizers for inner in _with_inner_ones(outer)]
         self.weights: list[Place] = []
@@ -87,6 +90,8 @@ class Trained:
 
     def process_groups(self) -> list[Any]:
         """The groups over which wrappers and engines average the gradients."""
+        if self._has_engine:
+            return [torch.distributed.group.WORLD]
         wrappers = [
             each for each in self.model.modules() if isinstance(each, DistributedDataParallel)
         ]
@@ -147,7 +152,7 @@ class _TrainedByEngine(Trained):
     """A snapshot holds the weights and DeepSpeed's masters, so restoring needs no collective."""
 
     def __init__(self, engine: Any, storage: deepspeed.OptimizerStorage) -> None:
-        super().__init__(engine.module, storage.optimizers())
+        super().__init__(engine.module, storage.optimizers(), has_engine=True)
         self._engine = engine
         self._storage = storage
 
@@ -163,9 +168,6 @@ class _TrainedByEngine(Trained):
 
     def device(self) -> Any:
         return self._engine.device
-
-    def process_groups(self) -> list[Any]:
-        return [torch.distributed.group.WORLD]
 
     def after_restoring(self, *, with_all_ranks: bool) -> None:
         self._storage.link_moments_again()
@@ -191,7 +193,8 @@ def trained_through(attachment: Attachment) -> tuple[Attachment, Trained]:
     if isinstance(stepped, EngineAttachment) and stepped.partitions is not None:
         return stepped, _TrainedByEngine(stepped.targets[0].wrapped, stepped.partitions.storage)
     assert stepped.model is not None
-    return stepped, Trained(stepped.model, stepped.optimizers)
+    has_engine = isinstance(attachment, EngineAttachment)
+    return stepped, Trained(stepped.model, stepped.optimizers, has_engine=has_engine)
 
 
 def _with_inner_ones(optimizer: Optimizer) -> list[Optimizer]:

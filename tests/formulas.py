@@ -94,10 +94,11 @@ def spike_guard():
         nonlocal count, mean, std
         log = np.log(norm(grads))
         mean = mean if count else log
-        d, margin = log - mean, 2.5 * min(std, 0.45)
+        d, margin = log - mean, 2.5 * (min(std, 0.45) + 2 * max(std - 1.5, 0))
         target = np.exp(mean + max(2 * margin - d, 0)) if d > margin else np.inf
         mean += max(1 / (count + 1), 0.05) * np.clip(d, -np.log(10), 2.5 * std)
-        variance = std**2 + max(1 / (count + 3), 0.05) * (min(abs(d), 2 * std) ** 2 - std**2)
+        size = 1.5 if min(d, std) > 1.5 else min(abs(d), 2 * std)
+        variance = std**2 + max(1 / (count + 3), 0.05) * (size**2 - std**2)
         count, std = count + 1, max(variance**0.5, 0.1)
         return scaled_to(target, grads)
 

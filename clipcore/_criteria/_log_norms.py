@@ -15,6 +15,9 @@ _PRIOR_STD = 0.5
 _PRIOR_WEIGHT = 3
 _MIN_STD = 0.1
 _MAX_STD = 0.45
+_WIDE_STD = 1.5
+"""Beyond it the norms range over decades, as with a batch size of 1. The high ones teach most."""
+_WIDENING = 2.0
 _MAX_FALL = math.log(10)
 _MAX_STDS_LEARNED = 2.0
 _OTHER_LEVEL = math.log(30)
@@ -48,7 +51,8 @@ class LogZStat(Criterion):
         mean = xp.where(started, state["log_mean"], log_x)
         deviation = log_x - mean
         allowed_rise = self.z_thresh * std
-        margin = xp.minimum(allowed_rise, self.z_thresh * _MAX_STD)
+        widening = _WIDENING * xp.maximum(std - _WIDE_STD, 0.0)
+        margin = self.z_thresh * (xp.minimum(std, _MAX_STD) + widening)
         boundary = xp.where(started, xp.exp(mean + margin), math.inf)
         target = xp.exp(mean + xp.maximum(2 * margin - xp.maximum(deviation, margin), 0.0))
 
@@ -56,6 +60,9 @@ class LogZStat(Criterion):
         least_rate = 1 - self.alpha
         bounded_deviation = xp.minimum(xp.maximum(deviation, -_MAX_FALL), allowed_rise)
         bounded_size = xp.minimum(xp.abs(deviation), _MAX_STDS_LEARNED * std)
+        # Only low norms may keep the deviation wide, or frequent spikes would open the limit.
+        is_capped = (std > _WIDE_STD) & (deviation > _WIDE_STD)
+        bounded_size = xp.where(is_capped, _WIDE_STD, bounded_size)
         rate = xp.maximum(1 / (count + _PRIOR_WEIGHT), least_rate)
         old_variance = std * std
         variance = old_variance + rate * (bounded_size * bounded_size - old_variance)

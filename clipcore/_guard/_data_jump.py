@@ -25,14 +25,12 @@ class DataJump:
     cause: Literal["collapse", "dead"] | None = None
     _has_collapsed: bool = False
     _dead_losses: int = 0
-    _dead_losses_needed: int = T.dead_losses
     _level_at_last_snapshot: float = math.inf
 
     def observe(self, losses: LossHistory) -> None:
         """Call it after each loss."""
-        limit = T.collapse * self.level
         level = losses.level()
-        is_low = losses.stays_under(limit) or (losses.has_level() and 0 <= level < limit)
+        is_low = losses.stays_under(T.collapse * self.level)
         self._has_collapsed |= is_low
         if not losses.has_level():
             return
@@ -44,7 +42,7 @@ class DataJump:
             self._dead_losses += norm < T.dead_norm * self.norm * math.sqrt(level / self.level)
         else:
             self._dead_losses = 0
-        if self._dead_losses >= self._dead_losses_needed:
+        if self._dead_losses >= T.dead_losses:
             self.cause = "dead"
 
     def is_over(self, level: float) -> bool:
@@ -52,13 +50,6 @@ class DataJump:
         is_falling_fast = level < self._level_at_last_snapshot / 2
         self._level_at_last_snapshot = level
         return not (self._has_collapsed or is_falling_fast or self._is_as_if_untrained(level))
-
-    def postponed(self) -> "DataJump | None":
-        """After a rollback that did not help, the data that killed the model may still end."""
-        if self.cause != "dead":
-            return None
-        needed = 3 * self._dead_losses_needed
-        return DataJump(self.first_loss, self.level, self.norm, _dead_losses_needed=needed)
 
     def _share_lost(self, level: float) -> float:
         return (level - self.level) / (self.first_loss - self.level)

@@ -40,13 +40,10 @@ class LossHistory:
         self.count = 0
         self._rows: deque[_Row] = deque(maxlen=_REMEMBERED)
         self._count_at_restart = 0
-        self._most_noise = math.inf
         self._weight_change = self._rate = 0.0
         """The largest since the last loss."""
         self._unconfirmed: _Row | None = None
         """The last calm window, which may already hold the cause of a rise that is yet to come."""
-        self._newest_norm = 0.0
-        """The lower quartile of its gradient norms, since those drift in a healthy run too."""
         self._usual: _Row | None = None
         self._highest: _Row | None = None
         """The last confirmed calm window, and the highest values among all of those."""
@@ -79,7 +76,7 @@ class LossHistory:
         return statistics.median([row.loss for row in list(self._rows)[-count:]] or [-math.inf])
 
     def stays_under(self, limit: float) -> bool:
-        """Whether the last few losses all lie from 0 to `limit`. A level would show that later."""
+        """Whether the last few losses all lie from 0 to `limit`."""
         recent = list(self._rows)[-T.collapsed_losses :]
         return len(recent) == T.collapsed_losses and all(0 <= row.loss < limit for row in recent)
 
@@ -136,7 +133,7 @@ class LossHistory:
         change = max(row.weight_change for row in rows)
         norm = statistics.median([row.norm for row in rows[-T.level_losses : -1]] or [0.0])
         is_abnormal = change > max(T.abnormal * usual.weight_change, highest.weight_change)
-        is_growing = norm > max(T.abnormal * max(usual.norm, self._newest_norm), highest.norm)
+        is_growing = norm > max(T.abnormal * usual.norm, highest.norm)
         # Ordinary updates cannot take the loss from its best to far above it in one step.
         is_jump = (
             len(rows) > 1 and rows[-2].loss <= self.best and self.is_high(rows[-1].loss, T.jump)
@@ -144,23 +141,16 @@ class LossHistory:
         return "steps" if is_abnormal or (is_growing and not is_jump) else None
 
     def _learn_from_window(self) -> None:
-        assert self.start is not None
         losses, norms, changes, rates = np.array(self._rows)[-T.window :].T
         level = float(np.median(losses))
-        if self.best == math.inf and self._usual is not None:
-            self.start = max(self.start, level)  # New data or new weights may start higher.
         if not self.is_high(level, 0.5):
-            self._newest_norm = float(np.percentile(norms, 25))
             window = level, np.median(norms), changes.max(), np.median(rates)
             self._confirm(_Row(*map(float, window)))  # NumPy's numbers must not reach saved state.
 
         steps = np.abs(np.diff([row.loss for row in self._rows]))
         noise = T.noise_margin * float(np.percentile(steps, 90))
-        if level < self.best:
-            self.best = level
-            self._most_noise = T.noise_growth * noise
-        least = max(T.progress_margin * self.progress(), T.level_margin * abs(self.best))
-        self.margin = max(min(noise, self._most_noise), least)
+        self.best = min(self.best, level)
+        self.margin = max(noise, T.progress_margin * self.progress())
 
     def _confirm(self, window: _Row) -> None:
         """A calm window proves the one before it healthy. A run's first is taken on trust."""

@@ -64,7 +64,6 @@ class _Probation:
     record_before: Record
     cause: str
     loss_to_beat: float
-    jump: DataJump | None
     losses: list[float] = field(default_factory=list)
     has_failed: bool = False
 
@@ -188,10 +187,6 @@ class Policy:
     def _limited_rate(self) -> float:
         return self._last.rate * self.record.limit.factor
 
-    def _is_held_back(self) -> bool:
-        """Whether only the bound keeps the updates in check, as at a far too high learning rate."""
-        return self._last.share_far_over > T.high_lr_share
-
     # What it decides
 
     def decide(self, clock: int) -> Action | None:
@@ -263,13 +258,13 @@ class Policy:
         return Action("roll back", to.snapshot, record, cause, has_probation, is_fatal)
 
     def _cut_rate(self, record: Record) -> None:
-        """One accident is no reason to slow a run, unless its learning rate is known to be high."""
+        """One accident is no reason to slow a run, unless a new learning rate came before it."""
         rate_cut, calm_rate = self.settings.rate_cut, self._losses.calm_rate
         if rate_cut == 1:
             return
         if self._last.rate * record.rate_factor > T.new_rate * calm_rate > 0:
             record.cut = replace(record.cut, ceiling=rate_cut * calm_rate)
-        elif record.recent_rollbacks or self._is_held_back():
+        elif record.recent_rollbacks:
             record.cut = replace(record.cut, factor=record.cut.factor * rate_cut)
         record.cut = record.cut.following_schedule(self._limited_rate())
 
@@ -354,8 +349,7 @@ class Policy:
             self._after_undo(action)
         else:
             self._after_rollback(action, info)
-        self._rise = None
-        self._jump = self._jump if action.kind == "undo" else None
+        self._rise = self._jump = None
         self._nonfinite_in_a_row = 0
         if action.record is not None:
             vars(self.record).update(vars(action.record))
@@ -374,7 +368,7 @@ class Policy:
         if abandoned is not None:
             loss_to_beat = (level + abandoned.level) / 2
             before = copy.copy(self.record)
-            self._probation = _Probation(abandoned, before, action.cause, loss_to_beat, self._jump)
+            self._probation = _Probation(abandoned, before, action.cause, loss_to_beat)
         if action.cause == "loss":
             # A lower learning rate that does not even put off the rise is no cure for it.
             survival = losses.count - self._losses_at_rollback
@@ -390,7 +384,6 @@ class Policy:
         if self._probation is None:
             return
         self.candidate = self._probation.abandoned
-        self._jump = self._probation.jump and self._probation.jump.postponed()
         assert self.trusted is not None
         self.trusted = self.trusted._replace(moves=-1)
         self._probation = None
@@ -419,7 +412,5 @@ class Policy:
         if record.calm_snapshots >= T.calm_to_forget:
             record.recent_rollbacks = 0
             self._patience = 1
-        is_bound_idle = self._last.share_far_over < T.idle_bound_share
-        if is_bound_idle and record.calm_snapshots >= T.calm_before_climbing:
-            climbed = record.cut.climbed(self.settings.rate_cut, record.recent_rollbacks)
-            record.cut = climbed.following_schedule(self._limited_rate())
+        climbed = record.cut.climbed(self.settings.rate_cut)
+        record.cut = climbed.following_schedule(self._limited_rate())

@@ -31,9 +31,8 @@ class RateCut:
             return RateCut(min(self.factor * drop, 1.0), None, rate)
         return RateCut(min(self.factor, (self.ceiling or math.inf) / rate), self.ceiling, rate)
 
-    def climbed(self, rate_cut: float, recent_rollbacks: int) -> "RateCut":
-        """Give back a little after a calm interval. Each further rollback slows the climb."""
-        climbs = T.climbs_for_a_cut * max(recent_rollbacks - 1, 1)
+    def climbed(self, rate_cut: float) -> "RateCut":
+        """Give back a little after a calm interval."""
         # A run may resume with settings that never cut.
-        growth = (rate_cut if rate_cut < 1 else self.factor or 1.0) ** (-1 / climbs)
+        growth = (rate_cut if rate_cut < 1 else self.factor or 1.0) ** (-1 / T.climbs_for_a_cut)
         return replace(self, factor=min(self.factor * growth, 1.0))

@@ -105,11 +105,10 @@ class RateLimit:
             usual_loss = max(self.first_loss, self.loss, stats.loss or 0.0)
             self._observe_fall(fall / usual_loss / stats.rate, stats.rate)
         self._lower_if_too_high()
-        is_sunk = self.factor < 1 and self.is_settled
-        if stats.share_far_over > (T.keeps_sinking if is_sunk else T.starts_sinking):
+        if stats.share_far_over > (T.keeps_sinking if self.factor < 1 else T.starts_sinking):
             self.factor = max(self.factor * T.sinking**stats.steps, T.lowest_factor)
             self.is_settled = True
-        elif self.factor < 1 and stats.share_far_over < THRESHOLDS.idle_bound_share:
+        elif self.factor < 1:
             self._climb(stats.steps)
         self.steps_under_half = self.steps_under_half + stats.steps if self.factor < 0.5 else 0
 
@@ -160,7 +159,8 @@ class RateLimit:
         """
         if self.rate < T.decayed * self.peak:
             return
-        self.is_settled |= self.loss < T.learned * self.loss_when_lowered
+        if self.factor < T.clear_excess and self.loss < T.learned * self.loss_when_lowered:
+            self.is_settled = True
         age = self.steps - self.lowered_at
         growth = T.slow_climb**steps if self.is_settled else 1 + T.quick_climb / (age + 1)
         fall = self.fall_per_rate * self.peak

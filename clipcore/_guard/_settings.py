@@ -95,11 +95,8 @@ class Thresholds:
     window: int = 20
     noise_margin: float = 1.3
     """This times the 90th percentile of the changes between losses is 3 standard deviations."""
-    noise_growth: float = 1.5
-    """A failing run grows noisy, so the margin may only exceed that at the best level this much."""
     progress_margin: float = 0.1
     """The least margin, as a share of the loss's fall. A loss near 0 has next to no noise."""
-    level_margin: float = 0.02
 
     # Rollbacks
     steps_before_rise: int = 10
@@ -125,7 +122,7 @@ class Thresholds:
     collapse: float = 0.1
     """Degenerate data takes the loss under this share of its level before the jump."""
     collapsed_losses: int = 3
-    """This many such losses in a row are a collapse, even if the median of the level misses it."""
+    """This many such losses in a row are a collapse."""
     lost_after_collapse: float = 0.5
     untrained_band: float = 0.15
     dead_norm: float = 0.25
@@ -133,16 +130,11 @@ class Thresholds:
     """A model is dead after this many losses like its first, with that share of its gradients."""
 
     # The learning rate. "Calm" counts snapshots that became trusted since the last rollback.
-    calm_before_climbing: int = 3
     calm_as_progress: int = 10
     calm_to_forget: int = 50
     climbs_for_a_cut: int = 8
     abrupt_drop: float = 3.0
     """A scheduled learning rate that falls this many times in one step was lowered on purpose."""
-    high_lr_share: float = 0.5
-    """The learning rate is too high while this share of the tensors is far over its bound."""
-    idle_bound_share: float = 0.05
-    """A lowered learning rate climbs only while less than this share is far over its bound."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +158,8 @@ class RateThresholds:
     """The factor may grow as this power of the steps since it was lowered, until it settles."""
     learned: float = 0.25
     """It settles once the loss is at this share of its level at that time."""
+    clear_excess: float = 0.25
+    """A factor above this does not settle, since a tuned run that learns quickly can get it."""
     harder_data: float = 3.0
     """It climbs quickly again once the loss is at this many times that level."""
     slow_climb: float = 1.0002
@@ -176,7 +170,7 @@ class RateThresholds:
     starts_sinking: float = 0.66
     """`sinking` multiplies the factor while this share of the tensors is far over its bound."""
     keeps_sinking: float = 0.25
-    """The share is lower once it has begun, since tuned runs stay well clear of the bound."""
+    """This share applies once the factor is under 1, as tuned runs stay well clear of the bound."""
     lowest_factor: float = 1e-4
     near_the_limit: float = 2.0
     """A learning rate that drops to within this many times the limit has been corrected."""

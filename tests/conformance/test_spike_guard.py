@@ -133,6 +133,20 @@ def test_long_calm_runs_are_rarely_clipped(noise):
         assert clipcore.replay(clipcore.spike_guard(), norms).clipped.mean() <= 0.03
 
 
+def test_norms_that_range_over_decades_keep_most_of_their_sum():
+    """These are a classifier's on single examples, most of which it knows well already."""
+    norms = 1 / (1 + np.exp(np.random.default_rng(0).normal(4, 3, 3000)))
+    assert clipcore.replay(clipcore.spike_guard(), norms).clipped_norm.sum() > 0.7 * norms.sum()
+
+
+@pytest.mark.parametrize("size", [30, 100])
+def test_spikes_on_a_fifth_of_the_steps_do_not_open_the_limit(size):
+    is_spike = np.random.default_rng(0).random(3000) < 0.2
+    is_spike[0] = False
+    result = clipcore.replay(clipcore.spike_guard(), calm(3000) * np.where(is_spike, size, 1))
+    assert np.median(result.clipped_norm[is_spike]) < 5
+
+
 def test_the_first_steps_by_hand(make_each):
     # After one norm the variance is 2/3 of the prior's 0.5², and after two equal ones 1/2.
     margin = 2.5 * (0.25 / 2) ** 0.5

@@ -47,6 +47,7 @@ from clipcore._guard._nan_origin import (
     origin_of,
 )
 from clipcore._guard._programs import factor_of_step, fingerprint, fingerprinted, vector_of_norms
+from clipcore._guard._rate_limit import holds_ones
 from clipcore._guard._settings import RATE_THRESHOLDS, GuardSettings
 from clipcore._guard._slots import FileSlot, Slot, prepare_folder
 from clipcore._guard._step_stats import Findings, StepStats
@@ -98,7 +99,7 @@ __all__ = [  # noqa: RUF022
     "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
     # Guarding a run
     "rule_for_guard", "GuardSettings", "factor_of_step", "RATE_THRESHOLDS",
-    "checked_on_event", "OnEvent", "Controller", "Backend",
+    "holds_ones", "checked_on_event", "OnEvent", "Controller", "Backend",
     "PendingStats", "StepStats", "Findings", "GuardLog", "SavedGuard", "report_as_text",
     "UpdateChecks", "Checklist", "may_leave_unchecked",
     # Finding writes and corruption

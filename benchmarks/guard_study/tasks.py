@@ -18,6 +18,10 @@ def warm_up_and_decay(progress):
     return min(progress / 0.05, 1, 2 - 2 * progress)
 
 
+def decay(progress):
+    return min(1, 2 - 2 * progress)
+
+
 def restarts(progress):
     return 0.5 + 0.5 * math.cos(math.pi * ((progress - 1e-9) * 4 % 1))
 
@@ -142,6 +146,21 @@ def with_batch_norm():
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(288, 10))
 
 
+class ResNet(nn.Module):
+    """A narrow ResNet-18, which is usually trained at a rate of 0.1 without a warm-up."""
+
+    def __init__(self):
+        from transformers import ResNetConfig, ResNetModel
+
+        super().__init__()
+        sizes = {"embedding_size": 32, "hidden_sizes": [32, 64, 128, 256], "depths": [2] * 4}
+        self.body = ResNetModel(ResNetConfig(num_channels=1, layer_type="basic", **sizes))
+        self.head = nn.Linear(256, 10)
+
+    def forward(self, x):
+        return self.head(self.body(functional.interpolate(x, 32)).pooler_output.flatten(1))
+
+
 def _in_float32(make):
     """Few CPUs multiply bfloat16 quickly."""
 
@@ -190,6 +209,7 @@ TASKS = {
     "batch of 1": replace(TODAYS["transformer"], data=lambda: data.characters(rows=1), rate=3e-3),
     "one digit": Task(models.convolutional, lambda: digits(1), 1e-3, 1500),
     "Adafactor": replace(TODAYS["transformer"], optimizers=_adafactor, rate=0.03),
+    "ResNet": Task(ResNet, digits, 0.1, 250, earlier.sgd, schedule=decay),
     "long transformer": replace(TODAYS["transformer"], steps=2000),
     "long zero start": replace(TODAYS["zero start"], steps=2000),
     "long convolutional": replace(_CONVOLUTIONAL, steps=3000),

@@ -25,6 +25,8 @@ from clipcore._guard._programs import (
     Memory,
     Readings,
 )
+from clipcore._guard._rate_limit import holds_ones
+from clipcore._guard._settings import RATE_THRESHOLDS
 from clipcore._guard._slots import Slot
 from clipcore._guard._step_stats import Findings, StepStats
 from clipcore._guard._tensors import Places, SavedTensors, Tensors
@@ -147,6 +149,15 @@ class CompiledBackend(Backend):
         return StepStats(
             call.counts.last_step, mean, rate=last.rate, predicted_fall=last.predicted_fall
         )
+
+    def count_vectors(self) -> tuple[int, int]:
+        """Returns `StepStats.vectors` and `vectors_of_ones`. It waits for the device."""
+        shapes = {i: self._tensors.form_of(i)[0] for i in self._run.places.weights}
+        sizes = {i: shape[0] for i, shape in shapes.items() if len(shape) == 1 and shape[0]}
+        if len(sizes) < RATE_THRESHOLDS.untrained_layers:  # That saves compiling a program.
+            return len(sizes), 0
+        norms = self._norms_of(list(sizes)).tolist()
+        return len(sizes), sum(map(holds_ones, norms, sizes.values()))
 
     def copy_buffers(self) -> Callable[[], _Call]:
         """Take the buffers and the counts as they are now for the start of the next call."""

@@ -37,6 +37,9 @@ class CompiledGuard:
         self.backend = CompiledBackend(run, clock, recovers=settings.recovery is not None)
         self.controller = Controller(self.backend, settings, log, notices)
         self.controller.before_step()
+        if self.controller.is_probing:
+            vectors, ones = self.backend.count_vectors()
+            self.controller.limit_rate(StepStats(0, vectors=vectors, vectors_of_ones=ones))
         self._log = log
         self._tensors = run.tensors
         self._recording = recording

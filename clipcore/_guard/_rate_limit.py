@@ -13,6 +13,11 @@ from clipcore._guard._settings import THRESHOLDS
 from clipcore._guard._step_stats import WRITTEN, StepStats
 
 
+def holds_ones(norm: float, size: int) -> bool:
+    """Whether a vector is still as a normalisation layer starts, up to one small step."""
+    return abs(norm / math.sqrt(size) - 1) < T.tolerance_of_ones
+
+
 @dataclass
 class RateLimit:
     """Lowers a learning rate that predicts too large a fall, or that only the bound keeps in check.
@@ -31,7 +36,7 @@ class RateLimit:
         loss_when_lowered: The value of `loss` at that time.
         is_settled: Whether the factor has stopped climbing quickly.
         steps_under_half: For how many steps in a row the factor has been under a half.
-        has_scale: It is False for good once the loss has been negative, or has started at zero.
+        uses_fall: It is False for good if the loss has no scale, or the model nothing to forget.
     """
 
     factor: float = 1.0
@@ -47,7 +52,7 @@ class RateLimit:
     loss_when_lowered: float = 0.0
     is_settled: bool = False
     steps_under_half: int = 0
-    has_scale: bool = True
+    uses_fall: bool = True
 
     @staticmethod
     def in_mid_run(first_loss: float | None) -> "RateLimit":
@@ -65,7 +70,7 @@ class RateLimit:
     def wants_the_fall(self) -> bool:
         """Whether the next step should measure its predicted fall."""
         is_due = self.steps < self.measured_until or self.steps % T.steps_per_measurement == 0
-        return self.has_scale and is_due
+        return self.uses_fall and is_due
 
     def is_holding_back(self) -> bool:
         """Whether the factor has been under a half for more than a few steps."""
@@ -93,6 +98,8 @@ class RateLimit:
         """Learn from a step, whose learning rate `follow_schedule` has been given."""
         if stats.loss is not None and math.isfinite(stats.loss):
             self._observe_loss(stats.loss)
+        if stats.vectors_of_ones >= max(T.untrained_layers, T.untrained_share * stats.vectors):
+            self._stop_predicting()
         if stats.findings & WRITTEN:  # Loaded or unfrozen layers may need another learning rate.
             self.fall_per_rate = 0.0
             self._measure_each_step()
@@ -100,7 +107,7 @@ class RateLimit:
             return
         self.steps += 1
         fall = stats.predicted_fall
-        if fall and math.isfinite(fall) and self.has_scale and self.first_loss > 0:
+        if fall and math.isfinite(fall) and self.uses_fall and self.first_loss > 0:
             # Data that is harder than the first must not be held to that.
             usual_loss = max(self.first_loss, self.loss, stats.loss or 0.0)
             self._observe_fall(fall / usual_loss / stats.rate, stats.rate)
@@ -113,7 +120,7 @@ class RateLimit:
         self.steps_under_half = self.steps_under_half + stats.steps if self.factor < 0.5 else 0
 
     def _observe_loss(self, loss: float) -> None:
-        if self.has_scale and (loss < 0 or loss == self.losses == 0):
+        if self.uses_fall and (loss < 0 or loss == self.losses == 0):
             self._stop_predicting()
         self.losses += 1
         self.loss += (loss - self.loss) / min(self.losses, T.first_losses)
@@ -168,6 +175,6 @@ class RateLimit:
         self.factor = max(self.factor, min(self.factor * growth, room))
 
     def _stop_predicting(self) -> None:
-        self.has_scale = False
+        self.uses_fall = False
         self.fall_per_rate = self.loss_when_lowered = 0.0
         self.factor = 1.0

@@ -149,6 +149,14 @@ class RateThresholds:
     largest_measured_fall: float = 0.8
     smoothing: float = 0.3
     first_losses: int = 10
+    untrained_layers: int = 8
+    untrained_share: float = 1 / 6
+    """A model is untrained if that many of its vectors, and this share of them, hold ones.
+
+    They are the gains of normalisation layers. Such a model predicts huge falls at its tuned
+    learning rate, until that rate has made its weights grow. It also has nothing to forget.
+    """
+    tolerance_of_ones: float = 0.002
     steps_measured_in_a_row: int = 32
     """They follow the start, a large fall and a user's write."""
     steps_per_measurement: int = 17

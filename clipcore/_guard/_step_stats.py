@@ -54,6 +54,9 @@ class StepStats(NamedTuple):
     """The scheduled learning rate, or 0 if it is not known."""
     predicted_fall: float | None = None
     """How far the step would lower `loss` at that learning rate, to first order, if it is known."""
+    vectors: int = 0
+    vectors_of_ones: int = 0
+    """How many weights have one axis, and how many of those hold ones. A first step counts them."""
     findings: Findings = Findings.NONE
 
     def has_moved_weights(self) -> bool:

@@ -62,6 +62,15 @@ def test_only_one_step_is_small_if_no_check_follows():
     assert_allclose(run.step(tree)[0][0], tree[0] - 0.01 * gradient, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("gain", "is_limited"), [(1.0, False), (0.9, True)])
+def test_a_deep_normalised_network_is_limited_only_if_it_has_been_trained(gain, is_limited):
+    guard, params = clipcore_jax.Guard(optax.sgd(0.01), "no_op"), [jnp.full(4, gain)] * 8
+    state = guard.optimizer.init(params)
+    updates, state = jax.jit(guard.optimizer.update)(params, state, params)
+    guard.check((optax.apply_updates(params, updates), state), 0.1)
+    assert (guard.metrics()["rate_factor"] < 1) == is_limited
+
+
 def test_a_resumed_run_continues_with_its_factor():
     run, resumed = Run(), Run()
     factor = run.train(30)

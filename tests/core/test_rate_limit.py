@@ -126,7 +126,7 @@ def test_whatever_the_stats_the_limit_can_be_saved_and_loaded(steps):
     assert Record.load(json.loads(json.dumps(record.dump(), allow_nan=False))) == record
 
 
-@pytest.mark.parametrize("change", [{"factor": 0}, {"steps": -1}, {"has_scale": 1}, {"peak": "1"}])
+@pytest.mark.parametrize("change", [{"factor": 0}, {"steps": -1}, {"uses_fall": 1}, {"peak": "1"}])
 def test_a_damaged_limit_is_refused(change):
     saved = Record().dump()
     parts = json.loads(saved["events"][0])

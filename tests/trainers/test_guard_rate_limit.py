@@ -153,6 +153,15 @@ def test_a_large_tensor_is_measured_from_a_sample():
     assert run.guard.metrics()["rate_factor"] == pytest.approx(expected.item(), rel=0.1)
 
 
+@pytest.mark.parametrize(("gain", "is_limited"), [(1.0, False), (0.9, True)])
+def test_a_deep_normalised_network_is_limited_only_if_it_has_been_trained(gain, is_limited):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()) for _ in range(8)]
+    for block in blocks:
+        block[1].weight.data.fill_(gain)
+    assert (Run(model=nn.Sequential(*blocks, linear())).train(1) != [1]) == is_limited
+
+
 def test_one_log_line_and_the_report_name_both_learning_rates(caplog):
     run = Run()
     factors = run.train(60)

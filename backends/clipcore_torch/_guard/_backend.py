@@ -61,6 +61,8 @@ class RankStats(NamedTuple):
     predicted_fall: Any = 0.0
     objective: Any = 0.0
     has_loss: Any = 0.0
+    vectors: Any = 0.0
+    vectors_of_ones: Any = 0.0
     ranks: Any = 1.0
     is_first_step: Any = 0.0
     step: Any = 0.0
@@ -247,6 +249,8 @@ class TorchBackend(Backend):
             weight_change=total.weight_change / total.ranks,
             rate=total.rate / total.ranks,
             predicted_fall=fall,
+            vectors=round(total.vectors / total.ranks),
+            vectors_of_ones=round(total.vectors_of_ones / total.ranks),
             findings=findings,
         )
 

@@ -1,4 +1,4 @@
-"""Estimating how far a step lowers the loss to first order, from a sample of each tensor."""
+"""Measuring a step's tensors for the limit on the learning rate."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from clipcore._adapter import holds_ones
 from clipcore_torch._attach._sample import can_be_sampled_together, count_and_stride, gathered
 from clipcore_torch._compute._internals import foreach_mul_
-from clipcore_torch._guard._writes import can_be_measured
+from clipcore_torch._guard._writes import Norms, can_be_measured
 from clipcore_torch._params._tensors import StepTensors
 
 _SAMPLE_SIZE = 4096
@@ -16,10 +17,11 @@ _SAMPLE_SIZE = 4096
 
 @torch.no_grad()
 def start_measuring_fall(tensors: StepTensors) -> Callable[[], Tensor | float]:
-    """Call it before the optimizer steps, and the function that it returns afterwards.
+    """Estimate how far a step lowers the loss to first order, from a sample of each tensor.
 
-    That gives a number whose mean over the ranks is the whole model's predicted fall. The sample
-    of the gradients is a copy, since optimizers and engines may overwrite or free them.
+    Call it before the optimizer steps, and the function that it returns afterwards. That gives a
+    number whose mean over the ranks is the whole model's predicted fall. The sample of the
+    gradients is a copy, since optimizers and engines may overwrite or free them.
     """
     weights, device = tensors.weights, tensors.device
     by_kind: dict[object, list[int]] = {}
@@ -40,6 +42,22 @@ def start_measuring_fall(tensors: StepTensors) -> Callable[[], Tensor | float]:
         return total
 
     return fall
+
+
+def count_vectors(tensors: StepTensors) -> tuple[float, float]:
+    """Numbers whose means over the ranks are `StepStats.vectors` and `vectors_of_ones`. It waits."""
+    shapes, counts = tensors.layout.shapes, tensors.layout.counts()
+    vectors = {
+        i: weight.detach()
+        for i, weight in enumerate(tensors.weights)
+        if len(shapes[i] or ()) == 1 and tensors.grads[i] is not None and weight.numel()
+    }
+    total = ones = 0.0
+    for (i, vector), norm in zip(vectors.items(), Norms([*vectors.values()]).read(), strict=True):
+        share = vector.numel() / counts[i] * _count_parts(tensors, i)
+        total += share
+        ones += share if holds_ones(norm, vector.numel()) else 0.0
+    return total, ones
 
 
 def _can_be_sampled(weight: Tensor, grad: Tensor) -> bool:

@@ -30,7 +30,7 @@ from clipcore_torch._guard._backend import RankStats, TorchBackend
 from clipcore_torch._guard._hooks import OutputLosses, watch_inputs, watch_losses
 from clipcore_torch._guard._objective import Objective
 from clipcore_torch._guard._peers import Peers, has_other_ranks
-from clipcore_torch._guard._predicted_fall import start_measuring_fall
+from clipcore_torch._guard._predicted_fall import count_vectors, start_measuring_fall
 from clipcore_torch._guard._trained import Trained
 from clipcore_torch._origin._calls import Calls
 from clipcore_torch._origin._inspector import Evidence
@@ -185,7 +185,7 @@ class GuardSupervisor(Supervisor):
         else:
             self._usual_passes = self._forward_passes
             self._usual_losses = max(own.loss_count, 1)
-            own = own._replace(objective=self._prepare_rate_limit(tensors))
+            own = self._prepare_rate_limit(tensors, own)
             self._choose_updates_to_check(tensors)
             backend.steps += 1
         self._forward_passes = 0
@@ -264,12 +264,12 @@ class GuardSupervisor(Supervisor):
             self._backend.streams.finish()
             self._controller = Controller(self._backend, self._settings, self._log, self._notices)
 
-    def _prepare_rate_limit(self, tensors: StepTensors) -> Tensor | float:
-        """Choose this step's factor, and start any measurement. Returns this rank's objective."""
+    def _prepare_rate_limit(self, tensors: StepTensors, own: RankStats) -> RankStats:
+        """Choose this step's factor, start any measurement, and add to this rank's stats."""
         backend, losses = self._backend, self._runtime.losses
         self._step_factor = backend.rate_factor
         if not self._objective.is_wanted:
-            return 0.0
+            return own
         if (objective := losses.weighted_total()) is None:
             objective = self._objective.total(losses.observed(), self._trained.loss_scale())
         # All replicas have to take the same step, also if only some of them see a loss.
@@ -277,7 +277,9 @@ class GuardSupervisor(Supervisor):
             self._read_fall = start_measuring_fall(tensors)
             if self._controller.is_probing:
                 self._step_factor *= RATE_THRESHOLDS.probe_factor
-        return objective * max(backend.peers.size / self._averaging_ranks, 1)
+                vectors, ones = count_vectors(tensors)
+                own = own._replace(vectors=vectors, vectors_of_ones=ones)
+        return own._replace(objective=objective * backend.peers.size / self._averaging_ranks)
 
     def _choose_updates_to_check(self, tensors: StepTensors) -> None:
         runtime, checks, ranks = self._runtime, self._backend.checks, tensors.ops.ranks

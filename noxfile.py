@@ -140,6 +140,7 @@ def gpu(session):
     """On a CUDA card, run the device tests and then the benchmarks."""
     session.install("--editable", ".", *group("torch", "pytest"))
     session.run("pytest", *ON_DEVICE, *session.posargs, env={"TRITON_INTERPRET": "0"})
+    session.run("pytest", "--noconftest", "tests/device/guard_on_card.py", *session.posargs)
     session.install("--no-deps", *group("peers"))
     suites = ["--suite", "gpu", "torch", "--device", "cuda"]
     session.run("python", "-m", "speed", *suites, env={"PYTHONPATH": "benchmarks"})

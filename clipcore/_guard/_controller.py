@@ -36,7 +36,7 @@ class Controller:
         self, backend: Backend, guard: GuardSettings, log: GuardLog, notices: Notices
     ) -> None:
         settings = guard.recovery
-        self.limits_rate = guard.limits_rate
+        self._limits_rate = guard.limits_rate
         self._is_told_the_rate = False
         self._has_seen_a_rate = False
         self._backend = backend
@@ -58,7 +58,7 @@ class Controller:
         self._has_finite_change = True
         if settings is None:
             log.record.cut = RateCut()
-        if not self.limits_rate:
+        if not self._limits_rate:
             log.record.limit = RateLimit.in_mid_run(None)
         self.last_stats: list[StepStats] = []
         """The stats that the last call of `after_step` or `catch_up` has read."""
@@ -70,7 +70,12 @@ class Controller:
     @property
     def is_probing(self) -> bool:
         """Whether the limit knows nothing yet, so that the host has to wait for the next step."""
-        return self.limits_rate and self._log.record.limit.is_probing()
+        return self._limits_rate and self._log.record.limit.is_probing()
+
+    @property
+    def wants_the_fall(self) -> bool:
+        """Whether the next step should measure its predicted fall."""
+        return self._limits_rate and self._log.record.limit.wants_the_fall()
 
     def before_step(self, rate: float | None = None) -> None:
         """Finish what an interrupt has cut short. The first call trusts the tensors as they are.
@@ -169,19 +174,19 @@ class Controller:
     def stop_acting(self) -> None:
         """Free the snapshots for good, and give the learning rate back. Only the log goes on."""
         self._policy = self._store = self._unchecked = None
-        self.limits_rate = False
+        self._limits_rate = False
         self._log.record.cut = RateCut()
         self._log.record.limit = RateLimit.in_mid_run(None)
         self._backend.set_rate_factor(1.0)
 
     def _follow_schedule(self, rate: float) -> None:
-        if self.limits_rate and rate > 0:
+        if self._limits_rate and rate > 0:
             self._log.record.limit.follow_schedule(rate, is_resumed=not self._has_seen_a_rate)
             self._has_seen_a_rate = True
 
     def limit_rate(self, stats: StepStats) -> None:
         """Let the limit on the learning rate learn from a step."""
-        if not self.limits_rate or self._backend.may_have_unknown_replicas():
+        if not self._limits_rate or self._backend.may_have_unknown_replicas():
             return
         record, limit = self._log.record, self._log.record.limit
         before, was_holding_back = limit.factor, limit.is_holding_back()

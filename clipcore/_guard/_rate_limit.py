@@ -142,10 +142,10 @@ class RateLimit:
         fall = self.fall_per_rate * self.rate
         if fall * self.factor <= T.too_large_fall:
             return
-        if T.target_fall / fall < T.lowest_factor:  # No rate is that wrong: the loss is near zero.
-            self._stop_predicting()
+        if T.target_fall / fall < T.lowest_factor and self.losses <= T.first_losses:
+            self._stop_predicting()  # No learning rate is that wrong, so the loss starts near zero.
             return
-        self.factor = T.target_fall / fall
+        self.factor = max(T.target_fall / fall, T.lowest_factor)
         self._start_climbing()
 
     def _start_climbing(self) -> None:

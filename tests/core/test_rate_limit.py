@@ -47,9 +47,10 @@ def test_a_warm_up_stops_at_the_limit_and_the_decay_keeps_its_shape():
     assert used[100:] == pytest.approx([1 / 30] * 99)
 
 
-def test_a_jump_is_caught_before_it_is_applied_although_few_steps_are_measured():
+@pytest.mark.parametrize(("rate", "factor"), [(100.0, 0.02), (1e9, 1e-4)])
+def test_a_jump_is_caught_before_it_is_applied_although_few_steps_are_measured(rate, factor):
     factors(limit := RateLimit(), 500, fall_per_rate=0.1)
-    assert factors(limit, 1, rate=100.0, fall_per_rate=0.1) == pytest.approx([0.02])
+    assert factors(limit, 1, rate, fall_per_rate=0.1) == pytest.approx([factor])
 
 
 def test_a_lasting_rise_of_the_fall_is_caught_soon_and_at_once_after_a_write():

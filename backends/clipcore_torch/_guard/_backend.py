@@ -60,7 +60,7 @@ class RankStats(NamedTuple):
     rate: Any = 0.0
     predicted_fall: Any = 0.0
     objective: Any = 0.0
-    has_loss: Any = 0.0
+    has_objective: Any = 0.0
     vectors: Any = 0.0
     vectors_of_ones: Any = 0.0
     ranks: Any = 1.0
@@ -229,8 +229,9 @@ class TorchBackend(Backend):
             findings |= Findings.WEIGHTS_WRITTEN
         loss = total.loss_total / total.loss_count if total.loss_count else None
         fall = None
-        if loss is not None and total.objective > 0:  # Of pipeline stages, only the last has one.
-            fall = total.predicted_fall / total.ranks * loss / (total.objective / total.has_loss)
+        if loss is not None and total.objective > 0:
+            objective = total.objective / total.has_objective  # Some pipeline stages have none.
+            fall = total.predicted_fall / total.ranks * loss / objective
         return StepStats(
             step,
             loss=loss,

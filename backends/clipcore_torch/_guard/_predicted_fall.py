@@ -45,7 +45,7 @@ def start_measuring_fall(tensors: StepTensors) -> Callable[[], Tensor | float]:
 
 
 def count_vectors(tensors: StepTensors) -> tuple[float, float]:
-    """Numbers whose means over the ranks are `StepStats.vectors` and `vectors_of_ones`. It waits."""
+    """Count this rank's part of `StepStats.vectors` and `vectors_of_ones`. It waits."""
     shapes, counts = tensors.layout.shapes, tensors.layout.counts()
     vectors = {
         i: weight.detach()

@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from clipcore._adapter import (
-    RATE_THRESHOLDS,
     Checklist,
     Controller,
     GuardLog,
@@ -28,9 +27,8 @@ from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._guard import _internals
 from clipcore_torch._guard._backend import RankStats, TorchBackend
 from clipcore_torch._guard._hooks import OutputLosses, watch_inputs, watch_losses
-from clipcore_torch._guard._objective import Objective
 from clipcore_torch._guard._peers import Peers, has_other_ranks
-from clipcore_torch._guard._predicted_fall import count_vectors, start_measuring_fall
+from clipcore_torch._guard._step_rate import StepRate
 from clipcore_torch._guard._trained import Trained
 from clipcore_torch._origin._calls import Calls
 from clipcore_torch._origin._inspector import Evidence
@@ -67,13 +65,8 @@ class GuardSupervisor(Supervisor):
         """After a load in mid-run, snapshots wait until the stats show that all ranks loaded."""
         self._hooks: list[Undo] = []
         self._output_losses: OutputLosses | None = None
-        self._objective = Objective()
-        self._objective.is_wanted = settings.limits_rate and log.record.limit.wants_the_fall()
-        self._read_fall: Callable[[], Tensor | float] | None = None
-        self._step_factor = 1.0
-        """What multiplies the learning rate in the step that is under way."""
-        self._averaging_ranks = 1
-        """Over how many ranks the gradients are known to be averaged. Others may add them up."""
+        self._rate = StepRate(self._backend, trained, runtime.losses)
+        self._rate.objective.is_wanted = self._controller.wants_the_fall
         self._calls = Calls()
         self._is_joining = False
         self._under_way: tuple[RankStats, Evidence] | None = None
@@ -85,7 +78,7 @@ class GuardSupervisor(Supervisor):
 
     def watch_the_losses(self) -> None:
         """Take the loss from the model's outputs, for a loop that may give none."""
-        self._output_losses = OutputLosses(self._backend.device, self._objective)
+        self._output_losses = OutputLosses(self._backend.device, self._rate.objective)
         self._hooks += watch_losses(self._trained.model, self, self._output_losses)
 
     def watch_the_inputs(self) -> None:
@@ -96,7 +89,7 @@ class GuardSupervisor(Supervisor):
         """Keep a micro-batch, so that a NaN can be traced. Call it before the forward pass."""
         backend = self._backend
         if is_capturing(backend.device):
-            self._objective.is_wanted = False
+            self._rate.objective.is_wanted = False
             return
         self.note_wrapper(_internals.running_ddp())
         self._forward_passes += 1
@@ -114,7 +107,7 @@ class GuardSupervisor(Supervisor):
 
     def note_loss(self, loss: object) -> None:
         """Call it after the user has given a loss. A loop may skip the step if that is NaN."""
-        self._objective.watch_loss(loss)
+        self._rate.objective.watch_loss(loss)
         losses = self._runtime.losses.observed()
         if len(losses) <= self._usual_losses or not self._usual_losses:
             return
@@ -143,7 +136,6 @@ class GuardSupervisor(Supervisor):
                 self._restore_if_corrupt(is_closing=True)
         finally:
             self._backend.streams.finish()
-            self._step_factor = 1.0
             self._runtime.checklist = None
             undo_all(self._hooks)
 
@@ -155,7 +147,7 @@ class GuardSupervisor(Supervisor):
             backend.peers.device = tensors.device
         if is_capturing(backend.device):
             if not backend.recovers:
-                self._step_factor = backend.rate_factor
+                self._rate.factor = backend.rate_factor
                 return
             raise RuntimeError(
                 "a CUDA graph cannot hold a step that may roll back: pass recover=False"
@@ -179,17 +171,17 @@ class GuardSupervisor(Supervisor):
         losses = self._runtime.losses
         losses.observe_if_none(closure_loss)
         losses.observe_if_none(self._output_losses and self._output_losses.take_mean())
-        own = RankStats(*losses.total_and_count(), rate=rate, has_loss=bool(losses.observed()))
+        own = RankStats(*losses.total_and_count(), rate=rate)
         if tensors is None:
             own = own._replace(has_bad_gradients=1.0, was_dropped=1.0)
         else:
             self._usual_passes = self._forward_passes
             self._usual_losses = max(own.loss_count, 1)
-            own = self._prepare_rate_limit(tensors, own)
+            own = self._rate.begin(tensors, own, is_probing=self._controller.is_probing)
             self._choose_updates_to_check(tensors)
             backend.steps += 1
         self._forward_passes = 0
-        self._objective.forget()
+        self._rate.objective.forget()
         evidence = Evidence(
             self._calls.take(),
             losses.observed(),
@@ -200,9 +192,7 @@ class GuardSupervisor(Supervisor):
 
     def around_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
         groups = {id(group): group for each in optimizers for group in each.param_groups}
-        if self._step_factor < 1:
-            for group in groups.values():
-                _scale_rate(group, self._step_factor, undos)
+        self._rate.apply_to(groups.values(), undos)
         if self._backend.recovers:
             before = [(group, dict(group)) for group in groups.values()]
             undos.append(functools.partial(self._note_state_in_groups, before))
@@ -218,9 +208,7 @@ class GuardSupervisor(Supervisor):
         runtime.losses.forget()
         if was_clipped:
             own = own._replace(**runtime.stats_of_last_step())
-        read_fall, self._read_fall = self._read_fall, None
-        if read_fall is not None and self._step_factor > 0:
-            own = own._replace(predicted_fall=read_fall() / self._step_factor)
+        own = self._rate.end(own)
         own = own._replace(share_far_over=runtime.share_far_over(), was_skipped=skip)
         # Nothing is queued behind a step that the host knows to be skipped. `on_event` has waited
         # already, but may be on one rank alone, and all ranks have to read at the same step.
@@ -236,8 +224,7 @@ class GuardSupervisor(Supervisor):
         for stats in self._controller.last_stats:
             backend.checks.observe_stats(stats)
         self._settings_after_step = self._settings_of_groups()
-        limit = self._log.record.limit
-        self._objective.is_wanted = self._controller.limits_rate and limit.wants_the_fall()
+        self._rate.objective.is_wanted = self._controller.wants_the_fall
         if was_clipped and backend.acts:
             self._join(backend.peers.groups_of_replicas(own.norm))
             if backend.peers.is_search_over:
@@ -251,8 +238,7 @@ class GuardSupervisor(Supervisor):
         self._has_seen_groups = tensors is not None
         if has_other_ranks() and not self._may_be_out_of_step:
             self._join(groups)
-        if self._backend.has_peers() and not _internals.sums_gradients(self._trained.model):
-            self._averaging_ranks = self._backend.peers.size
+        self._rate.note_known_peers()
 
     def _join(self, groups: Sequence[Any]) -> None:
         """With new peers the policy starts anew, since each has so far seen only its own losses."""
@@ -264,27 +250,10 @@ class GuardSupervisor(Supervisor):
             self._backend.streams.finish()
             self._controller = Controller(self._backend, self._settings, self._log, self._notices)
 
-    def _prepare_rate_limit(self, tensors: StepTensors, own: RankStats) -> RankStats:
-        """Choose this step's factor, start any measurement, and add to this rank's stats."""
-        backend, losses = self._backend, self._runtime.losses
-        self._step_factor = backend.rate_factor
-        if not self._objective.is_wanted:
-            return own
-        if (objective := losses.weighted_total()) is None:
-            objective = self._objective.total(losses.observed(), self._trained.loss_scale())
-        # All replicas have to take the same step, also if only some of them see a loss.
-        if isinstance(objective, Tensor) or backend.has_peers() or backend.peers.is_searching():
-            self._read_fall = start_measuring_fall(tensors)
-            if self._controller.is_probing:
-                self._step_factor *= RATE_THRESHOLDS.probe_factor
-                vectors, ones = count_vectors(tensors)
-                own = own._replace(vectors=vectors, vectors_of_ones=ones)
-        return own._replace(objective=objective * backend.peers.size / self._averaging_ranks)
-
     def _choose_updates_to_check(self, tensors: StepTensors) -> None:
         runtime, checks, ranks = self._runtime, self._backend.checks, tensors.ops.ranks
         runtime.checklist = runtime.uses = None
-        rates = [rate * self._step_factor for rate in self._trained.rates_on_the_host()]
+        rates = [rate * self._rate.factor for rate in self._trained.rates_on_the_host()]
         # Only a run that can roll back can afford an update that the bound has missed.
         is_all_well = self._controller.can_roll_back and self._log.record.cut.factor == 1
         # Pipeline stages share a collective in each bound, and would leave out different ones.
@@ -363,7 +332,7 @@ class GuardSupervisor(Supervisor):
         if not (self._is_joining and backend.acts):
             return
         has_recovered = backend.recovers
-        backend.recovers = backend.acts = self._objective.is_wanted = False
+        backend.recovers = backend.acts = self._rate.objective.is_wanted = False
         self._controller.stop_acting()
         if has_recovered:
             self._notices.warn_once(
@@ -385,18 +354,3 @@ def _comparable(setting: object) -> object:
     if isinstance(setting, list | tuple):
         return [*map(_comparable, setting)]
     return id(setting), versions([setting]) if isinstance(setting, Tensor) else None
-
-
-def _scale_rate(group: dict[str, Any], factor: float, undos: list[Undo]) -> None:
-    """Multiply the learning rate for this step only, so that no scheduler ever sees the factor."""
-    if (rate := group.get("lr")) is None:
-        warn("this optimizer has no 'lr', so the guard cannot cut its learning rate")
-        return
-    scaled = rate * factor
-
-    def put_back() -> None:
-        if group["lr"] is scaled:  # Otherwise the optimizer sets its own.
-            group["lr"] = rate
-
-    undos.append(put_back)
-    group["lr"] = scaled

@@ -95,6 +95,11 @@ class Guarding:
         self._limits_rate = limits_rate
         self._rate_reader = RateReader(optimizer)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Users' pickles hold this object. Those of release 0.3 know of no limit on the rate."""
+        vars(self).update({"_limits_rate": False, **state})
+        self._rate_reader = RateReader(self._optimizer)
+
     def unused(self) -> SavedGuard:
         return SavedGuard(repr(self.rule), None, GuardLog())
 

@@ -131,8 +131,10 @@ def outcome(before, error, protections):
     """`advised` is the learning rate that the first guard's report says to set, if it names one."""
     rollbacks = sum(each.metrics().get("rollbacks", 0) for each in protections)
     reports = " ".join(each.report() for each in protections if "rollbacks" in each.metrics())
-    advice = re.search(r"Next time, set it to ([-+.e\d]*\d)", " ".join(reports.split()))
-    advised = advice and float(advice[1])
+    advice = re.search(
+        r"Next time, (?:set it to|multiply it by) ([-+.e\d]*\d)", " ".join(reports.split())
+    )
+    advised = advice and float(advice[1])  # It says to multiply only a learning rate of 1.
     return {"before": before, "error": error, "rollbacks": rollbacks, "advised": advised}
 
 

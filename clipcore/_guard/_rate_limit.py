@@ -85,7 +85,8 @@ class RateLimit:
         # A step in the schedule keeps its size. A drop that reaches the limit, or one at a resume,
         # is the user's correction, and takes the factor's place.
         is_drop = last_rate > THRESHOLDS.abrupt_drop * rate
-        if is_drop and (is_resumed or rate <= T.near_the_limit * self.factor * last_rate):
+        is_near = rate <= T.near_the_limit * self.factor * last_rate
+        if is_drop and (is_resumed or (is_near and last_rate > T.end_of_decay * self.peak)):
             self.factor = min(self.factor * last_rate / rate, 1.0)
             self.peak *= rate / last_rate
         elif self.factor == 1:

@@ -182,6 +182,8 @@ class RateThresholds:
     lowest_factor: float = 1e-4
     near_the_limit: float = 2.0
     """A learning rate that drops to within this many times the limit has been corrected."""
+    end_of_decay: float = 0.2
+    """A drop from under this share of the peak is no correction, as many schedules end in one."""
     unreported_steps: int = 20
 
 

@@ -19,10 +19,19 @@ WRITTEN_BY = {
 }
 
 
+def without_what_format_4_added(guard):
+    """A guard's state with all that release 0.3 saved, but not the parts of its rate factor."""
+    *events, parts = guard["recovery"]["events"]
+    assert (guard["format"], json.loads(parts).keys()) == (4, {"cut", "limit"})
+    return {**guard, "format": 3, "recovery": {**guard["recovery"], "events": events}}
+
+
 def assert_close(found, expected, where=""):
     if isinstance(expected, dict):
         if isinstance(found, str):  # A rollback or an origin, which is saved as a line of JSON.
             found = json.loads(found)
+        if "recovery" in expected and expected["format"] == 3:
+            found = without_what_format_4_added(found)
         assert found.keys() == expected.keys(), where
         for key in expected:
             assert_close(found[key], expected[key], f"{where}/{key}")

@@ -99,6 +99,13 @@ def test_a_drop_to_the_limit_gives_the_factor_back_and_a_smaller_one_keeps_its_s
     assert limit.factor == pytest.approx(factor)
 
 
+def test_the_limit_outlasts_a_cosine_that_falls_to_zero_and_restarts():
+    def rate(step):
+        return 0.5 + 0.5 * math.cos(math.pi * (step % 50 + 0.99) / 50)
+
+    assert max(factors(held_limit(), 120, rate, fall_per_rate=6.0)) < 0.04
+
+
 def test_any_abrupt_drop_at_a_resume_gives_the_factor_back():
     (limit := held_limit()).follow_schedule(0.1, is_resumed=True)
     assert limit.factor == pytest.approx(1 / 3)

@@ -51,24 +51,24 @@ class LogZStat(Criterion):
         mean = xp.where(started, state["log_mean"], log_x)
         deviation = log_x - mean
         allowed_rise = self.z_thresh * std
-        widening = _WIDENING * xp.maximum(std - _WIDE_STD, 0.0)
-        margin = self.z_thresh * (xp.minimum(std, _MAX_STD) + widening)
-        boundary = xp.where(started, xp.exp(mean + margin), math.inf)
-        target = xp.exp(mean + xp.maximum(2 * margin - xp.maximum(deviation, margin), 0.0))
+        widest = self.z_thresh * _MAX_STD
+        widened = _WIDENING * allowed_rise + (widest - _WIDENING * self.z_thresh * _WIDE_STD)
+        margin = xp.maximum(xp.minimum(allowed_rise, widest), widened)
+        log_boundary = mean + margin
+        boundary = xp.where(started, xp.exp(log_boundary), math.inf)
+        rise = xp.maximum(deviation, -_MAX_FALL)
+        target = xp.exp(xp.maximum(log_boundary + margin - rise, mean))
 
         count = xp.astype(seen, x.dtype)
-        least_rate = 1 - self.alpha
-        bounded_deviation = xp.minimum(xp.maximum(deviation, -_MAX_FALL), allowed_rise)
-        bounded_size = xp.minimum(xp.abs(deviation), _MAX_STDS_LEARNED * std)
+        horizon = 1 / (1 - self.alpha)
+        size = xp.minimum(xp.abs(deviation), _MAX_STDS_LEARNED * std)
         # Only low norms may keep the deviation wide, or frequent spikes would open the limit.
-        is_capped = (std > _WIDE_STD) & (deviation > _WIDE_STD)
-        bounded_size = xp.where(is_capped, _WIDE_STD, bounded_size)
-        rate = xp.maximum(1 / (count + _PRIOR_WEIGHT), least_rate)
-        old_variance = std * std
-        variance = old_variance + rate * (bounded_size * bounded_size - old_variance)
+        size = xp.where(xp.minimum(std, deviation) > _WIDE_STD, _WIDE_STD, size)
+        variance = std * std
+        variance = variance + (size * size - variance) / xp.minimum(count + _PRIOR_WEIGHT, horizon)
         learned = {
             "seen": count_up(xp, seen),
-            "log_mean": mean + xp.maximum(1 / (count + 1), least_rate) * bounded_deviation,
+            "log_mean": mean + xp.minimum(rise, allowed_rise) / xp.minimum(count + 1, horizon),
             "log_std": xp.sqrt(xp.maximum(variance, _MIN_STD**2)),
         }
         return boundary, target, learned

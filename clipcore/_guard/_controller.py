@@ -192,6 +192,8 @@ class Controller:
         before, was_holding_back = limit.factor, limit.is_holding_back()
         if not self._is_told_the_rate and stats.has_moved_weights():
             self._follow_schedule(stats.rate)
+        if stats.predicted_fall is not None:  # The limit need not repeat what a cut has done.
+            stats = stats._replace(predicted_fall=stats.predicted_fall * record.cut.factor)
         limit.observe(stats)
         if limit.is_holding_back() and not was_holding_back:
             record.add_event(stats.step, "rate_limited", scheduled_rate=limit.rate)

@@ -121,7 +121,7 @@ class Policy:
             self._observe_loss(stats.loss, stats)
         if stats.has_moved_weights():
             self._losses.observe_update(stats.weight_change, stats.rate * self.record.rate_factor)
-            self.record.cut = self.record.cut.following_schedule(self._limited_rate())
+            self.record.cut = self._following_schedule(self.record.cut)
 
     def note(self, findings: Findings) -> None:
         self.findings |= findings
@@ -184,8 +184,8 @@ class Policy:
         if is_over and not probation.has_failed:
             self._probation = None
 
-    def _limited_rate(self) -> float:
-        return self._last.rate * self.record.limit.factor
+    def _following_schedule(self, cut: RateCut) -> RateCut:
+        return cut.following_schedule(self._last.rate, self.record.limit.factor)
 
     # What it decides
 
@@ -266,7 +266,7 @@ class Policy:
             record.cut = replace(record.cut, ceiling=rate_cut * calm_rate)
         elif record.recent_rollbacks:
             record.cut = replace(record.cut, factor=record.cut.factor * rate_cut)
-        record.cut = record.cut.following_schedule(self._limited_rate())
+        record.cut = self._following_schedule(record.cut)
 
     def _undo(self, probation: _Probation) -> Action:
         before = probation.record_before
@@ -412,5 +412,4 @@ class Policy:
         if record.calm_snapshots >= T.calm_to_forget:
             record.recent_rollbacks = 0
             self._patience = 1
-        climbed = record.cut.climbed(self.settings.rate_cut)
-        record.cut = climbed.following_schedule(self._limited_rate())
+        record.cut = self._following_schedule(record.cut.climbed(self.settings.rate_cut))

@@ -172,7 +172,9 @@ class RateLimit:
         age = self.steps - self.lowered_at
         growth = T.slow_climb**steps if self.is_settled else 1 + T.quick_climb / (age + 1)
         fall = self.fall_per_rate * self.peak
-        room = T.target_fall / fall if fall > T.target_fall else 1.0
+        room = 1.0
+        if fall > T.plausible_fall:  # The square leads smoothly from there to the target.
+            room = max(T.target_fall / fall, (T.plausible_fall / fall) ** 2)
         self.factor = max(self.factor, min(self.factor * growth, room))
 
     def _stop_predicting(self) -> None:

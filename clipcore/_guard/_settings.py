@@ -141,11 +141,13 @@ class Thresholds:
 class RateThresholds:
     """Every constant of the limit on the learning rate. A predicted fall is a share of the loss."""
 
-    probe_factor: float = 1 / 32
+    probe_factor: float = 1 / 64
     """Multiplies the learning rate of the first step, of which nothing is known beforehand."""
     too_large_fall: float = 0.3
     """Tuned runs stay under this predicted fall. Above it, the limit begins."""
     target_fall: float = 0.1
+    plausible_fall: float = 0.2
+    """The limit ends if the scheduled learning rate predicts no more than this."""
     largest_measured_fall: float = 0.8
     smoothing: float = 0.3
     first_losses: int = 10

@@ -7,6 +7,7 @@ from clipcore._report._events import layer_of
 from clipcore._report._monitor import Monitor
 from clipcore._rules._update_bounds import PACE
 
+_DEEP_CUT = 0.1
 _MANY_TENSORS = 0.3
 _START_OF_THE_RUN = 0.25
 _MUCH_OF_THE_RUN = 0.2
@@ -15,16 +16,14 @@ _MOST_STEPS = 0.6
 
 
 def rate_too_high(monitor: Monitor) -> str | None:
-    """The limit knows what the learning rate should be. The bound only shows that it is high."""
-    limit = monitor.log.record.limit
+    """The guard's factor tells what the learning rate should be, which the bound cannot."""
+    record, limit = monitor.log.record, monitor.log.record.limit
     if limit.is_holding_back():
-        advice = f"set it to {limit.factor * limit.peak:.2g} instead of {limit.peak:.2g}"
-        if limit.peak == 1:  # That also stands for a learning rate that is not known.
-            advice = f"multiply it by {limit.factor:.2g}"
-        return (
-            f"The learning rate is too high: the guard has held it under half of the scheduled one "
-            f"for the last {limit.steps_under_half:,} steps. Next time, {advice}."
-        )
+        since = monitor.recording.last_step - limit.steps_under_half + 1
+        return _lowered(max(since, 1), limit.peak, limit.factor)
+    rises = [event for event in record.standing_rollbacks() if event["cause"] == "loss"]
+    if rises and record.cut.last_rate and record.cut.factor < _DEEP_CUT:
+        return _lowered(rises[-1]["step"], record.cut.last_rate, record.rate_factor)
     if not _is_held_by_the_bound(monitor):
         return None
     shares = _shares_far_over(monitor)
@@ -36,6 +35,16 @@ def rate_too_high(monitor: Monitor) -> str | None:
     return (
         f"The learning rate looks too high: updates were bounded on {share:.0%} of the "
         f"steps{lately}. The bound keeps such a run alive, but a lower rate will learn more."
+    )
+
+
+def _lowered(step: int, rate: float, factor: float) -> str:
+    advice = f"set it to {factor * rate:.2g} instead of {rate:.2g}"
+    if rate == 1:  # That also stands for a learning rate that is not known.
+        advice = f"multiply it by {factor:.2g}"
+    return (
+        f"The learning rate is too high, so the guard has lowered it since step {step:,}. "
+        f"Next time, {advice}."
     )
 
 

@@ -349,6 +349,13 @@ def test_a_resumed_run_whose_learning_rate_was_corrected_gets_its_factor_back():
         )
 
 
+def test_the_limit_neither_repeats_nor_ends_the_cut_after_a_rollback():
+    world = World(limits_rate=True).run(200).harm(5.0, rate=100.0)
+    assert world.factor == pytest.approx(0.003)
+    assert world.run(100, rate=100.0, predicted_fall=10.0).factor == pytest.approx(0.003)
+    assert world.run(40, rate=100.0, predicted_fall=1e4).factor < 0.0003
+
+
 def test_the_state_is_plain_data_after_a_rollback_has_set_a_ceiling():
     world = World().run(200).harm(5.0, rate=100.0)
     assert world.factor < 1

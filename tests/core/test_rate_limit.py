@@ -43,8 +43,8 @@ def test_a_warm_up_stops_at_the_limit_and_the_decay_keeps_its_shape():
     used = factors(RateLimit(), 199, rate, lambda step: 6.0 if step < 140 else 0.1)
     rates = [factor * rate(step) for step, factor in enumerate(used)]
     assert max(rates) <= 0.1 + 1e-9
-    assert rates[20:100] == pytest.approx([1 / 30] * 80)
-    assert used[100:] == pytest.approx([1 / 30] * 99)
+    assert 1 / 30 <= rates[20] <= 1 / 22
+    assert rates[20:100] + used[100:] == pytest.approx([rates[20]] * 179)
 
 
 @pytest.mark.parametrize(("rate", "factor"), [(100.0, 0.02), (1e9, 1e-4)])
@@ -68,6 +68,11 @@ def test_one_bad_batch_limits_nothing():
 def test_the_limit_lets_go_of_a_run_whose_first_steps_alone_predict_much():
     used = factors(RateLimit(), 40, fall_per_rate=lambda step: 6.0 if step < 3 else 0.1)
     assert (used[1], used[-1]) == pytest.approx((1 / 30, 1))
+
+
+@pytest.mark.parametrize(("share", "factor"), [(0.19, 1), (0.25, 0.64), (0.5, 0.2)])
+def test_the_limit_ends_once_the_schedule_predicts_a_fifth_of_the_loss(share, factor):
+    assert factors(held_limit(), 400, fall_per_rate=2 * share)[-1] == pytest.approx(factor, 0.01)
 
 
 def test_the_limit_holds_when_the_data_has_been_learned_by_heart():

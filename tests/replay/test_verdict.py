@@ -40,7 +40,7 @@ def test_a_healthy_run():
 
 def test_a_rate_that_is_too_high():
     (finding,) = findings_of(run_at(0.3).train(100))
-    assert finding.startswith("The learning rate is too high: the guard has held it under half")
+    assert finding.startswith("The learning rate is too high, so the guard has lowered it since")
     assert finding.endswith(" instead of 0.3.")
 
 

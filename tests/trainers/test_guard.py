@@ -72,7 +72,7 @@ def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, optimizers, cap
 def test_a_healthy_run_is_the_unguarded_one_bit_for_bit_but_for_a_small_first_step(caplog):
     gentle = lambda model: adamw(model, 5e-4)  # noqa: E731
     guarded, plain = Run(gentle).train(150), Run(gentle, is_guarded=False)
-    for rate, steps in [(5e-4 / 32, 1), (5e-4, 149)]:
+    for rate, steps in [(5e-4 / 64, 1), (5e-4, 149)]:
         plain.optimizers[0].param_groups[0]["lr"] = rate
         plain.train(steps)
     assert_close(guarded.state(), plain.state(), **EXACTLY)

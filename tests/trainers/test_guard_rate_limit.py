@@ -176,7 +176,7 @@ def test_one_log_line_and_the_report_name_both_learning_rates(caplog):
 def test_without_the_limit_the_steps_are_the_optimizers_own(caplog):
     run = Run(limit_rate=False)
     assert run.train(1) == [1]
-    assert_close(run.model.weight, torch.tensor((START + 32 * (AFTER_FIRST_STEP - START)).T))
+    assert_close(run.model.weight, torch.tensor((START + 64 * (AFTER_FIRST_STEP - START)).T))
     assert repr(run.guard).endswith("limit_rate=False)")
     with pytest.raises(TypeError, match="limit_rate must be True or False"):
         Run(limit_rate="no")

@@ -116,7 +116,7 @@ class RateLimit:
         if stats.share_far_over > (T.keeps_sinking if self.factor < 1 else T.starts_sinking):
             self.factor = max(self.factor * T.sinking**stats.steps, T.lowest_factor)
             self.is_settled = True
-        elif self.factor < 1:
+        elif self.factor < 1 and stats.share_far_over < T.idle_bound:
             self._climb(stats.steps)
         self.steps_under_half = self.steps_under_half + stats.steps if self.factor < 0.5 else 0
 

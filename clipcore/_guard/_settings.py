@@ -181,6 +181,8 @@ class RateThresholds:
     """`sinking` multiplies the factor while this share of the tensors is far over its bound."""
     keeps_sinking: float = 0.25
     """This share applies once the factor is under 1, as tuned runs stay well clear of the bound."""
+    idle_bound: float = 0.05
+    """The factor climbs only under this share, since bounded steps predict too small a fall."""
     lowest_factor: float = 1e-4
     near_the_limit: float = 2.0
     """A learning rate that drops to within this many times the limit has been corrected."""

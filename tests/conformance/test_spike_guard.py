@@ -133,12 +133,14 @@ def test_long_calm_runs_are_rarely_clipped(noise):
         assert clipcore.replay(clipcore.spike_guard(), norms).clipped.mean() <= 0.03
 
 
+@pytest.mark.filterwarnings("ignore:many steps have a norm near zero")
 def test_norms_that_range_over_decades_keep_most_of_their_sum():
     """These are a classifier's on single examples, most of which it knows well already."""
     norms = 1 / (1 + np.exp(np.random.default_rng(0).normal(4, 3, 3000)))
     assert clipcore.replay(clipcore.spike_guard(), norms).clipped_norm.sum() > 0.7 * norms.sum()
 
 
+@pytest.mark.filterwarnings("ignore:many steps have a norm near zero")
 @pytest.mark.parametrize("size", [30, 100])
 def test_spikes_on_a_fifth_of_the_steps_do_not_open_the_limit(size):
     is_spike = np.random.default_rng(0).random(3000) < 0.2

@@ -118,7 +118,8 @@ def test_any_abrupt_drop_at_a_resume_gives_the_factor_back():
 
 def test_the_rate_sinks_until_few_tensors_are_far_over_their_bound_and_then_climbs_slowly():
     limit = RateLimit()
-    phases = [(0.6, 500, 1), (0.7, 50, 0.97**50), (0.3, 50, 0.97**50), (0.2, 500, 1.0002**500)]
+    phases = [(0.6, 500, 1), (0.7, 50, 0.97**50), (0.3, 50, 0.97**50)]
+    phases += [(0.2, 500, 1), (0.0, 500, 1.0002**500)]
     for share, steps, change in phases:
         before = limit.factor
         factors(limit, steps, loss=None, share_far_over=share)

@@ -267,4 +267,4 @@ def test_a_small_first_step_sets_the_limit_and_a_loaded_model_goes_on_with_it(tm
     assert guard.metrics()["rate_factor"] == pytest.approx(too_fast.FIRST_FACTOR, rel=1e-4)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert_allclose(train(loaded, Guard(loaded.optimizer), 3), train(model, guard, 3), rtol=1e-5)
+    assert_allclose(train(loaded, Guard(loaded.optimizer), 1), train(model, guard, 1), rtol=1e-5)

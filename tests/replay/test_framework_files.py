@@ -166,7 +166,7 @@ def test_an_nnx_checkpoint(monitors):
     assert (spikes(monitor), monitor["bounded_steps"]) == ([(3, "clipped", [("kernel", 90)])], 4)
     as_json = clipcore_jax.state_dict(rule, state)
     (read,) = read_monitors(str(folder)).monitors
-    assert read.update_ratio == as_json["metrics"]["update_ratio"] > 0
+    assert read.bounded_steps == as_json["metrics"]["bounded_steps"]
     assert read.far_over == pytest.approx(dict.fromkeys(["bias", "kernel"], 1 - 0.98**4), rel=1e-5)
     assert clipcore_jax.state_dict(rule, restore(folder)) == clipcore_jax.state_dict(rule, state)
 

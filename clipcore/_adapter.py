@@ -19,18 +19,18 @@ from clipcore._engine._notices import STEPS_PER_CHECK, Notices
 from clipcore._engine._policy import (
     BAD_UPDATE_MESSAGE,
     NONFINITE_MESSAGE,
+    SCHEDULE_FREE_MESSAGE,
     Policy,
-    Reporter,
     choose_policy,
 )
 from clipcore._engine._recording import Recording
 from clipcore._engine._stacks import NO_STACKED_PART, Stacks, checked_stacked
-from clipcore._engine._stalls import SCHEDULE_FREE_MESSAGE, Run, Runs, Stalls, looks_at
 from clipcore._engine._state import State, cast_state, with_record_of
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._engine._update import Update, UpdateOutcome
 from clipcore._errors import warn
 from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
+from clipcore._guard._checks import SAMPLE_SIZE, WeightStats
 from clipcore._guard._compiled_backend import AnotherRunError, CompiledRun
 from clipcore._guard._compiled_guard import CompiledGuard
 from clipcore._guard._controller import Controller
@@ -75,6 +75,9 @@ from clipcore._ops._xla import xla_ops
 from clipcore._ops._xla_stacks import Stack, StackedKernels
 from clipcore._replay import check_norms_suffice
 from clipcore._report import report_as_text
+from clipcore._report._during_run import Diagnosis, DueChecks
+from clipcore._report._optax_runs import Run, Runs
+from clipcore._report._reporter import Reporter
 from clipcore._rules._monitor import monitor
 from clipcore._rules._norm import spike_guard
 from clipcore._rules._rule import CRITERIA, PRESETS, RESPONSES, Rule, call_arguments, checked_rule
@@ -96,7 +99,8 @@ __all__ = [  # noqa: RUF022
     "Outcome", "Gradients", "Reporter", "STEPS_PER_CHECK", "Update", "UpdateOutcome",
     "BAD_UPDATE_MESSAGE", "check_norms_suffice", "at_step",
     # Noticing that a run has stopped learning
-    "Notices", "Stalls", "Run", "Runs", "looks_at", "SCHEDULE_FREE_MESSAGE",
+    "Notices", "Diagnosis", "Run", "Runs", "DueChecks", "SCHEDULE_FREE_MESSAGE", "WeightStats",
+    "SAMPLE_SIZE",
     # Guarding a run
     "rule_for_guard", "GuardSettings", "factor_of_step", "RATE_THRESHOLDS",
     "holds_ones", "checked_on_event", "OnEvent", "Controller", "Backend",

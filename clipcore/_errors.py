@@ -43,6 +43,10 @@ def listed(names: Sequence[str], total: int | None = None) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
 def printable(text: str) -> str:
     """Text from outside, with escapes for what a terminal or an SVG file would not just show."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -14,11 +14,12 @@ from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
 from clipcore._engine._metrics import metrics
 from clipcore._engine._notices import STEPS_PER_CHECK
-from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW, Policy, Reporter, choose_policy
+from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW, Policy, choose_policy
 from clipcore._engine._recording import Recording
 from clipcore._engine._rows import with_absent_rows
 from clipcore._engine._state import State, cast_state
 from clipcore._numerics import NUMPY
+from clipcore._report._reporter import Reporter
 from clipcore._rules._rule import Rule, checked_rule
 from clipcore._rules._schedules import refuse_schedules
 from clipcore._types import Array
@@ -147,10 +148,10 @@ class StatefulClipper(abc.ABC):
         if now["steps"] != steps_before and not reporter.sees_every_step:
             advice = self._needs.steady_norms
             reporter.notices.observe(now["norm"], is_missing=False, advice_on_near_zero=advice)
-            reporter.stalls.count_from_metrics(before, now)
+            reporter.diagnosis.count_from_metrics(before, now)
         if now["steps"] // STEPS_PER_CHECK != steps_before // STEPS_PER_CHECK:
             for tensors, shares in self._bound.shares_far_over(self._native_state()):
-                reporter.stalls.check_bound(tensors, np.asarray(self._to_numpy(shares)).tolist())
+                reporter.diagnosis.check_bound(tensors, np.asarray(self._to_numpy(shares)).tolist())
 
     def _key(self) -> tuple[object, ...]:
         return self._bound.key()
@@ -207,6 +208,7 @@ class StatefulClipper(abc.ABC):
         self._reporter.skipped_in_a_row = 0
         counted = metrics(NUMPY, self._bound.metric_names, state)
         self._last_read = {name: value.item() for name, value in counted.items()}
+        self._reporter.diagnosis.step = self._last_read["steps"]
 
     def _fitted(self, bound: BoundRule, loaded: State) -> State:
         return bound.fit(loaded)

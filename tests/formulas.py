@@ -99,7 +99,8 @@ def spike_guard():
         mean += max(1 / (count + 1), 0.05) * np.clip(d, -np.log(10), 2.5 * std)
         size = 1.5 if min(d, std) > 1.5 else min(abs(d), 2 * std)
         variance = std**2 + max(1 / (count + 3), 0.05) * (size**2 - std**2)
-        count, std = count + 1, max(variance**0.5, 0.1)
+        count += -1 if d < -np.log(100) else 1
+        std = max(variance**0.5, 0.1)
         return scaled_to(target, grads)
 
     return clip

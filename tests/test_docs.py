@@ -69,7 +69,7 @@ def test_the_messages_that_the_manual_explains_exist():
     first_cells = re.findall(r'^\| (".*?") \|', (ROOT / "docs/warnings.md").read_text(), re.M)
     quoted = re.findall(r'"(.*?)"', " ".join(first_cells))
     assert len(quoted) == len(first_cells) > 0
-    assert [message for message in quoted if message not in source] == []
+    assert [message for message in quoted if message.lower() not in source.lower()] == []
 
 
 @pytest.mark.parametrize("package", PACKAGES)

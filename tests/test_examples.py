@@ -15,7 +15,7 @@ SCRIPTS = sampled(
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-@pytest.mark.filterwarnings("ignore:the bound holds back")  # The rate becomes far too high.
+@pytest.mark.filterwarnings("ignore:the learning rate looks too high")
 def test_the_demo_shows_trouble_and_its_cure(script, tmp_path, monkeypatch, capsys):
     # In this process, which has loaded the frameworks already.
     monkeypatch.chdir(tmp_path)

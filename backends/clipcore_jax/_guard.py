@@ -83,8 +83,21 @@ class Guard:
 
         self._arrays = JaxArrays(jax)
         """It holds a tree's leaves only during a call."""
+        self._unused_state = LastState(guarding.rule, self._arrays)
+        """It stands for the clipper until the first `check`."""
         self._notices = Notices()
         self._run: GuardedRun | None = None
+
+    @property
+    def max_skipped_steps(self) -> int | None:
+        """How many skipped steps in a row raise `FloatingPointError`: 100, or None for no limit."""
+        return self._unused_state.max_skipped_steps
+
+    @max_skipped_steps.setter
+    def max_skipped_steps(self, count: int | None) -> None:
+        self._unused_state.max_skipped_steps = count
+        if self._run is not None:
+            self._run.last_state.max_skipped_steps = count
 
     def check(self, tree: T, loss: Any = None) -> T:
         """Call it outside `jit` after each step, and train on from the tree that it returns.
@@ -162,13 +175,14 @@ class Guard:
 
     def _as_of_last_check(self) -> tuple[LastState, SavedGuard]:
         if self._run is None:
-            return LastState(self._guarding.rule, self._arrays), self._guarding.unused()
+            return self._unused_state, self._guarding.unused()
         return self._run.last_state, self._run.saved
 
     def _start(self, tree: Any, loss: Any) -> GuardedRun:
         """Begin a new run, or one from a checkpoint. No earlier weights may come back."""
         self._run = None  # First, so that its snapshots make room.
         run = GuardedRun(self._guarding, tree, self._arrays, self._notices)
+        run.last_state.max_skipped_steps = self.max_skipped_steps
         notes = run.first_notes
         if not (self._has_own_rule or notes.is_of(self._guarding.rule)):
             raise StateError(

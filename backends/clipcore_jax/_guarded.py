@@ -140,7 +140,7 @@ class Guarding:
             fall = _predicted_fall(grads, updates) / factor
             notes = _with_fall(notes, fall)
             # A step that was skipped, or that only accumulated, is not yet the run's first.
-            rate = jnp.where((state.guard_rate > 0) | (jnp.abs(fall) > 0), rate, 0.0)
+            rate = jnp.where((state.guard_rate != 0) | (jnp.abs(fall) > 0), rate, 0.0)
         marks = _fingerprint_of(inner) - _fingerprint_of(state.inner_state)
         return updates, state._replace(
             clip_state=clip_state,

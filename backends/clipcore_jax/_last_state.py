@@ -1,6 +1,6 @@
 """The clipper's state as of the last `check`. The tree's own arrays may be donated by then."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from clipcore import Array, Rule
 from clipcore._adapter import (
     BoundRule,
+    GuardLog,
     JaxArrays,
     Layout,
     Policy,
@@ -52,6 +53,9 @@ class LastState(StatefulClipper):
 
     def refresh(self) -> None:
         self._copies = self._arrays.run(self._copy, None)
+
+    def follow_guard(self, log: GuardLog) -> Callable[[], None]:
+        return self._reporter.diagnosis.follow(log)
 
     def recording(self) -> Recording:
         return self._recording()

@@ -14,16 +14,16 @@ MOMENT_FIELDS = {"mu", "nu", "trace", "sum_of_squares", "e_g", "e_x", "v", "v_ro
 """Others may rightly hold inf or NaN: a schedule's best loss, or gradients being summed."""
 
 
-def nonfinite_moments(opt_state: optax.OptState) -> list[str]:
-    """Their paths. It waits for the device."""
+def nonfinite_moments(opt_state: optax.OptState) -> dict[str, Any]:
+    """Their dtypes, by their paths. It waits for the device."""
     flags = [
-        (jax.tree_util.keystr(path), _is_finite(part))
+        (jax.tree_util.keystr(path), part.dtype, _is_finite(part))
         for path, leaf in jax.tree_util.tree_leaves_with_path(opt_state)
         if any(getattr(key, "name", None) in MOMENT_FIELDS for key in path)
         for part in _own_parts(leaf)
         if jnp.issubdtype(part.dtype, jnp.floating)
     ]
-    return list(dict.fromkeys(f"opt_state{path}" for path, is_finite in flags if not is_finite))
+    return {f"opt_state{path}": dtype for path, dtype, is_finite in flags if not is_finite}
 
 
 def _is_finite(part: Any) -> Any:

@@ -87,6 +87,7 @@ class Tree:
                 **dict.fromkeys(i for i in rest if not _is_ordinary(self._leaves[i])),
             },
             names={position: name for position, (_, name) in weights.items() if name is not None},
+            trained={".".join(name) for name in _float_shapes(params)},
             buffers=[i for i in rest if _is_ordinary(self._leaves[i])],
             moments=moments,
             fingerprinted=fingerprinted(
@@ -102,6 +103,7 @@ class Tree:
             integers=[i for i in moments if not _holds_floats(self._leaves[i])],
             accumulators=list(sums.values()),
             stamp=self.own("guard_stamp"),
+            loss_scale=next(iter(scales), None),
         )
 
     def _weights(
@@ -111,8 +113,7 @@ class Tree:
 
         If something mirrors the weights, as an average does, it is among them and none has a name.
         """
-        found = jax.tree.leaves_with_path(params)
-        shapes = {path_names(keys): param.shape for keys, param in found if _holds_floats(param)}
+        shapes = _float_shapes(params)
         present = {path: self._leaves[position].shape for path, position in outside.items()}
         starts = {path[:i] for path in present for i in range(len(path) + 1)}
         homes = [s for s in starts if all(present.get(s + n) == each for n, each in shapes.items())]
@@ -159,6 +160,11 @@ class Tree:
             return _holds_floats(leaf)
 
         return [i for path, i in inner.items() if goes_back(path, self._leaves[i])]
+
+
+def _float_shapes(params: Any) -> dict[Path, tuple[int, ...]]:
+    found = jax.tree.leaves_with_path(params)
+    return {path_names(keys): param.shape for keys, param in found if _holds_floats(param)}
 
 
 def _holds_floats(leaf: Any) -> bool:

@@ -24,9 +24,16 @@ class RateReader:
         rates = [each["learning_rate"] for each in injected if "learning_rate" in each]
         if self._schedules:
             counts = [node.count for node in _nodes(before) if _is_a_schedules(node)]
-            rates += [self._schedules[0](count) for count in counts[:1]]
-        rate = jnp.asarray([*rates, *self._constants, 1.0][0], jnp.float32)
-        return jax.lax.stop_gradient(jnp.abs(rate).mean())
+            rates += [self._scheduled(count) for count in counts[:1]]
+        constants = [-scale for scale in self._constants]
+        rate = jnp.asarray([*rates, *constants, 1.0][0], jnp.float32)
+        return jax.lax.stop_gradient(rate.mean())
+
+    def _scheduled(self, count: jax.Array) -> jax.Array:
+        """A schedule may hold the minus sign of descent, so it is negative if its sign turns."""
+        schedule = self._schedules[0]
+        rate, early = schedule(count), schedule(0 * count) + schedule(0 * count + 1)
+        return jnp.where(rate * jnp.sign(early) < 0, -jnp.abs(rate), jnp.abs(rate))
 
 
 def _is_a_schedules(node: object) -> bool:

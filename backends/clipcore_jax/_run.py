@@ -87,6 +87,7 @@ class GuardedRun:
             settings,
             log,
             self._notices,
+            last_state.follow_guard(log),
             clock=max(steps - self.first_notes.steps_beyond_checks, 0),
             recording=last_state.recording,
             announced_step=steps - (loss is not None),

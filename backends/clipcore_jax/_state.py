@@ -251,7 +251,8 @@ def _on_host(
     for tensors, shares in bound.shares_far_over(state):
         run.check_bound(tensors, np.asarray(shares).tolist())
     if run.take_look_at_moments() or is_checkpoint:
-        run.report_moments(nonfinite_moments(opt_state))
+        bad = nonfinite_moments(opt_state)
+        run.check_moments(list(bad), is_float16=jnp.float16 in bad.values())
     return bound, state
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from clipcore._adapter import EventLog, Stalls
+from clipcore._adapter import Diagnosis, EventLog
 from clipcore_keras._optimizer import ClippedOptimizer
 from clipcore_keras._transformer import GradientTransformer, current_engine
 
@@ -30,7 +30,6 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._clippers()
         self._event_logs: list[EventLog] = []
-        self._stalls = Stalls()
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         # Not earlier, when BackupAndRestore may be yet to load the counts.
@@ -73,14 +72,22 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         """Look at what no gradient shows, for signs that the run has stopped learning."""
         optimizer = self.model.optimizer
         variances = [v for v in self.model.non_trainable_weights if v.name == "moving_variance"]
-        self._stalls.check_running_variances(*_names_and_sizes(variances))
+        diagnosis = self._clippers()[0]._reporter.diagnosis
+        diagnosis.check_running_variances(*_names_and_sizes(variances))
         # A clipper's own state is always finite, and a loss scaler's may rightly not be.
         inner = optimizer
         while hasattr(inner, "inner_optimizer"):
             inner = inner.inner_optimizer
-        self._stalls.check_moments(*_names_and_sizes([v for v in inner.variables if v.shape]))
-        if hasattr(optimizer, "dynamic_scale"):
-            self._stalls.check_loss_scale(float(optimizer.dynamic_scale.numpy()))
+        moments = [variable for variable in inner.variables if variable.shape]
+        sizes = zip(*_names_and_sizes(moments), strict=True)
+        bad = [name for name, size in sizes if not math.isfinite(size)]
+        diagnosis.check_moments(bad, is_float16=any(v.dtype == "float16" for v in moments))
+        self._check_loss_scale(diagnosis)
+
+    def _check_loss_scale(self, diagnosis: Diagnosis) -> None:
+        if hasattr(optimizer := self.model.optimizer, "dynamic_scale"):
+            scale = float(optimizer.dynamic_scale.numpy())
+            diagnosis.check_loss_scale(float(optimizer.initial_scale), scale)
 
     def _steps_told_elsewhere(self) -> Container[int]:
         """Those whose events need no line in the log."""

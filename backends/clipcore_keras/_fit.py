@@ -112,6 +112,7 @@ class GuardedFit:
             self._settings,
             optimizer._log,
             self._notices,
+            clipper._reporter.diagnosis.follow(optimizer._log),
             clock=steps // self._steps_in_a_round,
             recording=lambda: run.rule.recording(positions.map(tensors.read)),
             announced_step=steps,
@@ -123,20 +124,21 @@ class GuardedFit:
         built = built_variables(optimizer)
         entries = {self._positions.get(id(variable)): i for i, variable in enumerate(built)}
         weights: dict[int, int | None] = {p: i for p, i in entries.items() if p is not None}
-        named = zip(built, clipper._layout.names or (), strict=True)
+        named = list(zip(built, clipper._layout.names or (), strict=True))
         # A lone number is more often a schedule than a statistic.
         buffers = self._of(v for v in variables_never_trained(model) if is_float(v) and v.shape)
         never_trained = {*weights, *self._of(variables_never_trained(model))}
         frozen = self._of(v for v in model.weights if is_float(v))
         inner = optimizer.inner_optimizer.variables
         moments = [v for v in inner if is_float(v) and v.name != "learning_rate"]
-        moments += [model.optimizer.dynamic_scale] if self._has_loss_scaler else []
+        scales = [model.optimizer.dynamic_scale] if self._has_loss_scaler else []
         rate, rate_factor, norm_changes, marks, fall = self._of(optimizer._variables_of_update())
         return Places(
             weights=weights,
             names={self._positions[id(v)]: name for v, name in named if id(v) in self._positions},
+            trained={name for variable, name in named if variable.trainable},
             buffers=[position for position in buffers if position not in weights],
-            moments=self._of(moments),
+            moments=self._of([*moments, *scales]),
             fingerprinted=self._of(optimizer._fingerprinted()),
             clipper=clipper._native_state().map(lambda variable: self._positions[id(variable)]),
             rate=rate,
@@ -144,6 +146,7 @@ class GuardedFit:
             norm_changes=norm_changes,
             fingerprint_changes=marks,
             fall=fall,
+            loss_scale=self._positions[id(scales[0])] if scales else None,
             frozen=[position for position in frozen if position not in never_trained],
         )
 

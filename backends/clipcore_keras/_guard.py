@@ -9,6 +9,7 @@ import keras
 
 from clipcore import Recovery, Rule
 from clipcore._adapter import (
+    Diagnosis,
     GuardSettings,
     Notices,
     OnEvent,
@@ -79,6 +80,15 @@ class Guard(ClipMetrics):
         self._thread: int | None = None
         self._does_keras_wait = True
 
+    @property
+    def max_skipped_steps(self) -> int | None:
+        """How many skipped steps in a row raise `FloatingPointError`: 100, or None for no limit."""
+        return self._clipper.max_skipped_steps
+
+    @max_skipped_steps.setter
+    def max_skipped_steps(self, count: int | None) -> None:
+        self._clipper.max_skipped_steps = count
+
     def metrics(self) -> dict[str, Any]:
         """Those of the clipper, the count of `rollbacks`, and the `rate_factor`."""
         return self._guarded._log.metrics(self._current_clipper().metrics())
@@ -143,6 +153,11 @@ class Guard(ClipMetrics):
 
     def _steps_told_elsewhere(self) -> Container[int]:
         return {bad_step.step for bad_step in self._guarded._log.bad_steps}
+
+    def _check_loss_scale(self, diagnosis: Diagnosis) -> None:
+        """The guard follows the scale step by step, unless the scaler drops every one."""
+        if "loss scale" not in self._guarded._log.record.faults:
+            super()._check_loss_scale(diagnosis)
 
     def _prefix(self, position: int) -> str:
         return "guard"

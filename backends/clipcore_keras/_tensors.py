@@ -66,6 +66,9 @@ class StatefulTensors(ModelTensors):
         shape = tuple(variable.shape)
         return shape, int(np.prod(shape)) * np.dtype(variable.dtype).itemsize
 
+    def dtype_of(self, position: int) -> str:
+        return str(self._variables[position].dtype)
+
     def pieces_of(self, position: int) -> Pieces:
         return Pieces([self.to_host(self._read(self._variables[position]))])
 

@@ -130,12 +130,12 @@ def train(task, trouble, protect, seed, after_step=lambda step, model: None):
 def outcome(before, error, protections):
     """`advised` is the learning rate that the first guard's report says to set, if it names one."""
     rollbacks = sum(each.metrics().get("rollbacks", 0) for each in protections)
-    reports = " ".join(each.report() for each in protections if "rollbacks" in each.metrics())
-    advice = re.search(
-        r"Next time, (?:set it to|multiply it by) ([-+.e\d]*\d)", " ".join(reports.split())
-    )
+    reports = [each.report() for each in protections if "rollbacks" in each.metrics()]
+    verdicts = [" ".join(report.partition("\n\n")[0].split()) for report in reports]
+    advice = re.search(r"Next time, (?:set it to|multiply it by) ([-+.e\d]*\d)", " ".join(verdicts))
     advised = advice and float(advice[1])  # It says to multiply only a learning rate of 1.
-    return {"before": before, "error": error, "rollbacks": rollbacks, "advised": advised}
+    figures = {"before": before, "error": error, "rollbacks": rollbacks, "advised": advised}
+    return {**figures, "verdicts": verdicts}
 
 
 def train_in_own_loop(loop, protect, seed):

@@ -134,7 +134,7 @@ def _replay(options: argparse.Namespace) -> Iterable[str]:
         _check_rule(rule)
     if options.plot:
         _plot.check_plot(options.plot)
-    log = log_to_replay(options.log, options.column)
+    log, monitor = log_to_replay(options.log, options.column)
     _output.check_targets(filter(None, [options.plot, options.save_state]), log.files)
 
     files: dict[Path, bytes] = {}
@@ -150,7 +150,8 @@ def _replay(options: argparse.Namespace) -> Iterable[str]:
             traces.append(trace(log, replay))
         return text, replay
 
-    summary = summarize(log, (run(number, *rule) for number, rule in enumerate(rules, 1)))
+    replays = (run(number, *rule) for number, rule in enumerate(rules, 1))
+    summary = summarize(log, replays, monitor, are_rules_chosen=bool(options.rule))
     if options.plot:
         files[options.plot] = _plot.picture(_plot.draw(log, traces, summary), options.plot)
     _output.write_all(files)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from pathlib import Path
+from typing import TypeAlias
 
 from clipcore._cli._monitors import HOW_TO_GET_ONE, MARK, Saved, monitors_in, read_monitors
 from clipcore._logs import Log, LogError, read_log
@@ -10,11 +11,15 @@ from clipcore._logs._checkpoints import checkpoints_in, is_checkpoint
 from clipcore._logs._nested import NotJson, mentions
 from clipcore._logs._read import log_in
 from clipcore._logs._source import Source, locate, name_of, naming, opened, trainer_state_in
+from clipcore._report._monitor import Monitor
+
+_Found: TypeAlias = tuple[Log, Monitor | None]
+"""The norms, and the monitor that they come from, if they do."""
 
 _COLUMN = re.compile(r"monitor(?:\W|_)?([1-9]\d{0,5})?", re.I)
 
 
-def log_to_replay(path: str, column: str | None) -> Log:
+def log_to_replay(path: str, column: str | None) -> _Found:
     """The columns `monitor`, `monitor_2` and so on stand for a file's monitors."""
     file = None if path == "-" else Path(path)
     with naming(path):
@@ -24,7 +29,7 @@ def log_to_replay(path: str, column: str | None) -> Log:
     if is_folder and file is None:
         return _from_folder(path, column)
     with naming(name_of(file)), opened(file) as source:
-        return _from_monitor(source, file, column) or log_in(source, file, column)
+        return _from_monitor(source, file, column) or (log_in(source, file, column), None)
 
 
 def _number_of(column: str | None) -> int | None:
@@ -33,7 +38,7 @@ def _number_of(column: str | None) -> int | None:
     return int(asked[1] or 1) if asked else None
 
 
-def _from_monitor(source: Source, file: Path | None, column: str | None) -> Log | None:
+def _from_monitor(source: Source, file: Path | None, column: str | None) -> _Found | None:
     number = _number_of(column)
     monitors = []
     if number and mentions(source, *MARK):
@@ -48,7 +53,7 @@ def _from_monitor(source: Source, file: Path | None, column: str | None) -> Log 
     raise LogError(f"the checkpoint holds no monitor; pass the run's log, or {HOW_TO_GET_ONE}")
 
 
-def _from_folder(path: str, column: str | None) -> Log:
+def _from_folder(path: str, column: str | None) -> _Found:
     number = _number_of(column)
     logs = []
     checkpoints = []
@@ -65,10 +70,10 @@ def _from_folder(path: str, column: str | None) -> Log:
             if not logs or column:
                 raise
     log = read_log(path, column)
-    return log._replace(files=[*log.files, *checkpoints])
+    return log._replace(files=[*log.files, *checkpoints]), None
 
 
-def _as_log(saved: Saved, number: int) -> Log:
+def _as_log(saved: Saved, number: int) -> _Found:
     count = len(saved.monitors)
     if number > count:
         raise LogError(f"there is no monitor no. {number}: the file holds {count}")
@@ -90,7 +95,7 @@ def _as_log(saved: Saved, number: int) -> Log:
             f"The file holds {count} monitors, and this is the one at {place}. Choose with "
             f"--column monitor_1 to monitor_{count}."
         )
-    return Log(
+    log = Log(
         source=saved.source,
         files=saved.files,
         form="a monitor's state",
@@ -101,3 +106,4 @@ def _as_log(saved: Saved, number: int) -> Log:
         even=True,
         notes=[*notes, *saved.notes],
     )
+    return log, saved.monitors[number - 1]

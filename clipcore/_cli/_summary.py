@@ -9,27 +9,40 @@ from numpy.typing import NDArray
 
 from clipcore._cli._steps import Steps, step_name
 from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW
-from clipcore._errors import listed
 from clipcore._logs import Log
 from clipcore._replay import Replay
-from clipcore._report._norms import SPIKE, Norms, recent_medians
+from clipcore._report._evidence import Evidence
+from clipcore._report._findings import verdict_on
+from clipcore._report._losses import LossHistory
+from clipcore._report._monitor import Monitor
+from clipcore._report._norms import SPIKE, Norms
 
 NAMED = 8
 """The most steps that the text names for a rule."""
 
+_RATE_POINTS = 200
 _CAVEATS = [
     "A replay cannot show how training would have changed: a clipped step alters every later norm.",
     "It needs norms from before clipping.",
 ]
 
 
-def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]:
-    """It holds on to no replay, so that those of a long log can be made one at a time."""
-    usual = recent_medians(log.norms)
-    finite = np.isfinite(log.norms)
-    norms = Norms(log.norms, usual, functools.partial(step_name, log))
+def summarize(
+    log: Log,
+    replays: Iterable[tuple[str, Replay]],
+    monitor: Monitor | None = None,
+    *,
+    are_rules_chosen: bool = False,
+) -> dict[str, Any]:
+    """Judge the run, and each rule's replay. Those of a long log can be made one at a time.
+
+    Args:
+        monitor: The saved monitor that the norms come from, if they do.
+        are_rules_chosen: Whether the user has named the rules, and so may want notes on them.
+    """
+    evidence = _evidence_in(log) if monitor is None else monitor.evidence()
+    usual, finite = evidence.norms.usual, evidence.norms.is_finite
     worst = _worst_spike(log, log.norms, usual)
-    warming_up = []
     rules = []
     notes = [*log.notes, *_doubts(log)]
     for text, replay in replays:
@@ -44,9 +57,9 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
                 "worst_spike": _worst_spike(log, replay.clipped_norm, usual),
             }
         )
-        if worst and replay.limit[worst["index"]] == np.inf and not spikes[worst["index"]]:
-            warming_up += [text] * bool(np.isfinite(replay.limit[worst["index"] :]).any())
-        if _longest_run(replay.skipped) >= MAX_SKIPPED_IN_A_ROW:
+        if are_rules_chosen and (note := _note_on_warm_up(log, text, replay, worst)):
+            notes.append(note)
+        if are_rules_chosen and _longest_run(replay.skipped) >= MAX_SKIPPED_IN_A_ROW:
             notes.append(
                 f"{text} skips {MAX_SKIPPED_IN_A_ROW} steps in a row, at which training raises."
             )
@@ -55,7 +68,7 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
         for key, chosen in acted.items():
             rules[-1][key] = Steps(log, chosen, _ratios(log.norms, usual), NAMED)
     return {
-        "verdict": _verdict(log, norms, worst, warming_up),
+        "verdict": verdict_on(evidence),
         "source": log.source,
         "format": log.form,
         "column": log.column,
@@ -71,19 +84,29 @@ def summarize(log: Log, replays: Iterable[tuple[str, Replay]]) -> dict[str, Any]
     }
 
 
-def _verdict(
-    log: Log, norms: Norms, worst: dict[str, Any] | None, warming_up: list[str]
-) -> list[str]:
-    """`warming_up` are the rules that had no limit yet at the worst spike."""
-    findings = [norms.nonfinite(), norms.growth(log.rates)]
-    findings.append(norms.crowded_spikes() or norms.single_spikes())
-    if worst and worst["ratio"] > SPIKE and warming_up:
-        findings.append(
-            f"The worst spike, at {norms.name_of(worst['index'])}, fell inside the warm-up of "
-            f"{listed(warming_up)}, which had no limit yet: pass a warmup_clip or fewer "
-            "warmup_steps, or use spike_guard()."
-        )
-    return [*filter(None, findings)] or ["The logged norms show no trouble."]
+def _evidence_in(log: Log) -> Evidence:
+    name_of = functools.partial(step_name, log)
+    losses = LossHistory(log.losses.values, lambda i: name_of(log.losses.indices[i]))
+    rates = np.empty(0)
+    if len(log.rates.values):
+        rates = np.interp(np.linspace(0, len(log.norms) - 1, _RATE_POINTS), *log.rates)
+    return Evidence(len(log.norms), norms=Norms(log.norms, name_of), losses=losses, rates=rates)
+
+
+def _note_on_warm_up(log: Log, rule: str, replay: Replay, worst: dict[str, Any] | None) -> str:
+    """The result is empty for a rule that has a limit from its second norm on, or never has one."""
+    if not replay._rule._unbound().has_history:
+        return ""
+    has_limit = np.isfinite(replay.limit)
+    count = int(has_limit.argmax()) if has_limit.any() else len(has_limit)
+    if count <= 1:
+        return ""
+    note = f"{rule} was warming up, and had no limit, for the first {count:,} norms"
+    if count == len(has_limit):
+        note = f"{rule} was still warming up when the log ended, and never had a limit"
+    if worst and worst["ratio"] > SPIKE and worst["index"] < count:
+        note += f". The worst spike, at {step_name(log, worst['index'])}, fell inside that warm-up"
+    return f"{note}. To act sooner, give it fewer warmup_steps, or use spike_guard()."
 
 
 def _doubts(log: Log) -> list[str]:

@@ -12,7 +12,7 @@ from clipcore._types import Array, History, Namespace
 
 # All of these are in natural logs of the norm, where they mean the same at any scale.
 _PRIOR_STD = 0.5
-_PRIOR_WEIGHT = 3
+_PRIOR_WEIGHT = 2
 _MIN_STD = 0.1
 _MAX_STD = 0.45
 _WIDE_STD = 1.5
@@ -20,6 +20,7 @@ _WIDE_STD = 1.5
 _WIDENING = 2.0
 _MAX_FALL = math.log(10)
 _MAX_STDS_LEARNED = 2.0
+_FAR_LOWER = math.log(100)
 _OTHER_LEVEL = math.log(30)
 
 # With 70% near-zero steps, 40 in a row come once in five million steps.
@@ -59,16 +60,18 @@ class LogZStat(Criterion):
         rise = xp.maximum(deviation, -_MAX_FALL)
         target = xp.exp(xp.maximum(log_boundary + margin - rise, mean))
 
-        count = xp.astype(seen, x.dtype)
+        with_this = count_up(xp, seen)
+        count = xp.astype(with_this, x.dtype)
         horizon = 1 / (1 - self.alpha)
-        size = xp.minimum(xp.abs(deviation), _MAX_STDS_LEARNED * std)
-        # Only low norms may keep the deviation wide, or frequent spikes would open the limit.
-        size = xp.where(xp.minimum(std, deviation) > _WIDE_STD, _WIDE_STD, size)
         variance = std * std
-        variance = variance + (size * size - variance) / xp.minimum(count + _PRIOR_WEIGHT, horizon)
+        square = xp.minimum(deviation * deviation, _MAX_STDS_LEARNED**2 * variance)
+        # Only low norms may keep the deviation wide, or frequent spikes would open the limit.
+        square = xp.where(xp.minimum(std, deviation) > _WIDE_STD, _WIDE_STD**2, square)
+        variance = variance + (square - variance) / xp.minimum(count + _PRIOR_WEIGHT, horizon)
         learned = {
-            "seen": count_up(xp, seen),
-            "log_mean": mean + xp.minimum(rise, allowed_rise) / xp.minimum(count + 1, horizon),
+            # A far lower norm cancels one that was seen, so the mean forgets huge opening norms.
+            "seen": xp.where(deviation < -_FAR_LOWER, seen - 1, with_this),
+            "log_mean": mean + xp.minimum(rise, allowed_rise) / xp.minimum(count, horizon),
             "log_std": xp.sqrt(xp.maximum(variance, _MIN_STD**2)),
         }
         return boundary, target, learned

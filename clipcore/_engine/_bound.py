@@ -250,7 +250,7 @@ class BoundRule:
             return self.from_rows(ops, boundary), self.from_rows(ops, target), history
         last_limit: Array | float = np.inf
         # Only a step without an observation repeats it.
-        if ops.may_be_any(seen.total == 0):
+        if ops.arrays.may_hold_zero(seen.total):
             last_limit = decoded_limit(ops.xp, self.metric_names.reading_of(state, "limit"))
         return ops.arrays.observe(criterion, state.history, seen.total, last_limit)
 
@@ -273,6 +273,14 @@ class BoundRule:
 
     def recording(self, state: State) -> Recording:
         raise ValueError("only a monitor keeps events: wrap the rule in clipcore.monitor(rule)")
+
+    def activity_arrays(self, state: State) -> list[Any]:
+        """The arrays of a monitor's state that `activity` needs."""
+        raise NotImplementedError
+
+    def activity(self, arrays: Sequence[Any]) -> list[tuple[str, tuple[int, ...], float]]:
+        """Each tensor's name, shape and `WeightStats.activity`, from those arrays in NumPy."""
+        raise NotImplementedError
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of one row of each of the history's arrays."""

@@ -76,11 +76,13 @@ class Notices(WarnsOnce):
         level = min(own_level, float(np.median(self._earlier_levels or [own_level])))
         self._earlier_levels.append(own_level)
         is_low = norms < level / 30
-        if is_low.mean() >= 0.2 and np.count_nonzero(np.diff(is_low)) >= len(norms) / 5:
+        # With a small batch the norms range over decades, and leave no gap above the low ones.
+        has_gap = np.count_nonzero(~is_low & (norms < level / 6)) < is_low.sum() / 5
+        if is_low.mean() >= 0.2 and has_gap and np.count_nonzero(np.diff(is_low)) >= len(norms) / 5:
             self.warn_once(
                 "near zero",
-                "many steps have a norm near zero, as batches without advantage do. They drag the "
-                f"limit down, so that ordinary steps are clipped: {advice}",
+                "many steps have a norm near zero, as batches without advantage do. They distort "
+                f"the limit, so that ordinary steps are clipped or spikes pass: {advice}",
             )
 
 

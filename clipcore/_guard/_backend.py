@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from clipcore._guard._checks import WeightStats
 from clipcore._guard._extents import Extents
 from clipcore._guard._nan_origin import Origin
 from clipcore._guard._slots import Slot
@@ -74,6 +75,14 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def ranks_on_host(self) -> int: ...
+
+    @abc.abstractmethod
+    def measure_weights(self, *, wants_samples: bool) -> Callable[[], Sequence[WeightStats]]:
+        """Start describing this rank's weights. The function that it returns reads the result."""
+
+    @abc.abstractmethod
+    def has_float16_state(self) -> bool:
+        """Whether the optimizer keeps any of its state in float16."""
 
     def may_have_unknown_replicas(self) -> bool:
         """Whether ranks that do not share their stats yet may have to keep the same weights."""

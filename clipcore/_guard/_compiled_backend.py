@@ -1,5 +1,6 @@
 """The backend that JAX and Keras share, where the host acts only between two compiled calls."""
 
+import copy
 import functools
 import itertools
 import math
@@ -13,6 +14,7 @@ import numpy as np
 from clipcore._engine._bound import BoundRule
 from clipcore._engine._policy import Policy
 from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
+from clipcore._guard._checks import SAMPLE_SIZE, WeightStats
 from clipcore._guard._extents import Extent, Extents
 from clipcore._guard._nan_origin import BadStepEvidence, Origin, origin_of
 from clipcore._guard._programs import (
@@ -24,6 +26,7 @@ from clipcore._guard._programs import (
     MeasureNorms,
     Memory,
     Readings,
+    TakeSamples,
 )
 from clipcore._guard._rate_limit import holds_ones
 from clipcore._guard._settings import RATE_THRESHOLDS
@@ -98,7 +101,7 @@ class _Writes:
     @np.errstate(invalid="ignore")
     def observe(self, call: _Call, outcome: Outcome) -> tuple[Findings, float]:
         """Returns the findings, and `StepStats.weight_change`."""
-        last, self.last = self.last, call
+        last = self.last
         changes = call.norm_changes - last.norm_changes
         moves = (call.norms - last.norms)[self._stepped]
         own = changes[self._entries]
@@ -107,9 +110,10 @@ class _Writes:
         # A tensor that has not moved at all is a copy, such as the best weights so far.
         updates[self._stepped] = np.where(is_rounding | (moves == 0), moves, own)
         was_state_written = call.counts.fingerprint != last.counts.fingerprint
-        found = self.detector.observe(
-            call.norms, updates, outcome, was_state_written=was_state_written
-        )
+        # An interrupt must leave both as they were, or the step would look like a user's write.
+        detector = copy.copy(self.detector)
+        found = detector.observe(call.norms, updates, outcome, was_state_written=was_state_written)
+        self.detector, self.last = detector, call
         return found, float(np.linalg.norm(changes))
 
 
@@ -202,6 +206,19 @@ class CompiledBackend(Backend):
     def measure_extents(self) -> Callable[[], Extents]:
         return functools.partial(self._extents_of, self._saved_norms())
 
+    def measure_weights(self, *, wants_samples: bool) -> Callable[[], Sequence[WeightStats]]:
+        """It waits for the device, as a snapshot does."""
+        tensors, places, rule = self._tensors, self._run.places, self._run.rule
+        positions: Any = places.clipper
+        activity = rule.activity([*map(tensors.read, rule.activity_arrays(positions))])
+        samples = self._samples() if wants_samples and not tensors.spans_processes() else {}
+        trained = [row for row in activity if row[0] in places.trained]
+        weights = [WeightStats(*row, sample=samples.get(row[0])) for row in trained]
+        return lambda: weights
+
+    def has_float16_state(self) -> bool:
+        return any(self._tensors.dtype_of(i) == "float16" for i in self._run.places.moments)
+
     def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
         positions = self._saved() if has_moments else [*self._weights, *self._run.places.buffers]
 
@@ -238,6 +255,15 @@ class CompiledBackend(Backend):
         if factor != self._factor:
             self._tensors.write({self._run.places.rate_factor: factor})
             self._factor = factor
+
+    def _samples(self) -> dict[str, Norms]:
+        tensors, places = self._tensors, self._run.places
+        names = {i: name for i, name in places.names.items() if "float16" in tensors.dtype_of(i)}
+        if not names:
+            return {}
+        strides = tuple(math.prod(tensors.form_of(i)[0]) // SAMPLE_SIZE | 1 for i in names)
+        samples = tensors.run(TakeSamples(tuple(names), strides, places.rate), None)
+        return dict(zip(names.values(), map(tensors.to_host, samples), strict=True))
 
     def _saved(self) -> list[int]:
         places = self._run.places
@@ -281,6 +307,7 @@ class CompiledBackend(Backend):
             norm_changes=places.norm_changes,
             fingerprint_changes=places.fingerprint_changes,
             stamp=places.stamp,
+            loss_scale=places.loss_scale,
             fall=places.fall,
             read_fall=places.read_fall,
         )
@@ -346,6 +373,7 @@ class CompiledBackend(Backend):
             share_far_over=last.share_far_over,
             weight_change=change,
             rate=last.rate,
+            loss_scale=last.loss_scale,
             predicted_fall=last.predicted_fall,
             findings=found,
         )

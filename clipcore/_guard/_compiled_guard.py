@@ -18,6 +18,7 @@ class CompiledGuard:
     Each of its methods raises `AnotherRunError` if the tensors prove to have been replaced.
 
     Args:
+        diagnose: As in `Controller`.
         clock: How many times `after_call` has ended a step in the run so far.
         recording: Reads the clipper's events, for `on_event`.
         announced_step: The clipper's events up to this step are old.
@@ -29,13 +30,14 @@ class CompiledGuard:
         settings: GuardSettings,
         log: GuardLog,
         notices: Notices,
+        diagnose: Callable[[], None],
         *,
         clock: int,
         recording: Callable[[], Recording],
         announced_step: int,
     ) -> None:
         self.backend = CompiledBackend(run, clock, recovers=settings.recovery is not None)
-        self.controller = Controller(self.backend, settings, log, notices)
+        self.controller = Controller(self.backend, settings, log, notices, diagnose)
         self.controller.before_step()
         if self.controller.is_probing:
             vectors, ones = self.backend.count_vectors()

@@ -2,14 +2,17 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from clipcore._engine._notices import Notices
 from clipcore._guard._backend import Backend, PendingStats
+from clipcore._guard._checks import RunChecks, WeightStats
 from clipcore._guard._log import GuardLog
 from clipcore._guard._policy import Action, Policy
 from clipcore._guard._rate_cut import RateCut
 from clipcore._guard._rate_limit import RateLimit
+from clipcore._guard._record import Fault
 from clipcore._guard._settings import THRESHOLDS, GuardSettings
 from clipcore._guard._snapshots import Snapshot, SnapshotStore
 from clipcore._guard._step_stats import CORRUPT, WRITTEN, Findings, StepStats
@@ -30,10 +33,19 @@ class _Plan(NamedTuple):
 
 
 class Controller:
-    """Guards one run, from its start or from a resume."""
+    """Guards one run, from its start or from a resume.
+
+    Args:
+        diagnose: Warns of the findings that the log supports.
+    """
 
     def __init__(
-        self, backend: Backend, guard: GuardSettings, log: GuardLog, notices: Notices
+        self,
+        backend: Backend,
+        guard: GuardSettings,
+        log: GuardLog,
+        notices: Notices,
+        diagnose: Callable[[], None],
     ) -> None:
         settings = guard.recovery
         self._limits_rate = guard.limits_rate
@@ -42,6 +54,10 @@ class Controller:
         self._backend = backend
         self._log = log
         self._notices = notices
+        self._diagnose = diagnose
+        self._checks = RunChecks(log)
+        self._calls = 0
+        self._unread_weights: tuple[int, Callable[[], Sequence[WeightStats]]] | None = None
         self._policy = None if settings is None else Policy(settings, log.record)
         self._store = None if settings is None else SnapshotStore(backend, settings.folder, notices)
         self._unread: list[PendingStats] = []
@@ -100,6 +116,7 @@ class Controller:
         self._own = Findings.NONE
         self.last_stats = []
         self.read_stats(leave=0 if can_wait or self.is_probing else 1)
+        self._check_weights(can_wait=can_wait)
         if self._moves >= _STEPS_BEFORE_RESERVING and not self._has_reserved:
             self._reserve()
         if (policy := self._policy) is not None and self.can_roll_back:
@@ -151,6 +168,7 @@ class Controller:
             is_suspect = self._has_finite_change and not has_finite_change
             self._has_finite_change = has_finite_change
             self.limit_rate(stats)
+            self._checks.observe(stats)
             if self._policy is not None:
                 self._is_suspicious |= is_suspect or stats.has_bad_gradients
                 self._observe(self._policy, stats)
@@ -199,6 +217,18 @@ class Controller:
             record.add_event(stats.step, "rate_limited", scheduled_rate=limit.rate)
         self._log.has_news |= not math.isclose(limit.factor, before, rel_tol=_SMALLEST_NEWS)
 
+    def _check_weights(self, *, can_wait: bool) -> None:
+        self._calls += 1
+        unread, self._unread_weights = self._unread_weights, None
+        if self._checks.is_due(self._calls):
+            read = self._backend.measure_weights(wants_samples=self._checks.wants_samples)
+            self._unread_weights = self._backend.step(), read
+            if can_wait:
+                unread, self._unread_weights = self._unread_weights, None
+        if unread is not None:
+            self._checks.observe_weights(unread[0], unread[1]())
+            self._log.needs_diagnosis = True
+
     def _observe(self, policy: Policy, stats: StepStats) -> None:
         policy.observe(stats)
         if stats.loss is not None:
@@ -234,6 +264,10 @@ class Controller:
         if action is None:
             return
         clock = self._backend.clock()
+        is_overflow = policy.findings & Findings.NONFINITE_STATE and action.cause == "state"
+        if is_overflow and self._backend.has_float16_state():
+            first = self._log.record.faults.get("float16 state") or Fault(self._backend.step())
+            self._log.note("float16 state", first)
         policy.make_room(action, clock)
         new = None
         if action.kind in ("snapshot", "accept") or (action.has_probation and not action.is_fatal):
@@ -275,12 +309,9 @@ class Controller:
         """Tell the user what happened. It comes last, since a warning or `on_event` may raise."""
         self._backend.set_rate_factor(self._log.record.rate_factor)
         self._log.announce()
-        if any(stats.has_ruined_buffers for stats in self.last_stats):
-            self._notices.warn_once(
-                "buffers",
-                "a batch left NaN, inf or huge values in the model's buffers, such as batch norm's "
-                "statistics, so the guard put them back: look for bad data",
-            )
+        if self._log.needs_diagnosis:
+            self._log.needs_diagnosis = False
+            self._diagnose()
         if (self._steps_without_a_loss or 0) >= _STEPS_TO_EXPECT_A_LOSS:
             self._notices.warn_once(
                 "no loss",

@@ -29,6 +29,9 @@ class LossCurve(NamedTuple):
     update_ratio: NDArray[np.float64]
     """The geometric mean of `StepStats.update_ratio`, or NaN."""
 
+    def finite_losses(self) -> NDArray[np.float64]:
+        return self.loss[np.isfinite(self.loss)]
+
 
 class _Sums(NamedTuple):
     """The sums over the steps of one bin."""

@@ -29,6 +29,9 @@ class JaxArrays(Tensors):
         shards = self._own_shards(position).values()
         return self.arrays[position].shape, sum(shard.nbytes for shard in shards)
 
+    def dtype_of(self, position: int) -> str:
+        return str(self.arrays[position].dtype)
+
     def pieces_of(self, position: int) -> Pieces:
         array = self._array(position)
         shards = self._own_shards(position)

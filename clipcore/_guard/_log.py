@@ -11,7 +11,7 @@ from clipcore._engine._saved import checked_version
 from clipcore._errors import StateError
 from clipcore._guard._curve import CurveBins
 from clipcore._guard._nan_origin import Origin
-from clipcore._guard._record import Event, Record, as_lines, describe, records_in
+from clipcore._guard._record import Event, Fault, Record, as_lines, describe, records_in
 from clipcore._guard._step_stats import StepStats
 from clipcore._rules._clip_update import step_guard
 from clipcore._rules._monitor import monitor
@@ -57,6 +57,7 @@ class GuardLog:
         bad_steps: The first 50 non-finite steps, which tell most, and the last 50.
         ruined_buffers: The last 50 steps that were taken, but whose buffers were put back.
         has_news: Whether anything but the curve has changed since a backend last cleared this.
+        needs_diagnosis: Whether there may be new findings, of which the controller is yet to warn.
     """
 
     def __init__(self) -> None:
@@ -64,7 +65,7 @@ class GuardLog:
         self.curve = CurveBins()
         self.bad_steps: list[BadStep] = []
         self.ruined_buffers: list[int] = []
-        self.has_news = False
+        self.has_news = self.needs_diagnosis = False
         self.on_event: OnEvent | None = None
         self.is_first_process = True
         self._replays = Budget(_BURST, 0)
@@ -96,8 +97,9 @@ class GuardLog:
                 update_ratio=stats.update_ratio,
             )
         if stats.has_ruined_buffers:
+            self.record.count("ruined_buffers", len(self.ruined_buffers))
             self.ruined_buffers = [*self.ruined_buffers, last][-_KEPT_AT_EACH_END:]
-            self.has_news = True
+            self.has_news = self.needs_diagnosis = True
 
         new = []
         has_bad_loss = count == 1 and not math.isfinite(stats.loss or 0.0)
@@ -111,6 +113,14 @@ class GuardLog:
         ready = [event for event in self._awaiting_origin if event["step"] <= stats.step]
         del self._awaiting_origin[: len(ready)]
         self._unannounced += _with_origins(ready, new)
+
+    def note(self, kind: str, fault: Fault | None) -> None:
+        """Record what a check has found. With None, it withdraws what it found before."""
+        faults = self.record.faults
+        if faults.get(kind) != fault:
+            others = {key: own for key, own in faults.items() if key != kind}
+            self.record.faults = others if fault is None else {**others, kind: fault}
+            self.has_news = self.needs_diagnosis = True
 
     def add_monitor_event(self, event: Event) -> None:
         """Pass on an event of the clipper. That of a non-finite step waits for its origin."""
@@ -166,6 +176,7 @@ class GuardLog:
         goes_on = any(
             last.origin == new.origin and new.step - last.step <= 1 for last in self.bad_steps[-1:]
         )
+        self.record.count("bad_steps", len(self.bad_steps))
         self.bad_steps.append(new)
         del self.bad_steps[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]
         self.has_news = True

@@ -38,7 +38,7 @@ def vector_of_norms(xp: Any, tensors: Sequence[Tensor], one: Tensor) -> Tensor:
 
 def factor_of_step(xp: Any, factor: Tensor, last_rate: Tensor) -> Tensor:
     """Make a run's first step a small one. The host cannot, since one call may hold many steps."""
-    return xp.where(last_rate > 0, factor, factor * RATE_THRESHOLDS.probe_factor)
+    return xp.where(last_rate == 0, factor * RATE_THRESHOLDS.probe_factor, factor)
 
 
 def fingerprinted(shapes: Mapping[int, Sequence[int]]) -> list[int]:
@@ -72,6 +72,26 @@ class MeasureNorms:
     ) -> tuple[dict[int, Tensor], Any]:
         one = xp.reshape(xp.ones_like(values[self.rate]), (1,))
         return {}, -vector_of_norms(xp, [values[position] for position in self.positions], one)
+
+
+@dataclass(frozen=True)
+class TakeSamples:
+    """Returns evenly spaced elements of each tensor, at the given strides, as float32."""
+
+    positions: tuple[int, ...]
+    strides: tuple[int, ...]
+    rate: int
+
+    @property
+    def reads(self) -> Sequence[int]:
+        return [*self.positions, self.rate]
+
+    def __call__(
+        self, xp: Any, values: Mapping[int, Tensor], given: Any
+    ) -> tuple[dict[int, Tensor], Any]:
+        one = xp.reshape(xp.ones_like(values[self.rate]), (1,))
+        pairs = zip(self.positions, self.strides, strict=True)
+        return {}, [xp.multiply(xp.reshape(values[i], (-1,))[::stride], one) for i, stride in pairs]
 
 
 @dataclass(frozen=True)
@@ -120,6 +140,7 @@ class Readings(NamedTuple):
     loss_total: float
     loss_count: float
     rate: float
+    loss_scale: float
     predicted_fall: float
     share_far_over: float
     norm: float
@@ -157,13 +178,14 @@ class AfterCall:
     norm_changes: int
     fingerprint_changes: int
     stamp: int | None
+    loss_scale: int | None
     fall: int
     read_fall: Callable[[Tensor], Tensor] | None
 
     @property
     def reads(self) -> Sequence[int]:
         own = [self.counts, self.readings, self.rate, self.norm_changes, self.fingerprint_changes]
-        own += [self.fall] if self.stamp is None else [self.fall, self.stamp]
+        own += [i for i in (self.fall, self.stamp, self.loss_scale) if i is not None]
         return [*self.repaired, *self.measured, *self.fingerprinted, *self.shares_far_over, *own]
 
     def __call__(
@@ -203,7 +225,9 @@ class AfterCall:
         share = xp.mean(xp.concatenate(shares)) if shares else nothing
         readings = picked(self.readings, self.norm_and_ratio)
         fall = values[self.fall] if self.read_fall is None else self.read_fall(values[self.fall])
-        numbers = vector(*(loss or (nothing, nothing)), values[self.rate], fall, share, *readings)
+        scale = nothing if self.loss_scale is None else values[self.loss_scale]
+        settings = values[self.rate], scale
+        numbers = vector(*(loss or (nothing, nothing)), *settings, fall, share, *readings)
         norms = vector_of_norms(xp, [written.get(i, values[i]) for i in self.measured], one)
         floats = xp.concatenate([numbers, -norms, values[self.norm_changes]])
         return written, (integers, floats, memory._replace(counts=counts))

@@ -1,15 +1,16 @@
 """The part of the policy's state that checkpoints hold: counts, events and the rate factor."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from clipcore._criteria._criterion import parse_array, require_keys
-from clipcore._errors import StateError
+from clipcore._errors import MOST_LISTED, StateError
 from clipcore._guard._rate_cut import RateCut
 from clipcore._guard._rate_limit import RateLimit
 
+T = TypeVar("T")
 Event: TypeAlias = dict[str, Any]
 
 CAUSES = {
@@ -34,6 +35,26 @@ _KEYS_OF_EVENTS = {
 _KEPT_ROLLBACKS = 100
 _KEPT_OF_OTHER_ACTIONS = 10
 _COUNTS = ("rollbacks", "recent_rollbacks", "rollbacks_without_progress", "calm_snapshots")
+_LONGEST_NAME = 200
+
+
+class Fault(NamedTuple):
+    """What a check has found that neither the loss nor the gradient norm shows.
+
+    Attributes:
+        step: The step at which it began, as far as the check can tell.
+        names: The first few of the tensors that have it, of which there are `total`.
+        values: Any numbers that its finding quotes.
+    """
+
+    step: int
+    names: tuple[str, ...] = ()
+    total: int = 0
+    values: tuple[float, ...] = ()
+
+    @staticmethod
+    def in_tensors(step: int, names: Sequence[str]) -> "Fault":
+        return Fault(step, tuple(name[-_LONGEST_NAME:] for name in names[:MOST_LISTED]), len(names))
 
 
 @dataclass
@@ -43,6 +64,8 @@ class Record:
     Attributes:
         recent_rollbacks: Those since the run was last calm for a long time.
         calm_snapshots: How many snapshots have become trusted since the last rollback.
+        totals: How often each kind of event has happened, also beyond those that are kept.
+        faults: What the checks have found, by kind.
         unannounced: The newest events, until the log and `on_event` have had them. It is not saved.
     """
 
@@ -54,6 +77,8 @@ class Record:
     cut: RateCut = field(default_factory=RateCut)
     limit: RateLimit = field(default_factory=RateLimit)
     events: list[Event] = field(default_factory=list)
+    totals: Mapping[str, int] = field(default_factory=dict)
+    faults: Mapping[str, Fault] = field(default_factory=dict)
     unannounced: list[Event] = field(default_factory=list, compare=False)
 
     @property
@@ -70,6 +95,11 @@ class Record:
         dropped = same[0] if len(same) >= room else None
         self.events = [*(each for each in self.events if each is not dropped), event]
         self.unannounced = [*self.unannounced, event]
+        self.count(action, len(same))
+
+    def count(self, kind: str, kept: int) -> None:
+        """Add one to a total. One that a checkpoint lacks starts from the events `kept`."""
+        self.totals = {**self.totals, kind: self.totals.get(kind, kept) + 1}
 
     def events_of(self, action: str) -> list[Event]:
         return [event for event in self.events if event["action"] == action]
@@ -86,8 +116,13 @@ class Record:
 
     def dump(self) -> dict[str, Any]:
         # torch.distributed.checkpoint refuses a checkpoint that lacks any of a new guard's keys. So
-        # the keys stay those of format 3, and the parts of the rate factor follow the events.
-        parts = {"cut": asdict(self.cut), "limit": asdict(self.limit)}
+        # the keys stay those of format 3, and all that is newer follows the events.
+        parts = {
+            "cut": asdict(self.cut),
+            "limit": asdict(self.limit),
+            "totals": dict(self.totals),
+            "faults": {kind: fault._asdict() for kind, fault in self.faults.items()},
+        }
         return {
             **{name: getattr(self, name) for name in _COUNTS},
             "rate_factor": self.rate_factor,
@@ -101,7 +136,8 @@ class Record:
         lines = records_in("events", saved["events"])
         first_loss = _number_or_none(saved, "first_loss")
         cut = RateCut(_share(saved, "rate_factor"))
-        if lines and isinstance(lines[-1], dict) and lines[-1].keys() == {"cut", "limit"}:
+        parts = {}
+        if lines and isinstance(lines[-1], dict) and lines[-1].keys() >= {"cut", "limit"}:
             parts = lines.pop()
             cut, limit = _rate_cut(parts["cut"]), _rate_limit(parts["limit"])
         else:
@@ -112,6 +148,8 @@ class Record:
             cut=cut,
             limit=limit,
             events=[_event(line) for line in lines],
+            totals=_by_kind(parts, "totals", _count),
+            faults=_by_kind(parts, "faults", _fault),
         )
 
 
@@ -136,8 +174,8 @@ def describe(event: Mapping[str, Any]) -> str | None:
         case "rate_limited":
             held = lowered_rate(event["scheduled_rate"], event["rate_factor"])
             return (
-                f"the learning rate is too high, so at step {step} the guard holds it at {held}. "
-                "For a range test or a sweep, pass limit_rate=False"
+                f"the learning rate looks too high, so at step {step} the guard holds it at "
+                f"{held}. For a range test or a sweep, pass limit_rate=False"
             )
         case _:
             return None
@@ -181,6 +219,21 @@ def _event(saved: Any) -> Event:
     readers = {"step": _count, "to_step": _count, "rate_factor": _share}
     readers |= {"from_loss": _number, "to_loss": _number, "scheduled_rate": _number}
     return {key: readers[key](saved, key) if key in readers else saved[key] for key in saved}
+
+
+def _by_kind(parts: Mapping[str, Any], name: str, read: Callable[[Any, str], T]) -> dict[str, T]:
+    if not isinstance(saved := parts.get(name, {}), dict):
+        raise StateError(f"damaged state: {name!r} must be a dict")
+    return {kind: read(saved, kind) for kind in saved}
+
+
+def _fault(faults: Mapping[str, Any], kind: str) -> Fault:
+    require_keys("a fault", saved := faults[kind], set(Fault._fields))
+    names, values = saved["names"], saved["values"]
+    if not (isinstance(names, list) and isinstance(values, list) and {*map(type, names)} <= {str}):
+        raise StateError("damaged state: a fault needs lists of 'names' and 'values'")
+    values = parse_array("values", values, (len(values),), "f").tolist()
+    return Fault(_count(saved, "step"), tuple(names), _count(saved, "total"), tuple(values))
 
 
 def _rate_cut(saved: Any) -> RateCut:

@@ -51,7 +51,9 @@ class StepStats(NamedTuple):
     weight_change: float = 0.0
     """How far the optimizer moved the vector of the weights' norms."""
     rate: float = 0.0
-    """The scheduled learning rate, or 0 if it is not known."""
+    """The scheduled learning rate, or 1 if it is not known."""
+    loss_scale: float = 0.0
+    """The factor by which a loss scaler multiplied the loss, or 0 without one."""
     predicted_fall: float | None = None
     """How far the step would lower `loss` at that learning rate, to first order, if it is known."""
     vectors: int = 0

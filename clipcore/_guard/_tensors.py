@@ -1,7 +1,7 @@
 """A run whose steps are compiled, as its guard sees it: a list of tensors, and what each is."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ class Places(NamedTuple):
     Attributes:
         weights: For each weight, its entry in `norm_changes`, or None if no optimizer steps it.
         names: The names of the weights that the optimizer steps.
+        trained: The rule's names for the float weights that are not frozen.
         moments: All that the optimizer remembers of the gradients, and any loss scale.
         fingerprinted: The part of the optimizer's state that `fingerprint` is taken of.
         clipper: The clipper's state, with a position in place of each array.
@@ -30,10 +31,12 @@ class Places(NamedTuple):
         frozen: Weights that are not trained. They roll back only if they keep changing.
         accumulators: Sums of gradients that would keep a NaN for good.
         stamp: An integer that no step changes. If it differs, the state is another run's.
+        loss_scale: The factor by which a loss scaler multiplies the loss.
     """
 
     weights: Mapping[int, int | None]
     names: Mapping[int, str]
+    trained: Container[str]
     buffers: Sequence[int]
     moments: Sequence[int]
     fingerprinted: Sequence[int]
@@ -48,6 +51,7 @@ class Places(NamedTuple):
     frozen: Sequence[int] = ()
     accumulators: Sequence[int] = ()
     stamp: int | None = None
+    loss_scale: int | None = None
 
 
 class Pieces(NamedTuple):
@@ -80,6 +84,10 @@ class Tensors(abc.ABC):
     @abc.abstractmethod
     def form_of(self, position: int) -> tuple[tuple[int, ...], int]:
         """The tensor's shape, and how many bytes of it this process holds."""
+
+    @abc.abstractmethod
+    def dtype_of(self, position: int) -> str:
+        """The name of the tensor's dtype, such as "float32"."""
 
     @abc.abstractmethod
     def pieces_of(self, position: int) -> Pieces:

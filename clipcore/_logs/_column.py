@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from clipcore._logs import _choice, _names, _numbers
-from clipcore._logs._rates import RateSamples
 from clipcore._logs._records import SUMMARY, TAGS, UNNAMED, LogError, Records, listed, quoted
+from clipcore._logs._samples import Samples
 from clipcore._logs._series import Entry, SeriesBuilder
 
 _MOST_NAMES = 20_000
@@ -18,17 +18,18 @@ class Column(NamedTuple):
     name: str
     entries: SeriesBuilder
     notes: list[str]
-    rates: RateSamples
+    beside: dict[str, Samples]
+    """The samples of the "rate" and the "loss"."""
 
 
 class _Role(NamedTuple):
-    """What a field's name says that it holds: a norm to keep, a step, an epoch or a rate."""
+    """What a field holds, to judge by its name: a norm, a step, an epoch, a rate or a loss."""
 
     key: str
     kept: bool
     step_rank: int | None
     is_epoch: bool
-    is_rate: bool
+    quantity: str | None
 
 
 @dataclass
@@ -50,7 +51,7 @@ class _Survey:
         self.candidates: dict[str, _Candidate] = {}
         self.best: _Candidate | None = None
         self.entries = SeriesBuilder()
-        self.rates = RateSamples()
+        self.beside = {"rate": Samples(), "loss": Samples()}
         self.has_named_numbers = False
         self._column = column
         self._steps_above = steps_above
@@ -75,8 +76,8 @@ class _Survey:
                     rank = role.step_rank
             elif role.is_epoch:
                 epoch = value
-            elif role.is_rate:
-                self.rates.add(role.key, position, value)
+            elif role.quantity:
+                self.beside[role.quantity].add(role.key, position, value)
             elif role.key in TAGS and isinstance(value, str):
                 tag = value.strip()
         if self._steps_above and step is not None and _names.is_heading(int(rank)):
@@ -84,8 +85,8 @@ class _Survey:
         for key, value in found:
             if key == UNNAMED and tag:  # A long table: a row for each metric and step.
                 role = self._roles.get(tag) or self._new_role(tag)
-                if role.is_rate:
-                    self.rates.add(role.key, position, value)
+                if role.quantity:
+                    self.beside[role.quantity].add(role.key, position, value)
                 if not role.kept:
                     continue
                 key = role.key
@@ -95,7 +96,9 @@ class _Survey:
     def _new_role(self, name: str) -> _Role:
         key = name.strip().lower()
         kept = key == UNNAMED or _names.is_wanted(name, self._column)
-        role = _Role(key, kept, _names.step_rank(name), _names.is_epoch(name), _names.is_rate(name))
+        role = _Role(
+            key, kept, _names.step_rank(name), _names.is_epoch(name), _names.quantity(name)
+        )
         if len(self._roles) >= _MOST_NAMES:
             self._roles.clear()
         if kept or len(self.spellings) < _MOST_NAMES:
@@ -153,7 +156,7 @@ def find_column(records: Records, column: str | None, label: str) -> Column:
     _choice.check_rivals(name, counts, column)
     alike = [other for other in every if column is None and _names.looks_like(other, name)]
     notes = [f"Also in the log, and not read: {listed(alike, 5)}."] if alike else []
-    return Column(name, survey.entries, notes, survey.rates)
+    return Column(name, survey.entries, notes, survey.beside)
 
 
 def _unnamed(name: str, entries: SeriesBuilder, label: str) -> Column:
@@ -163,4 +166,6 @@ def _unnamed(name: str, entries: SeriesBuilder, label: str) -> Column:
             f"--column {name}"
         )
     note = "The log does not name its numbers. They are taken to be gradient norms."
-    return Column(name, entries, [] if _names.fit(label) else [note], RateSamples())
+    return Column(
+        name, entries, [] if _names.fit(label) else [note], {"rate": Samples(), "loss": Samples()}
+    )

@@ -18,6 +18,10 @@ _DERIVED = re.compile(
 )
 BEFORE_CLIPPING = re.compile(r"\b(?:pre|before|no|non|un) clip(?:ped|ping)?\b")
 _RATE = re.compile(r"^(?:(?:train|trainer|optimizer|optim|charts) )?(?:lr|learning rate)\b")
+_LOSS = re.compile(
+    r"(?:(?:train|training|trainer|total|lm|reduced|step|batch|metrics) )*loss"
+    r"(?: (?:train|training|step|total))?|trl"
+)
 _OUT_OF = re.compile(r" ?/ ?(?:max|total|num)[ _]?(?:step|iter|iteration)s$", re.IGNORECASE)
 # The most trustworthy come first: W&B's own `_step` counts calls of `log`.
 _STEPS = (
@@ -80,8 +84,10 @@ def is_epoch(name: str) -> bool:
     return words(name) in ("epoch", "ep", "epch", "train epoch", "training epoch")
 
 
-def is_rate(name: str) -> bool:
-    return bool(_RATE.search(metric(name)))
+def quantity(name: str) -> str | None:
+    """Returns "rate" for the learning rate and "loss" for the training loss."""
+    said = metric(name)
+    return "rate" if _RATE.search(said) else "loss" if _LOSS.fullmatch(said) else None
 
 
 def is_wanted(name: str, column: str | None) -> bool:

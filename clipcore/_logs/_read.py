@@ -16,6 +16,7 @@ from clipcore._logs._json import read_json
 from clipcore._logs._names import is_wanted
 from clipcore._logs._order import Order, run_order, spacing_of
 from clipcore._logs._records import LogError, Records, cut_short, quoted
+from clipcore._logs._samples import Sampled
 from clipcore._logs._series import RECENT, Series
 from clipcore._logs._sift import drop_stray_steps, epoch_summaries
 from clipcore._logs._text import Text
@@ -37,8 +38,8 @@ class Log(NamedTuple):
     """What was left out or assumed."""
     in_epochs: tuple[NDArray[np.float64], NDArray[np.int64]] | None = None
     """The epoch and step of each norm, in place of `steps` where those start over each epoch."""
-    rates: NDArray[np.float64] = np.empty(0)
-    """The learning rate at evenly spaced points of the run, if the log has one."""
+    rates: Sampled = Sampled()
+    losses: Sampled = Sampled()
 
     def steps_per_norm(self) -> int | None:
         """A dashboard exports a random sample, whose most common distance is its shortest."""
@@ -101,7 +102,8 @@ def _in_order(
         even=even,
         notes=[*notes, *_notes_on_order(series, order, records.unit)],
         in_epochs=in_epochs,
-        rates=column.rates.along(series.positions, order.kept),
+        rates=column.beside["rate"].by_norm(series.positions, order.kept),
+        losses=column.beside["loss"].by_norm(series.positions, order.kept),
     )
 
 

@@ -23,6 +23,10 @@ class Arrays:
         """False only where the flags are free to read, and none is set. It saves work."""
         return True
 
+    def may_hold_zero(self, values: Array) -> bool:
+        """As `may_be_any(values == 0)`, without the cost of a comparison that cannot be read."""
+        return True
+
     def branch(self, flag: Array, if_set: Callable[[], T], if_clear: Callable[[], T]) -> T:
         """`if_set()` must give the right result either way; `if_clear()` is a shortcut."""
         return if_set() if self.may_be_any(flag) else if_clear()

@@ -50,6 +50,9 @@ class NumPyArrays(Arrays):
     def may_be_any(self, flags: Any) -> bool:
         return bool(flags if flags.size == 1 else np.count_nonzero(flags))
 
+    def may_hold_zero(self, values: Any) -> bool:
+        return 0 in values.tolist()
+
     def any(self, flags: Array) -> Array:
         return flags if flags.shape == (1,) else np.array([self.may_be_any(flags)])
 

@@ -3,12 +3,21 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from clipcore._criteria._criterion import parse_array
 from clipcore._engine._recording import Recording
 from clipcore._engine._saved import is_a_monitors, parse_tensors
 from clipcore._errors import StateError
 from clipcore._guard._log import GuardLog, SavedGuard
+from clipcore._report._evidence import LOST_STEPS_WINDOW, Evidence, LostSteps
+from clipcore._report._losses import LossHistory
+from clipcore._report._norms import Norms
 from clipcore._rules._monitor_state import recording_in
+from clipcore._rules._update_bounds import filled_share
+
+_NEWEST_EVENTS = 50
+"""A monitor keeps at least this many of its last events, unless it was told otherwise."""
 
 
 class Monitor(NamedTuple):
@@ -21,6 +30,39 @@ class Monitor(NamedTuple):
     """By name, on which share of the last 50 or so steps a tensor was far over its bound."""
     log: GuardLog
     """It is empty without a guard."""
+    nonfinite_steps: int
+
+    def evidence(self) -> Evidence:
+        recording, steps = self.recording, self.recording.steps()
+        filled = filled_share(max(recording.last_step, 1))
+        return Evidence(
+            recording.last_step,
+            self.log,
+            Norms(recording.norms, lambda position: f"step {steps[position]:,}"),
+            LossHistory.of_guard(self.log),
+            recording,
+            self._lost_steps(),
+            {name: min(share / filled, 1) for name, share in self.far_over.items()},
+            nonfinite_steps=self.nonfinite_steps,
+        )
+
+    def _lost_steps(self) -> LostSteps:
+        recording, curve = self.recording, self.log.curve.means()
+        is_nonfinite = ~np.isfinite(recording.norms[::-1])
+        if len(curve.step):
+            is_recent = np.cumsum(curve.tries[::-1])[::-1] - curve.tries < LOST_STEPS_WINDOW
+            tries = int(curve.tries[is_recent].sum())
+            lost = round((curve.share_lost * curve.tries)[is_recent].sum())
+            counted = recording.last_step - int(curve.step[~is_recent].max(initial=0))
+            dropped = min(max(tries - counted, 0), lost)
+        else:
+            tries, dropped = min(recording.last_step, _NEWEST_EVENTS), 0
+            events = recording.events(recording.last_step - tries)
+            lost = sum(event["action"] == "skipped" for event in events)
+            lost = max(lost, int(is_nonfinite[:tries].sum()))
+        nonfinite = min(int(is_nonfinite[: tries - dropped].sum()), lost - dropped)
+        spikes = lost - dropped - nonfinite
+        return LostSteps(tries, {"loss scale": dropped, "nonfinite": nonfinite, "spike": spikes})
 
 
 def monitors_in_state(place: str, state: Mapping[str, Any]) -> list[Monitor]:
@@ -41,7 +83,9 @@ def _monitor(place: str, saved: Any, guard: SavedGuard) -> Monitor:
     bounded = metrics.get("bounded_steps")
     far_over = dict(_far_over_in(saved, recording.names))
     bounded = bounded if type(bounded) is int else None
-    return Monitor(place, recording, bounded, far_over, guard.log)
+    nonfinite = metrics.get("nonfinite_steps")
+    nonfinite = nonfinite if type(nonfinite) is int else 0
+    return Monitor(place, recording, bounded, far_over, guard.log, nonfinite)
 
 
 def _far_over_in(saved: object, labels: tuple[str, ...]) -> Iterator[tuple[str, float]]:

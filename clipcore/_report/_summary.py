@@ -9,8 +9,8 @@ import numpy as np
 from clipcore._engine._event_log import size_of
 from clipcore._engine._saved import json_number
 from clipcore._report._events import Event, is_bad, layers_in, worst_first
+from clipcore._report._findings import verdict_on
 from clipcore._report._monitor import Monitor
-from clipcore._report._verdict import verdict_on
 
 
 def summary_of(monitor: Monitor) -> dict[str, Any]:
@@ -20,10 +20,11 @@ def summary_of(monitor: Monitor) -> dict[str, Any]:
     origins = {each.step: {"origin": each.origin.dump()} for each in reversed(bad_steps)}
     return {
         "place": monitor.place,
-        "verdict": verdict_on(monitor),
+        "verdict": verdict_on(monitor.evidence()),
         "steps": recording.last_step,
         "recorded_steps": len(recording.norms),
         "bounded_steps": monitor.bounded_steps,
+        "nonfinite_steps": monitor.log.record.totals.get("bad_steps", monitor.nonfinite_steps),
         "tensors": len(recording.names),
         "events_not_kept": int(np.max(recording.kept.number, initial=0)) - len(events),
         "events": [{**_strict(event), **origins.get(event["step"], {})} for event in events],

@@ -48,14 +48,18 @@ def _lines(monitor: dict[str, Any]) -> Iterator[str]:
         yield f"{'Bounded':<9}{bounded:,} of the steps had an update that was over the bound"
     if rollbacks := monitor["rollbacks"][-_MOST_ROLLBACKS:]:
         moves = ", ".join(f"{each['step']} to {each['to_step']}" for each in rollbacks)
-        yield f"{'Undone':<9}by going back from step {moves}"
+        yield f"{'Undone':<9}by rolling back from step {moves}"
     if not events:
         yield f"{'Events':<9}none"
         return
     bad = [*filter(is_bad, events)]
     spikes = [event for event in events if not is_bad(event)]
-    older = f"; older ones that were not kept: {lost:,}" if lost else ""
-    yield f"{'Events':<9}{len(events):,}, of which {len(bad):,} had NaN or inf{older}"
+    if lost:
+        kept = f"of which {len(events):,} were kept"
+        nonfinite = f"{monitor['nonfinite_steps']:,} steps had NaN or inf"
+        yield f"{'Events':<9}{len(events) + lost:,}, {kept}; {nonfinite}"
+    else:
+        yield f"{'Events':<9}{len(events):,}, of which {len(bad):,} had NaN or inf"
 
     shown = bad[:_MOST_BAD_STEPS] + spikes[:_MOST_SPIKES]
     header: tuple[str, ...] = ("Step", "Action", "Norm", "Usual", "Times usual", "Where")

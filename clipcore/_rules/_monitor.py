@@ -1,6 +1,7 @@
 """`monitor`: a rule that does what another does, and keeps a record of the steps."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -206,6 +207,20 @@ class _BoundMonitor(BoundRule):
 
     def recording(self, state: State) -> Recording:
         return _monitor_state.recording_of(state)
+
+    def activity_arrays(self, state: State) -> list[Any]:
+        history = state.parts[TENSORS].history
+        return [history["usual"], history["event_norms"]]
+
+    def activity(self, arrays: Sequence[Any]) -> list[tuple[str, tuple[int, ...], float]]:
+        layout = self.parts[TENSORS].tensors
+        assert layout is not None
+        usual, at_events = arrays
+        sums = usual + at_events.reshape(len(usual), -1).clip(0, 1e30).sum(axis=1)
+        names = layout.names or map(str, range(len(usual)))
+        chosen = self.inner.chosen or (True,) * len(usual)
+        rows = zip(names, layout.shapes, sums.tolist(), chosen, strict=False)
+        return [(name, shape or (), own if is_in else math.nan) for name, shape, own, is_in in rows]
 
     def key(self) -> tuple[object, ...]:
         return self.inner.key()  # So that a run can gain or lose its monitor when it resumes.

@@ -22,7 +22,7 @@ _AUTO_RATIO = 0.02
 _FAR_OVER = 3
 """Changes this many times the ratio say that the learning rate is too high."""
 _TIGHTEST = 0.5
-PACE = 0.02
+_PACE = 0.02
 _ROUNDED_AWAY = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 """Half the widest gap between neighbouring numbers, as a share of them."""
 
@@ -40,6 +40,11 @@ _LEAST_COSINE = 1e-4
 """Below it, the sign of a cosine may be that of a rounding error."""
 
 Ratio: TypeAlias = float | Literal["auto"]
+
+
+def filled_share(steps: Any) -> Any:
+    """How far `far_over`, which begins at 0, can have come after so many steps."""
+    return 1 - (1 - _PACE) ** steps
 
 
 class Moves(Memory):
@@ -152,7 +157,7 @@ class FixedBound(BoundRule):
             is_far = xp.astype(self.to_rows(ops, ratios > _FAR_OVER * ratio), rows.dtype)
             new = {
                 "was_zero": xp.astype(self.to_rows(ops, is_zero), xp.int32),
-                "far_over": old["far_over"] + PACE * (is_far - old["far_over"]),
+                "far_over": old["far_over"] + _PACE * (is_far - old["far_over"]),
             }
             # A tensor that did not move may be frozen, and then its norm was not taken.
             return {key: xp.where(rows > 0, new[key], old[key]) for key in new}
@@ -178,7 +183,7 @@ class YieldingBound(FixedBound):
 
     def unsettled(self, ops: Ops, state: State) -> list[Array]:
         history = state.history
-        flags = (history["slack"] > _GROWTH) | (history["far_over"] > PACE / 2)
+        flags = (history["slack"] > _GROWTH) | (history["far_over"] > _PACE / 2)
         return [self.from_rows(ops, flags)]
 
     def apply(self, seen: Measured, state: State) -> Applied:

@@ -357,7 +357,7 @@ def test_a_compiled_wrap_runs_side_effects_once_and_can_be_batched_and_different
 def test_a_tensor_that_the_bound_holds_back_is_named_when_the_state_is_read():
     tx, params = clipcore_jax.wrap(optax.sgd(1), clipcore.clip_update()), {"bias": jnp.ones(1)}
     state = jax.lax.fori_loop(0, 200, lambda _, s: tx.update(params, s, params)[1], tx.init(params))
-    with pytest.warns(UserWarning, match="holds back tensor 'bias'"):
+    with pytest.warns(UserWarning, match="holds back bias on"):
         clipcore_jax.state_dict(tx, state, params)
 
 

@@ -96,7 +96,7 @@ def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
         before = trained_part(run.train(good_steps).state)
         assert trained_part(run.train(1, lambda batch: batch * math.nan).state) == before
     before = jax.tree.map(np.array, run.state.batch_stats)
-    with pytest.warns(UserWarning, match="so the guard put them back"):
+    with pytest.warns(UserWarning, match="The guard put them back"):
         run.train(1, lambda batch: batch * np.float32([1e6] * 4 + [1]))
     np.testing.assert_equal(jax.tree.map(np.array, run.state.batch_stats), before)
     assert "At step 33 a batch left NaN, inf or huge values" in " ".join(run.guard.report().split())

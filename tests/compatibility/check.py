@@ -20,9 +20,9 @@ WRITTEN_BY = {
 
 
 def without_what_format_4_added(guard):
-    """A guard's state with all that release 0.3 saved, but not the parts of its rate factor."""
+    """A guard's state with all that release 0.3 saved, but not its newer last line."""
     *events, parts = guard["recovery"]["events"]
-    assert (guard["format"], json.loads(parts).keys()) == (4, {"cut", "limit"})
+    assert (guard["format"], [*json.loads(parts)]) == (4, ["cut", "limit", "totals", "faults"])
     return {**guard, "format": 3, "recovery": {**guard["recovery"], "events": events}}
 
 

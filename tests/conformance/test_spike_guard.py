@@ -133,7 +133,6 @@ def test_long_calm_runs_are_rarely_clipped(noise):
         assert clipcore.replay(clipcore.spike_guard(), norms).clipped.mean() <= 0.03
 
 
-@pytest.mark.filterwarnings("ignore:many steps have a norm near zero")
 def test_norms_that_range_over_decades_keep_most_of_their_sum():
     """These are a classifier's on single examples, most of which it knows well already."""
     norms = 1 / (1 + np.exp(np.random.default_rng(0).normal(4, 3, 3000)))
@@ -147,6 +146,19 @@ def test_spikes_on_a_fifth_of_the_steps_do_not_open_the_limit(size):
     is_spike[0] = False
     result = clipcore.replay(clipcore.spike_guard(), calm(3000) * np.where(is_spike, size, 1))
     assert np.median(result.clipped_norm[is_spike]) < 5
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [10, 50, 150, 1e3, 1e5, 1e12])
+def test_huge_opening_norms_do_not_hide_a_spike_18_steps_later(count, size):
+    norms = np.concatenate([np.full(count, size), calm(18), [40]])
+    assert clipcore.replay(clipcore.spike_guard(), norms).clipped_norm[-1] <= 5
+
+
+def test_one_near_zero_norm_at_the_start_does_not_set_the_level():
+    norms = calm(30)
+    norms[1] = 1e-6
+    assert not clipcore.replay(clipcore.spike_guard(), norms).clipped.any()
 
 
 def test_the_first_steps_by_hand(make_each):

@@ -50,7 +50,13 @@ class World(Backend):
         self.taken, self.has_room, self.written = [], True, Findings.NONE
         self.size = 0
         settings = GuardSettings(settings or Recovery(), limits_rate)
-        self.controller = Controller(self, settings, self.log, Notices())
+        self.controller = Controller(self, settings, self.log, Notices(), lambda: None)
+
+    def measure_weights(self, *, wants_samples):
+        return list
+
+    def has_float16_state(self):
+        return False
 
     def run(self, steps, data=0.0, rate=1.0, norm=1.0, change=0.01, adds=0.0, **stats):
         """The arguments may be functions of the step. Each update `adds` to the damage."""

@@ -146,6 +146,32 @@ def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(
         assert [step for step in waiting if 2 < step < 45] == ([] if can_pin else [20, 40])
 
 
+def test_steps_that_measure_the_fall_and_check_the_weights_do_not_wait(is_like_cuda):
+    model = nn.ParameterList(OnDevice(torch.ones(9).to(t)) for t in (torch.float32, torch.bfloat16))
+    model.append(OnDevice(torch.ones(3)))  # The optimizer lacks this one.
+    optimizer = torch.optim.SGD(list(model)[:2], 1.0, fused=True)
+    guard = clipcore_torch.Guard(optimizer, model)
+    waiting, factors = [], []
+
+    def train():
+        for step in range(1, 56):
+            waits = hardware.waits
+            loss = sum(param.float().square().sum() for param in model) / 4
+            guard.observe_loss(loss)
+            optimizer.zero_grad(set_to_none=False)
+            loss.backward()
+            optimizer.step()
+            waiting.extend([step] * (hardware.waits > waits))
+            factors.append(guard.metrics()["rate_factor"] if step == 1 else None)
+
+    with pytest.warns(UserWarning, match="move: 2. Since step 1 .* not in the optimizer"):
+        train()
+    # The first step predicts 18 / 4 of a loss of 21 / 4, and the limit aims at a tenth.
+    assert factors[0] == pytest.approx(0.1 * 21 / 18, rel=0.05)
+    if is_like_cuda:
+        assert [step for step in waiting if step > 2] == []
+
+
 def test_a_healthy_run_under_a_guard_takes_few_launches_and_no_wait(is_like_cuda):
     def cost(is_guarded, steps):
         """Of the steps after the first ten, in which the guard bounds every tensor."""

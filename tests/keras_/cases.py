@@ -666,6 +666,6 @@ def test_the_callback_names_a_loss_scaler_that_drops_every_step_but_not_its_firs
     options = {"batch_size": 1, "verbose": 0, "callbacks": [ClipMetrics()]}
     model.fit(x, 100 * x, **options)
     assert 0 < clip.metrics()["steps"] < len(x)
-    with pytest.warns(UserWarning, match="steps are lost, because the loss scaler") as caught:
+    with pytest.warns(UserWarning, match="the loss scale is draining") as caught:
         model.fit(x * np.nan, x, epochs=3, **options)
-    assert [each.filename for each in caught if "are lost" in str(each.message)] == [__file__]
+    assert [each.filename for each in caught if "draining" in str(each.message)] == [__file__]

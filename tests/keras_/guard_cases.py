@@ -53,7 +53,7 @@ def test_it_rolls_back_to_exactly_a_good_step(caplog, tmp_path):
 def test_several_steps_in_an_execution():
     model, guard = guarded(steps_per_execution=4, recover=clipcore.Recovery(every=40))
     states = Recorder()
-    with pytest.warns(UserWarning, match="so the guard put them back"):
+    with pytest.warns(UserWarning, match="The guard put them back"):
         fit(model, 170, [guard, states, Harm(100, "head/kernel", math.nan)], spoil={6: math.nan})
     (event,) = rollbacks_of(guard)
     assert (event["cause"], event["to_step"]) == ("nonfinite", 40)
@@ -91,7 +91,7 @@ def test_a_bad_batch_leaves_no_trace_in_batch_norm_and_hides_no_later_loss():
     model, guard = guarded(rule="spike_guard")
     start = trained_part(model)
     states = Recorder()
-    with pytest.warns(UserWarning, match="so the guard put them back"):
+    with pytest.warns(UserWarning, match="The guard put them back"):
         fit(model, 70, [guard, states, TooFast(45, 5)], spoil={1: math.nan, 9: 1e6})
     assert states.at[1][: len(start)] == start
     assert states.statistics[9] == states.statistics[8] != states.statistics[7]
@@ -268,3 +268,26 @@ def test_a_small_first_step_sets_the_limit_and_a_loaded_model_goes_on_with_it(tm
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_allclose(train(loaded, Guard(loaded.optimizer), 1), train(model, guard, 1), rtol=1e-5)
+
+
+def test_a_learning_rate_of_zero_and_a_draining_loss_scale_are_named():
+    model = network()
+    guard = Guard(optimizers.Adam(optimizers.schedules.PiecewiseConstantDecay([9], [0.01, 0.0])))
+    guard.max_skipped_steps = None
+    model.compile(optimizers.LossScaleOptimizer(guard.optimizer, 64.0), "mse")
+    with pytest.warns(UserWarning, match="draining|has been 0|put them back") as caught:
+        fit(model, 50, [guard], spoil=dict.fromkeys(range(12, 44, 4), math.nan))
+    said = " ".join(str(each.message) for each in caught)
+    for text in (said, " ".join(guard.report().split())):
+        assert "since step 11 the learning rate has been 0" in text
+        assert "since step 12 it has fallen from 64 to" in text
+
+
+def test_updates_that_round_away_in_bfloat16_are_named():
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(size, dtype="bfloat16") for size in (64, 1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    guard = Guard(optimizers.SGD(1e-4))
+    model.compile(guard.optimizer, "mse")
+    with pytest.warns(UserWarning, match="kernel.*most of their updates round away"):
+        fit(model, 55, [guard])

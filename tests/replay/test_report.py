@@ -6,6 +6,7 @@ import json
 import math
 import os
 import pickle
+import re
 import sys
 import tracemalloc
 import types
@@ -120,10 +121,10 @@ def test_a_rise_of_the_whole_model_blames_no_layer(data):
 def test_a_run_of_bad_steps_does_not_hide_the_spike_before_it(text):
     changes = {3: {"a.bias": 9000}, **dict.fromkeys(range(4, 44), ALL_NAN)}
     shown = text("report", as_json(state_of(changes, 43, keep=30)))
-    rows = [line.split() for line in shown.splitlines() if line[:4].strip().isdecimal()]
+    rows = [line.split() for line in shown.splitlines() if re.match(r" +\d+  ", line)]
     assert [int(row[0]) for row in rows] == [4, 5, 6, 7, 8, 3]
     assert rows[-1] == ["3", "clipped", "9000", "2", "4500x", "a.bias", "(9000x)"]
-    assert "not kept: 11\n" in shown
+    assert "41, of which 30 were kept; 40 steps had NaN or inf\n" in shown
     assert "and 24 more, which --json lists" in shown
 
 

@@ -50,23 +50,29 @@ def test_a_monitor_alone_sees_that_too(tmp_path, capsys):
         run.train(60)
     (tmp_path / "state.json").write_text(json.dumps(clip.state_dict()))
     assert main(["report", str(tmp_path / "state.json")]) == 0
-    assert capsys.readouterr().out.startswith("The learning rate looks too high: updates were")
+    assert capsys.readouterr().out.startswith("The learning rate looks too high: in the steps")
 
 
-def test_single_bad_batches():
+def test_bad_batches_in_a_run_that_learns_are_a_fact():
     run = run_at()
     for _ in range(3):
         run.train(39).train(1, lambda batch: batch * BAD_TARGETS)
     (finding,) = findings_of(run.train(20))
-    assert finding.startswith("The norm spiked at step 40, 80 and 120, ")
-    assert "bad batch. Each was clipped" in finding
+    assert finding.startswith("Healthy: 3 spikes clipped")
+    assert "The norm spiked at step 40, 80 and 120, " in finding
+    assert finding.endswith("Each was clipped or skipped.")
 
 
-def test_a_layer_whose_gradients_spike():
+@pytest.mark.parametrize("sees_the_loss", [True, False])
+def test_a_layer_whose_gradients_spike_is_unstable_unless_the_run_learns(sees_the_loss):
     run = run_at()
+    if not sees_the_loss:
+        run.guard.observe_loss = lambda loss: None
     run.model[3].weight.register_hook(lambda grad: grad * (1 if run.steps % 25 else 200))
     (finding,) = findings_of(run.train(110))
-    assert finding.startswith("The layer 3 looks unstable: in 4 of 4 spikes")
+    assert finding.startswith("Healthy" if sees_the_loss else "The layer 3 looks unstable")
+    assert "layer 3" in finding
+    assert "4 of 4 spikes from step 25 on" in finding
 
 
 def test_a_layer_whose_own_rate_is_too_high():
@@ -76,7 +82,7 @@ def test_a_layer_whose_own_rate_is_too_high():
         return torch.optim.AdamW(groups, GENTLE)
 
     (finding,) = findings_of(Run(optimizer).train(100))
-    assert finding.startswith("Updates to 0 were far over their bound")
+    assert finding.startswith("The bound holds back 0.weight on nearly every step")
 
 
 def test_a_nan_with_its_origin():
@@ -87,7 +93,7 @@ def test_a_nan_with_its_origin():
     run = run_at().train(20).train(1, spoiled).train(20).train(1, spoiled).train(5)
     assert findings_of(run) == [
         "Step 21 had NaN or inf, which began in the input, in micro-batch 0, row 7. It was "
-        "skipped, and 1 later step had the same. Clean that data, or leave it out."
+        "skipped. Clean that data, or leave it out. In all, 2 steps had NaN or inf, the last at 42."
     ]
 
 
@@ -127,14 +133,15 @@ def test_a_long_runs_curve_stays_small_and_keeps_its_means():
 
 @pytest.mark.parametrize(
     ("rule", "factor", "why"),
-    [(None, math.nan, "held NaN or inf"), (clipcore.skip_above(30), 300, "over the rule's limit")],
+    [(None, math.nan, "held NaN or inf"), (clipcore.skip_above(30), 300, "as spikes")],
 )
 def test_a_run_whose_steps_are_skipped(rule, factor, why):
     run = run_at(rule=rule, recover=False, model=make_model(batch_norm=False))
     for _ in range(6):
         run.train(1).train(9, lambda batch: batch * torch.tensor([1, 1, 1, 1, factor]))
     finding = findings_of(run)[0]
-    assert finding.startswith("The run has stopped learning: 90% of its last 60 steps were skipped")
+    assert finding.startswith("The run has nearly stopped learning")
+    assert "54 of the last 60" in finding
     assert why in finding
 
 
@@ -143,7 +150,7 @@ def test_nans_of_long_ago_are_not_why_a_rule_skips_steps_now():
     run.train(8, lambda batch: batch * math.nan)
     for _ in range(22):
         run.train(1).train(9, lambda batch: batch * BAD_TARGETS)
-    assert "over the rule's limit" in findings_of(run)[0]
+    assert "as spikes" in findings_of(run)[0]
 
 
 def test_a_run_that_a_loss_scaler_has_stopped():
@@ -152,17 +159,23 @@ def test_a_run_that_a_loss_scaler_has_stopped():
     run.update = lambda: (scaler.step(run.optimizers[0]), scaler.update())
     scaler.scale(torch.ones(()))
     finding = findings_of(run.train(60, lambda batch: batch * math.nan))[0]
-    assert finding.startswith("The run has stopped learning")
+    assert finding.startswith("The run has nearly stopped learning")
     assert "NaN or inf" in finding
 
 
 def test_a_huge_batch_that_batch_norm_hides():
     run = run_at().train(20).train(1, lambda batch: batch * torch.tensor([1e6] * 4 + [1])).train(5)
-    assert findings_of(run)[0].startswith("At step 21 a batch left NaN, inf or huge values")
+    assert findings_of(run)[0].endswith(
+        "at step 21. The guard put them back: look at the data there."
+    )
 
 
 def test_a_loss_that_does_not_fall_is_pointed_out():
-    assert "But the loss has not fallen" in findings_of(run_at(0.0).train(150))[0]
+    def with_random_targets(batch):
+        return torch.cat([batch[:, :-1], torch.randn(len(batch), 1) * 5], 1)
+
+    (finding,) = findings_of(run_at().train(150, with_random_targets))
+    assert "either it does not measure progress, as in a GAN, or the model is not" in finding
 
 
 def test_a_loss_that_rises_in_silence():
@@ -195,7 +208,7 @@ def test_a_healthy_log(seed, tmp_path, capsys):
     scattered = calm(seed=seed)
     scattered[np.random.default_rng(seed).choice(1000, 15)] *= 5
     for norms in (calm(seed=seed), rises_at_first, reaches_zero, scattered):
-        assert replayed(norms, tmp_path, capsys) == ["The logged norms show no trouble."]
+        assert replayed(norms, tmp_path, capsys) == ["Healthy: the log shows no trouble."]
 
 
 def test_where_nans_began(tmp_path, capsys):
@@ -234,9 +247,88 @@ def test_a_norm_that_grows_with_the_rate(tmp_path, capsys):
             assert finding in json.loads(capsys.readouterr().out)["verdict"][0]
 
 
-def test_a_spike_inside_a_warm_up(tmp_path, capsys):
-    norms = calm()
+def replay_of(tmp_path, capsys, norms, losses=None, rules=()):
+    rows = [{"step": step, "grad_norm": norm} for step, norm in enumerate(norms, 1)]
+    for row, loss in zip(rows, () if losses is None else losses, strict=False):
+        row.update({"train/loss": loss, "eval/loss": 9.0, "loss_scale": 1024})
+    (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = [f"--rule={rule}" for rule in rules]
+    assert main(["replay", str(tmp_path / "train.jsonl"), "--json", *options]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_notes_on_a_warm_up_come_only_for_a_chosen_rule_and_then_always(tmp_path, capsys):
+    def notes(norms, *rules):
+        found = replay_of(tmp_path, capsys, norms, rules=rules)
+        assert "warm" not in " ".join(found["verdict"])
+        return [note for note in found["notes"] if "warming up" in note]
+
+    norms = calm(100)
+    (note,) = notes(norms, "ema_clip(warmup_steps=20)", "spike_guard", "no_op", "1.0")
+    assert "had no limit, for the first 20 norms. To act" in note
+    (note,) = notes(norms[:50], "skip_spikes()")
+    assert "still warming up when the log ended" in note
     norms[11] *= 300
-    spike, warm_up = replayed(norms, tmp_path, capsys, "ema_clip", "spike_guard", "no_op")
-    assert spike.startswith("The norm spiked at step 12,")
-    assert "at step 12, fell inside the warm-up of ema_clip, which" in warm_up
+    assert notes(norms) == []
+    assert "at step 12, fell inside that warm-up" in notes(norms, "ema_clip")[0]
+
+
+def falling(count=1000):
+    return 0.5 + 2 * 0.99 ** np.arange(count) + np.random.default_rng(0).normal(0, 0.03, count)
+
+
+@pytest.mark.parametrize(
+    ("from_step_601", "finding"),
+    [
+        (lambda losses: losses, "Healthy: the log shows no trouble. The loss went from 2.3"),
+        (lambda losses: losses + 2, "near step 601, and stayed up"),
+        (lambda losses: losses + 2 * 0.95 ** np.arange(400), "Healthy"),
+        (lambda losses: losses * 0, "to 0 near step 601"),
+        (lambda losses: 9 * 0.9 ** np.arange(400), "near step 601, and then collapsed"),
+    ],
+)
+def test_a_log_is_judged_by_its_loss(from_step_601, finding, tmp_path, capsys):
+    losses = falling()
+    losses[600:] = from_step_601(losses[600:])
+    (found,) = replay_of(tmp_path, capsys, calm(), losses)["verdict"]
+    assert finding in found
+
+
+def test_crowded_spikes_are_no_trouble_while_the_loss_falls(tmp_path, capsys):
+    norms = calm()
+    norms[[799, 839, 859, 869, 875, 879]] *= 30
+    (found,) = replay_of(tmp_path, capsys, norms, falling())["verdict"]
+    assert found.startswith("Healthy")
+    assert "The norm spiked at step 800, 840, 860, 870 and 2 more" in found
+
+
+def test_a_loss_around_zero_is_not_judged(tmp_path, capsys):
+    losses = np.linspace(-0.02, 0.3, 1000)
+    (found,) = replay_of(tmp_path, capsys, calm(), losses)["verdict"]
+    assert found.startswith("Healthy")
+    assert "the verdict does not rest on it" in found
+
+
+def test_losses_from_before_a_resume_are_left_out(tmp_path, capsys):
+    steps = [*range(300), *range(200, 400)]
+    losses = [*falling(200), *[50.0] * 100, *falling(400)[200:]]
+    rows = [f"{step},{loss},1.{step % 7}" for step, loss in zip(steps, losses, strict=True)]
+    (tmp_path / "log.csv").write_text("\n".join(["step,Loss,grad_norm", *rows]) + "\n")
+    assert main(["replay", str(tmp_path / "log.csv"), "--json"]) == 0
+    (found,) = json.loads(capsys.readouterr().out)["verdict"]
+    assert found.startswith("Healthy")
+    assert "jumped" not in found
+
+
+@pytest.mark.parametrize(
+    ("norms", "finding"),
+    [
+        (np.zeros(60), "Every norm is 0 from step 1 on"),
+        (np.full(60, math.nan), "NaN or inf from the start"),
+        (calm(300) * np.repeat([1, 1e-4], [200, 100]), "at step 201 and did not come back"),
+        (calm(300) * np.repeat([1e4, 1], [3, 297]), "Healthy"),
+    ],
+)
+def test_norms_that_vanish_or_are_never_finite(norms, finding, tmp_path, capsys):
+    (found,) = replay_of(tmp_path, capsys, norms)["verdict"]
+    assert finding in found

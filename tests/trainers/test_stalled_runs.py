@@ -55,7 +55,7 @@ def test_a_tensor_with_far_to_go_is_named():
     model, optimizer = regression(None, lambda p: torch.optim.SGD(p, 0.1))
     clipcore_torch.step_guard(adaptive=False, exclude="head.weight").attach(optimizer, model)
     (message,) = told(train, model, optimizer, 310, offset=300)
-    assert "holds back tensor 'head.bias' on nearly every step" in message
+    assert "holds back head.bias on nearly every step" in message
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])
@@ -95,7 +95,7 @@ def test_batch_norms_statistics_that_a_batch_has_ruined_are_named(size):
     model, optimizer = regression(with_batch_norm())
     clipcore_torch.spike_guard().attach(optimizer, model)
     (message,) = told(train, model, optimizer, 45, inputs=lambda step: size if step == 22 else 1)
-    assert "'norm.running_var'" in message
+    assert "in norm.running_var by step" in message
 
 
 @pytest.mark.parametrize(("size", "bad_steps"), [(1e3, 1), (1e6, 1), (1e6, 15)])
@@ -103,7 +103,7 @@ def test_statistics_that_the_first_batches_have_ruined_are_named(size, bad_steps
     model, optimizer = regression(with_batch_norm())
     clipcore_torch.spike_guard().attach(optimizer, model)
     said = told(train, model, optimizer, 75, inputs=lambda step: size if step <= bad_steps else 1)
-    assert ["'norm.running_var'" in message for message in said] == [True]
+    assert ["in norm.running_var by step" in message for message in said] == [True]
 
 
 @pytest.mark.parametrize("size", [1e-4, 1e4])
@@ -129,7 +129,7 @@ def test_layers_of_one_name_in_two_modules_are_told_apart(ruined):
                 nn.Sequential(*model.values())(size * torch.randn(32, 4)).square().mean().backward()
             clip(models)
 
-    named = [f"in '{ruined}.norm.running_var', which" in message for message in told(run)]
+    named = [f"in {ruined}.norm.running_var by step 11" in message for message in told(run)]
     assert named == [True] * (ruined is not None)
 
 

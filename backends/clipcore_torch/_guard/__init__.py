@@ -71,6 +71,15 @@ class Guard:
             self._attachment.remove()
             raise
 
+    @property
+    def max_skipped_steps(self) -> int | None:
+        """How many skipped steps in a row raise `FloatingPointError`: 100, or None for no limit."""
+        return self._clipper.max_skipped_steps
+
+    @max_skipped_steps.setter
+    def max_skipped_steps(self, count: int | None) -> None:
+        self._clipper.max_skipped_steps = count
+
     def observe_loss(self, loss: Tensor | float) -> None:
         """Call it once for each micro-batch, with the unscaled loss, before the backward pass.
 

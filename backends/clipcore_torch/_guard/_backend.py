@@ -20,6 +20,7 @@ from clipcore._adapter import (
     Slot,
     StepStats,
     UpdateChecks,
+    WeightStats,
     origin_of,
 )
 from clipcore_torch._attach._buffers import BufferRepair
@@ -31,6 +32,7 @@ from clipcore_torch._guard._peers import Peers
 from clipcore_torch._guard._shares import Part, shared_parts
 from clipcore_torch._guard._snapshot import RunTensors, SavedRun
 from clipcore_torch._guard._trained import Trained
+from clipcore_torch._guard._weight_stats import UnclearedGradient, start_measuring_weights
 from clipcore_torch._guard._writes import WriteTracker
 from clipcore_torch._origin._inspector import Evidence, Inspector, agreed
 from clipcore_torch._runtime._runtime import Runtime
@@ -58,6 +60,7 @@ class RankStats(NamedTuple):
     share_far_over: Any = 0.0
     weight_change: Any = 0.0
     rate: Any = 0.0
+    loss_scale: Any = 0.0
     predicted_fall: Any = 0.0
     objective: Any = 0.0
     has_objective: Any = 0.0
@@ -76,6 +79,7 @@ class TorchBackend(Backend):
         acts: Whether it recovers or limits the rate. If not, each rank keeps its stats to itself.
         rate_factor: Multiplies the learning rate in each step.
         steps: How many steps the run has counted.
+        owners: The parameter behind each of the rule's tensors, as of the last step.
         has_shares: Whether any snapshot has been divided among the peers.
     """
 
@@ -96,6 +100,8 @@ class TorchBackend(Backend):
         self.buffers = BufferRepair(trained.model) if self.recovers else None
         self.writes = WriteTracker(trained)
         self.checks = UpdateChecks()
+        self.uncleared = UnclearedGradient()
+        self.owners: Sequence[Tensor] = ()
         self._runtime = runtime
         self._trained = trained
         self._ended: tuple[RankStats, Evidence, bool] | None = None
@@ -154,6 +160,17 @@ class TorchBackend(Backend):
 
     def measure_extents(self) -> Callable[[], Extents]:
         return RunTensors(self._trained).measure()[1]
+
+    def measure_weights(self, *, wants_samples: bool) -> Callable[[], Sequence[WeightStats]]:
+        if not self.owners:  # A loss scaler has dropped every step so far.
+            return list
+        return start_measuring_weights(
+            self._runtime, self._trained, self.owners, self.uncleared, wants_samples=wants_samples
+        )
+
+    def has_float16_state(self) -> bool:
+        run = RunTensors(self._trained)
+        return any(tensor.dtype == torch.float16 for tensor in run.tensors[run.moments_start :])
 
     def allocate(self, size: int) -> Sequence[Any]:
         if SideStreams.exist_on(self.device):
@@ -249,6 +266,7 @@ class TorchBackend(Backend):
             share_far_over=total.share_far_over / total.ranks,
             weight_change=total.weight_change / total.ranks,
             rate=total.rate / total.ranks,
+            loss_scale=total.loss_scale / total.ranks,
             predicted_fall=fall,
             vectors=round(total.vectors / total.ranks),
             vectors_of_ones=round(total.vectors_of_ones / total.ranks),

@@ -56,8 +56,8 @@ class GuardSupervisor(Supervisor):
         self._log = log
         self._notices = Notices()
         self._backend = TorchBackend(runtime, trained, peers, settings)
-        self._controller = Controller(self._backend, settings, log, self._notices)
         self._settings = settings
+        self._controller = self._new_controller()
         self._first_loss = log.record.first_loss
         self._wrappers_groups: list[Any] = []
         self._has_seen_groups = False
@@ -136,6 +136,7 @@ class GuardSupervisor(Supervisor):
                 self._restore_if_corrupt(is_closing=True)
         finally:
             self._backend.streams.finish()
+            self._backend.uncleared.remove_hook()
             self._runtime.checklist = None
             undo_all(self._hooks)
 
@@ -180,6 +181,10 @@ class GuardSupervisor(Supervisor):
             own = self._rate.begin(tensors, own, is_probing=self._controller.is_probing)
             self._choose_updates_to_check(tensors)
             backend.steps += 1
+            backend.owners = tensors.owners
+            backend.uncleared.before_step(backend.steps, tensors.owners, tensors.grads)
+            if (loss_scale := trained.loss_scale()) is not None:
+                own = own._replace(loss_scale=loss_scale)
         self._forward_passes = 0
         self._rate.objective.forget()
         evidence = Evidence(
@@ -248,7 +253,11 @@ class GuardSupervisor(Supervisor):
         if self._backend.peers.join(groups):
             self._log.record.first_loss = self._first_loss
             self._backend.streams.finish()
-            self._controller = Controller(self._backend, self._settings, self._log, self._notices)
+            self._controller = self._new_controller()
+
+    def _new_controller(self) -> Controller:
+        diagnose = self._runtime.follow_guard(self._log)
+        return Controller(self._backend, self._settings, self._log, self._notices, diagnose)
 
     def _choose_updates_to_check(self, tensors: StepTensors) -> None:
         runtime, checks, ranks = self._runtime, self._backend.checks, tensors.ops.ranks

@@ -103,11 +103,14 @@ class Trained:
             _internals.drop_gathered_weights(self.model)
 
     def rate(self) -> Tensor | float:
-        """The highest learning rate among the groups. One that is on a device stays there."""
+        """The highest learning rate among the groups. One that is on a device stays there.
+
+        A learning rate that is not known counts as 1.
+        """
         if rates := self.rates_on_the_host():
             return max(rates)
         rate = self.optimizers[0].param_groups[0].get("lr")
-        return rate if isinstance(rate, Tensor | float | int) else 0.0
+        return rate if isinstance(rate, Tensor | float | int) else 1.0
 
     def has_learning_rates(self) -> bool:
         """Some optimizers choose their own, as Hugging Face's Adafactor can."""

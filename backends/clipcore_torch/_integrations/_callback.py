@@ -86,6 +86,16 @@ class AttachingCallback:
         """One for each optimizer. The first always has `_clipper`."""
         self._label = self._first_label
 
+    @property
+    def max_skipped_steps(self) -> int | None:
+        """How many skipped steps in a row raise `FloatingPointError`: 100, or None for no limit."""
+        return self._clipper.max_skipped_steps
+
+    @max_skipped_steps.setter
+    def max_skipped_steps(self, count: int | None) -> None:
+        for each in self._logged:
+            each.clipper.max_skipped_steps = count
+
     def metrics(self) -> dict[str, Any]:
         """As `Clipper.metrics`."""
         return self._clipper.metrics()

@@ -1,6 +1,7 @@
-"""Looking now and then at what no gradient shows, for the core's signs of a stalled run."""
+"""Looking now and then at what no gradient shows, for the core's diagnosis."""
 
 import functools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import BoundRule, Stalls, State, looks_at
+from clipcore._adapter import BoundRule, Diagnosis, DueChecks, State
 from clipcore_torch._compute._ops import without_numpy_warnings
 from clipcore_torch._params._sharding import own_part
 from clipcore_torch._params._tensors import StepTensors
@@ -19,10 +20,11 @@ from clipcore_torch._runtime._reports import Reports
 class Checkups:
     """The numbers join the clipper's other reports, so no look adds a wait for the device."""
 
-    def __init__(self, stalls: Stalls, reports: Reports) -> None:
-        self._stalls = stalls
+    def __init__(self, diagnosis: Diagnosis, reports: Reports) -> None:
+        self._diagnosis = diagnosis
         self._reports = reports
         self._steps = 0
+        self._has_float16_moments = False
         # Weakly, since a clipper may outlive its model.
         self._modules: list[weakref.ref[nn.Module]] = []
         self._batch_norms = weakref.WeakValueDictionary[str, nn.Module]()
@@ -37,18 +39,24 @@ class Checkups:
     ) -> None:
         """Call it once a step, outside compiled code."""
         self._steps += 1
-        due = looks_at(self._steps)
+        due = DueChecks.at(self._steps)
         if due.first_step and any(map(_has_second_moments, optimizers)):
             norm = rule.metric_names.reading_of(state, "clipped_norm")
-            self._reports.add_values(tensors, self._stalls.observe_first_step, norm + 0)
+            self._reports.add_values(tensors, self._diagnosis.observe_first_step, norm + 0)
         if due.variances:
-            self._look(tensors, self._stalls.check_running_variances, self._variances(modules))
-        if due.moments:
-            self._look(tensors, self._stalls.check_moments, _moments(tensors, optimizers))
+            self._look(tensors, self._diagnosis.check_running_variances, self._variances(modules))
+        if due.moments or (due.float16_moments and self._has_float16_moments):
+            moments = _moments(tensors, optimizers)
+            self._has_float16_moments = any(m.dtype == torch.float16 for m in moments.values())
+            self._look(tensors, self._check_moments, moments)
         if due.bound:
             for layout, shares in rule.shares_far_over(state):
-                check = functools.partial(self._stalls.check_bound, layout)
+                check = functools.partial(self._diagnosis.check_bound, layout)
                 self._reports.add_values(tensors, _with_a_list(check), shares + 0)
+
+    def _check_moments(self, names: Sequence[str], sizes: Sequence[float]) -> None:
+        bad = [name for name, size in zip(names, sizes, strict=True) if not math.isfinite(size)]
+        self._diagnosis.check_moments(bad, is_float16=self._has_float16_moments)
 
     def _look(
         self, tensors: StepTensors, check: Callable[..., None], by_name: dict[str, Tensor]

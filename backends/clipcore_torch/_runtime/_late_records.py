@@ -1,5 +1,6 @@
 """A monitor's record, kept on the host. On an accelerator it would take 170 launches a step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,17 @@ class LateRecords:
         self._send()
         self._record(self._sent[:])
         return with_record_of(self._state, state)
+
+    def start_reading(self) -> Callable[[], State]:
+        """Send what is left. The result gives the record, and needs no wait a step later."""
+        self._send()
+        sent = self._sent[:]
+
+        def read() -> State:
+            self._record([batch for batch in sent if batch in self._sent])
+            return self._state
+
+        return read
 
     def _send(self) -> None:
         arrays: list[Any] = []

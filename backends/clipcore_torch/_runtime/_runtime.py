@@ -16,6 +16,7 @@ from clipcore._adapter import (
     UNKNOWN,
     BoundRule,
     Checklist,
+    GuardLog,
     Layout,
     Outcome,
     Policy,
@@ -33,6 +34,7 @@ from clipcore_torch._compute._fused._step import FusedStep
 from clipcore_torch._compute._internals import assert_on_device
 from clipcore_torch._compute._kernels import TorchArrays, is_capturing, statistics_dtype
 from clipcore_torch._compute._ops import uses_numpy, without_numpy_warnings
+from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._params._misuse import (
     refuse_plain_shards,
     refuse_unreadable_weights,
@@ -100,7 +102,7 @@ class Runtime(StatefulClipper):
         self._device = torch.device("cpu")
         self._names_on_all_stages: tuple[str, ...] | None = None
         self._reports = Reports()
-        self._checkups = Checkups(self._reporter.stalls, self._reports)
+        self._checkups = Checkups(self._reporter.diagnosis, self._reports)
         self._awaits_update = False
         """Whether the state is still the one that the last decision left."""
         self._rule_with_checked_weights: BoundRule | None = None
@@ -128,7 +130,7 @@ class Runtime(StatefulClipper):
 
     def reset(self) -> None:
         super().reset()
-        self._checkups = Checkups(self._reporter.stalls, self._reports)
+        self._checkups = Checkups(self._reporter.diagnosis, self._reports)
 
     def check_on_event(self, on_event: object) -> None:
         if on_event is not None:
@@ -182,6 +184,18 @@ class Runtime(StatefulClipper):
         if len(found) > 1:
             found = [torch.cat([torch.as_tensor(shares) for shares in found])]
         return cast(Any, found[0]).mean() if found else 0.0
+
+    def start_reading_activity(self) -> Callable[[], list[tuple[str, tuple[int, ...], float]]]:
+        """The result gives the monitor's `BoundRule.activity`, and needs no wait a step later."""
+        rule = self._bound
+        if self._late_records is not None:
+            read = self._late_records.start_reading()
+            return lambda: rule.activity(rule.activity_arrays(read()))
+        arriving = OnTheirWay([array + 0 for array in rule.activity_arrays(self._own_state())])
+        return lambda: rule.activity(arriving.read())
+
+    def follow_guard(self, log: GuardLog) -> Callable[[], None]:
+        return self._reporter.diagnosis.follow(log)
 
     def take_peak(self) -> tuple[float, int] | None:
         """The largest norm since the last call, and its step. It waits for the device."""
@@ -244,7 +258,7 @@ class Runtime(StatefulClipper):
         self._checkups.after_clipping(tensors, self._bound, state, modules, optimizers)
 
     def count_step_dropped_by_scaler(self) -> None:
-        self._reporter.stalls.count_steps(1, {"loss scale": 1})
+        self._reporter.diagnosis.count_steps(1, {"loss scale": 1})
 
     def start_update(self, tensors: StepTensors, weights: list[Tensor | None]) -> Update:
         """Set each weight's bound, after `decide` and before the optimizer steps."""

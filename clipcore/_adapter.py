@@ -10,8 +10,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from clipcore._engine._bound import BoundRule, Needs, Recorded
+from clipcore._engine._bound import BoundRule, Needs, Recorded, Row
 from clipcore._engine._event_log import EventLog
+from clipcore._engine._float_step import FloatStep, LateLimit
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout, Shape, first_listings, unwrapped
 from clipcore._engine._metrics import MetricNames, metrics
@@ -84,7 +85,7 @@ from clipcore._rules._rule import CRITERIA, PRESETS, RESPONSES, Rule, call_argum
 from clipcore._rules._schedules import at_step
 from clipcore._rules._text import parse_rule
 from clipcore._stateful import StatefulClipper
-from clipcore._types import Axes, DType, Tensor
+from clipcore._types import Axes, DType, History, Tensor
 
 # fmt: off
 __all__ = [  # noqa: RUF022
@@ -119,10 +120,11 @@ __all__ = [  # noqa: RUF022
     "JaxArrays", "Recording", "vector_of_norms", "fingerprint", "fingerprinted",
     # Keeping state
     "StatefulClipper", "State", "cast_state", "MetricNames", "metrics", "EventLog",
-    "Recorded", "with_record_of",
+    "Recorded", "Row", "FloatStep", "LateLimit", "with_record_of",
     # The three interfaces, ready-made forms of them, and help with writing others
     "Ops", "Arrays", "Kernels", "Storage", "Ranks", "ShardedRanks", "Sharding", "Split",
     "Reduction", "NUMPY_ARRAYS", "NUMPY_OPS", "xla_ops", "Tensor", "Axes", "DType", "Formula",
+    "History",
     "careful_norm", "entry", "filled_like", "narrowed", "product", "unsafe_positions",
 ]
 # fmt: on

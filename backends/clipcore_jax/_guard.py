@@ -112,7 +112,7 @@ class Guard:
                 the run rolls back only after NaN or inf.
         """
         leaves, structure = jax.tree.flatten(tree)
-        if any(isinstance(each, jax.core.Tracer) for each in (*leaves, loss)):
+        if any(issubclass(kind, jax.core.Tracer) for kind in {*map(type, leaves), type(loss)}):
             raise TypeError("guard.check runs on the host: call it outside jit, scan and grad")
         self._arrays.arrays = leaves
         run = None

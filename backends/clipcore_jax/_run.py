@@ -1,6 +1,7 @@
 """A guarded run between its steps, from its start or from a resume."""
 
 import logging
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from clipcore_jax._places import Tree
 from clipcore_jax._stacks import Leaves
 
 _LOGGER = logging.getLogger("clipcore")
+_FORM = operator.attrgetter("shape", "dtype")
 _CHECKS_PER_NOTES = 100
 """The notes are written at least this often, also in a run without snapshots."""
 _NOT_USED = (
@@ -202,8 +204,7 @@ class GuardedRun:
         backend.copy_buffers()
 
     def _present_form(self) -> list[Any]:
-        arrays = [self._arrays.arrays[position] for position in self._followed]
-        return [(array.shape, array.dtype) for array in arrays]
+        return [*map(_FORM, map(self._arrays.arrays.__getitem__, self._followed))]
 
     def _total_and_count(self, loss: Any) -> tuple[Tensor, Tensor] | None:
         if loss is None:

@@ -1,6 +1,8 @@
 """`Guard` with its defaults, beside `clip_grad_norm_` and the same optimizer."""
 
+import itertools
 import math
+import warnings
 
 import numpy as np
 import torch
@@ -82,6 +84,42 @@ def whole_step(name, width, layers, rows, steps=2000):
     compare_totals(title, trainer(True), trainer(False), steps, settling=0, clock=CLOCK)
 
 
+def small_network(name, make_model, steps=2000):
+    """Whole steps of a classifier whose labels are noisy, so that it keeps learning."""
+    if not wanted(title := f"Guard, whole steps of {name}, batch 64"):
+        return
+    inputs = torch.randn(512, 64, 32, device=DEVICE)
+    scores = inputs @ torch.randn(32, 10, device=DEVICE)
+    labels = (scores + 2 * torch.randn_like(scores)).argmax(2)
+
+    def trainer(is_guarded):
+        torch.manual_seed(0)
+        model = make_model().to(DEVICE)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        guard = clipcore_torch.Guard(optimizer, model) if is_guarded else None
+        batches = itertools.cycle(zip(inputs, labels, strict=True))
+
+        def step():
+            x, y = next(batches)
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(x), y)
+            if guard is not None:
+                guard.observe_loss(loss)
+            loss.backward()
+            if guard is None:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+        return step
+
+    compare_totals(title, trainer(True), trainer(False), steps, settling=0, clock=CLOCK)
+
+
+def perceptron(*middle):
+    hidden = [nn.Linear(32, 64), *middle, nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(64, 10))
+
+
 def random_shapes(seed):
     rng = np.random.default_rng(seed)
     count = int(np.exp(rng.uniform(math.log(20), math.log(500))))
@@ -89,6 +127,9 @@ def random_shapes(seed):
     return [tuple(pair[: rng.integers(1, 3)].tolist()) for pair in sides]
 
 
+warnings.filterwarnings(
+    "ignore", "some weights do not move"
+)  # In bfloat16 most updates round away.
 torch.manual_seed(0)
 print(f"\ntorch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} threads")
 MODELS = {"GPT-2 124M": GPT2, "LoRA": LORA}
@@ -98,5 +139,7 @@ for name, shapes in MODELS.items():
         for fused in (False, True):
             optimizer_step(name, shapes, dtype, fused=fused)
     optimizer_step(name, shapes, torch.float32, fused=True, is_bounded=True)
+small_network("an MLP with 6 tensors", perceptron)
+small_network("that MLP with batch norm", lambda: perceptron(nn.BatchNorm1d(64)))
 whole_step("0.4M weights, 512 tokens", 96, 3, 8)
 whole_step("0.8M weights, 1,024 tokens", 128, 4, 16)

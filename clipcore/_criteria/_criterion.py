@@ -62,10 +62,14 @@ class Criterion(Memory):
         """Built-in criteria that keep their own dtypes and finiteness skip the core's guards."""
         return True
 
-    # Two shortcuts for NumPy. A user's subclass may break what they assume, so none inherits them.
+    # Shortcuts for NumPy. A user's subclass may break what they assume, so none inherits them.
 
     def _runs_on_scalars(self) -> bool:
         """Whether `step` works element by element, and so needs no group axis."""
+        return False
+
+    def _runs_on_floats(self) -> bool:
+        """Whether it also runs on Python's numbers, which raise where NumPy's give NaN."""
         return False
 
     def _raw_window(self) -> int | None:

@@ -1,9 +1,9 @@
 """The criterion behind `spike_guard`. docs/criteria.md gives the formulas and their reasons."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from clipcore._criteria._criterion import Criterion, HostHistory, refuse_negative
 from clipcore._errors import StateError
@@ -29,6 +29,14 @@ _LOWS_OF_A_FALL = 40
 _HIGHS_DECAY = 0.97
 _HIGHS_OF_A_RISE = 6.0
 
+LimitAhead: TypeAlias = tuple[Any, Callable[[Namespace, Array], Array]]
+"""A limit, and the function that gives a norm's target."""
+
+
+def _target(xp: Namespace, mean: Array, two_margins_up: Array, rise: Array) -> Array:
+    """The further a norm is over the limit, the nearer to the mean it is brought."""
+    return xp.exp(xp.maximum(two_margins_up - rise, mean))
+
 
 @dataclass(frozen=True)
 class LogZStat(Criterion):
@@ -52,13 +60,11 @@ class LogZStat(Criterion):
         mean = xp.where(started, state["log_mean"], log_x)
         deviation = log_x - mean
         allowed_rise = self.z_thresh * std
-        widest = self.z_thresh * _MAX_STD
-        widened = _WIDENING * allowed_rise + (widest - _WIDENING * self.z_thresh * _WIDE_STD)
-        margin = xp.maximum(xp.minimum(allowed_rise, widest), widened)
+        margin = self._margin(xp, allowed_rise)
         log_boundary = mean + margin
         boundary = xp.where(started, xp.exp(log_boundary), math.inf)
         rise = xp.maximum(deviation, -_MAX_FALL)
-        target = xp.exp(xp.maximum(log_boundary + margin - rise, mean))
+        target = _target(xp, mean, log_boundary + margin, rise)
 
         with_this = count_up(xp, seen)
         count = xp.astype(with_this, x.dtype)
@@ -76,10 +82,28 @@ class LogZStat(Criterion):
         }
         return boundary, target, learned
 
+    def limit_ahead(self, floats: Namespace, state: History) -> LimitAhead:
+        """Find the next step's limit from the history alone, which holds Python's numbers."""
+        mean, margin = state["log_mean"], self._margin(floats, self.z_thresh * state["log_std"])
+
+        def target(xp: Namespace, x: Array) -> Array:
+            rise = xp.maximum(xp.log(x) - mean, -_MAX_FALL)
+            return _target(xp, mean, mean + margin + margin, rise)
+
+        return floats.exp(mean + margin) if state["seen"] else math.inf, target
+
+    def _margin(self, xp: Namespace, allowed_rise: Array) -> Array:
+        widest = self.z_thresh * _MAX_STD
+        widened = _WIDENING * allowed_rise + (widest - _WIDENING * self.z_thresh * _WIDE_STD)
+        return xp.maximum(xp.minimum(allowed_rise, widest), widened)
+
     def _needs_guards(self) -> bool:
         return False
 
     def _runs_on_scalars(self) -> bool:
+        return True
+
+    def _runs_on_floats(self) -> bool:
         return True
 
     def _from_saved(self, saved: Mapping[str, Any], groups: int) -> HostHistory:

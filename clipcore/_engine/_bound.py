@@ -98,6 +98,17 @@ class Recorded(NamedTuple):
     state: State
 
 
+class Row(NamedTuple):
+    """A `Recorded` step on the host, in Python's own numbers. Without a limit, that is inf."""
+
+    tensor_norms: Array
+    norm: float
+    limit: float
+    changed: bool
+    skip: bool
+    counts: Sequence[int]
+
+
 class BoundRule:
     """A subclass overrides `apply` to change gradients, `judge` to skip steps, or `allow` to bound
     the optimizer's update.
@@ -114,6 +125,10 @@ class BoundRule:
     """The first format that could hold this rule's state, so that older releases load it too."""
     is_monitor = False
     """A monitor is the outermost rule, and is shown what its part `WRAPPED` did in each step."""
+    is_one_limit = False
+    """Whether all that it does is to clip the whole gradient's 2-norm, with `limit_on_floats`."""
+    is_plain_chain = False
+    """Whether it only runs its parts one after another, each on all tensors."""
 
     def __init__(
         self,
@@ -218,6 +233,14 @@ class BoundRule:
         """Change the gradients, through `seen.gradients`. As it stands, it leaves them."""
         return Applied(seen.total) if seen.verdict is None else seen.verdict
 
+    def limit_on_floats(self, norm: Any, state: State) -> tuple[float, float, History]:
+        """Returns the most that a positive norm may be, the limit, and the new history."""
+        raise NotImplementedError
+
+    def is_idle(self, state: State, *, are_all_unchecked: bool) -> bool:
+        """Whether `apply` would change neither the gradients nor the history, which is in NumPy."""
+        return False
+
     def allow(self, ops: Ops, weight_norms: Array, state: State) -> Allowance:
         """Set each tensor's bound, before the optimizer steps. Needs `Needs.update`."""
         raise NotImplementedError
@@ -237,6 +260,10 @@ class BoundRule:
 
     def record(self, ops: Ops, state: State, step: Recorded) -> tuple[State, Array]:
         """Returns the new state, and whether the step is an event. Needs `is_monitor`."""
+        raise NotImplementedError
+
+    def record_rows(self, state: State, rows: Sequence[Row]) -> State:
+        """Record many steps in NumPy, as `record` would. Only the record is brought up to date."""
         raise NotImplementedError
 
     def observe(

@@ -61,6 +61,10 @@ class Gradients:
             self._readings[found[0]] = _Reading(p, norms, _union(valid, missing))
         return self._where(chosen, self._after_scaling(norms), 0.0)
 
+    def take_norms(self, norms: Array) -> None:
+        """Use these 2-norms of all tensors in place of a first read."""
+        self._readings = [_Reading(2.0, norms, None)]
+
     def read_with_units(self, chosen: Mask, reduced: Sequence[Axes]) -> None:
         """Before anything is read, let one read serve both `norms` and `known_units`."""
         if self._readings or self._factors is not None or self.ops.ranks.has_shards:

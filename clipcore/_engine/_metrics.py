@@ -12,8 +12,8 @@ from clipcore._ops._arrays import Arrays
 from clipcore._types import Array, Namespace
 
 # Readings are never negative, so negative codes can keep NaN and inf out of the state.
-_NAN = -1.0
-_INF = -2.0
+NAN_CODE = -1.0
+INF_CODE = -2.0
 
 
 class MetricNames(NamedTuple):
@@ -28,7 +28,7 @@ class MetricNames(NamedTuple):
 
     def initial(self) -> tuple[Array, Array]:
         """The counts and readings before the first step."""
-        readings = [_INF if name == "limit" else 0.0 for name in self.readings]
+        readings = [INF_CODE if name == "limit" else 0.0 for name in self.readings]
         return np.zeros(len(self.counts), np.int32), np.array(readings)
 
     def count_of(self, state: State, name: str) -> Array:
@@ -49,16 +49,18 @@ class MetricNames(NamedTuple):
 
 
 def encoded(arrays: Arrays, readings: Array) -> Array:
-    return arrays.with_codes(readings, nan=_NAN, inf=_INF)
+    return arrays.with_codes(readings, nan=NAN_CODE, inf=INF_CODE)
 
 
 def decoded(xp: Namespace, readings: Array) -> Array:
-    return xp.where(readings == _NAN, math.nan, xp.where(readings == _INF, math.inf, readings))
+    return xp.where(
+        readings == NAN_CODE, math.nan, xp.where(readings == INF_CODE, math.inf, readings)
+    )
 
 
 def decoded_limit(xp: Namespace, limit: Array) -> Array:
     """`decoded` in half the operations, for a reading that is never NaN."""
-    return xp.where(limit <= _NAN, math.inf, limit)
+    return xp.where(limit <= NAN_CODE, math.inf, limit)
 
 
 def counted(xp: Namespace, counts: Array, flags: Array) -> Array:

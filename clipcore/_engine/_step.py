@@ -39,16 +39,20 @@ def clip_step(
     loss: Array | None = None,
     checked: Mask = None,
     record_later: Callable[[Recorded], None] | None = None,
+    norms: Array | None = None,
 ) -> Outcome:
     """Clip `grads`. Raising and skipping, if the outcome asks for them, are left to the caller.
 
     Args:
         checked: As in `Gradients`.
         record_later: It takes what a monitor would record, for an adapter that does so elsewhere.
+        norms: Each gradient's 2-norm, if the caller has taken those already.
     """
     if weights is None and rule.needs.weights:
         raise ValueError(f"{rule.needs.weights} needs the weights: pass params as well")
     gradients = Gradients(ops, grads, weights, loss, checked)
+    if norms is not None:
+        gradients.take_norms(norms)
     if not rule.is_monitor:
         return _step(gradients, rule, policy, state)
     norms = gradients.norms(None, rule.norm_type)  # The rule inside then needs no read of its own.

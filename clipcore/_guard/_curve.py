@@ -1,6 +1,7 @@
 """The loss curve of a whole run, in a record that stays small, for the verdict and the plot."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class _Sums(NamedTuple):
     log_ratio: float
 
     def plus(self, other: "_Sums") -> "_Sums":
-        return _Sums(*(own + theirs for own, theirs in zip(self, other, strict=True)))
+        return _Sums._make(map(operator.add, self, other))
 
 
 class CurveBins:

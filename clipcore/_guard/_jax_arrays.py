@@ -37,7 +37,10 @@ class JaxArrays(Tensors):
         shards = self._own_shards(position)
         form = array.shape, array.sharding, list(shards)
         # An array on an accelerator keeps its host copy for life, so a short-lived twin is read.
-        twins = [own if own.device.platform == "cpu" else own.copy() for own in shards.values()]
+        twins = [
+            own if next(iter(own.devices())).platform == "cpu" else own.copy()
+            for own in shards.values()
+        ]
         for twin in twins:
             twin.copy_to_host_async()
         return Pieces([*map(np.asarray, twins)], form)
@@ -80,7 +83,10 @@ class JaxArrays(Tensors):
 
     def _own_shards(self, position: int) -> dict[str, Any]:
         """One of each, where several devices hold the same."""
-        return {repr(shard.index): shard.data for shard in self._array(position).addressable_shards}
+        array = self._array(position)
+        if len(array.sharding.device_set) == 1 and array.is_fully_addressable:
+            return {"": array}  # Listing the shards takes longer than copying a small array.
+        return {repr(shard.index): shard.data for shard in array.addressable_shards}
 
     # These make arrays from copies, as a CPU takes over the memory that it is given.
 

@@ -110,9 +110,10 @@ class GuardLog:
             if is_bad and not (stats.was_dropped and origin.is_from_loss_scale()):
                 new = [BadStep(last, stats.was_dropped or stats.skipped_steps > 0, origin)]
                 self._add_bad_step(*new)
-        ready = [event for event in self._awaiting_origin if event["step"] <= stats.step]
-        del self._awaiting_origin[: len(ready)]
-        self._unannounced += _with_origins(ready, new)
+        if new or self._awaiting_origin:
+            ready = [event for event in self._awaiting_origin if event["step"] <= stats.step]
+            del self._awaiting_origin[: len(ready)]
+            self._unannounced += _with_origins(ready, new)
 
     def note(self, kind: str, fault: Fault | None) -> None:
         """Record what a check has found. With None, it withdraws what it found before."""

@@ -1,11 +1,10 @@
 """The usual level of a run's loss, whether the loss has left it, and what came before that."""
 
+import itertools
 import math
 import statistics
 from collections import deque
 from typing import Literal, NamedTuple
-
-import numpy as np
 
 from clipcore._guard._settings import THRESHOLDS as T
 
@@ -73,7 +72,8 @@ class LossHistory:
 
     def level(self, count: int = T.level_losses) -> float:
         """The median of the last losses, or -inf if there are none."""
-        return statistics.median([row.loss for row in list(self._rows)[-count:]] or [-math.inf])
+        recent = itertools.islice(reversed(self._rows), count)
+        return statistics.median([row.loss for row in recent] or [-math.inf])
 
     def stays_under(self, limit: float) -> bool:
         """Whether the last few losses all lie from 0 to `limit`."""
@@ -141,14 +141,14 @@ class LossHistory:
         return "steps" if is_abnormal or (is_growing and not is_jump) else None
 
     def _learn_from_window(self) -> None:
-        losses, norms, changes, rates = np.array(self._rows)[-T.window :].T
-        level = float(np.median(losses))
+        losses, norms, changes, rates = zip(*list(self._rows)[-T.window :], strict=True)
+        level = statistics.median(losses)
         if not self.is_high(level, 0.5):
-            window = level, np.median(norms), changes.max(), np.median(rates)
-            self._confirm(_Row(*map(float, window)))  # NumPy's numbers must not reach saved state.
+            norm, rate = statistics.median(norms), statistics.median(rates)
+            self._confirm(_Row(level, norm, max(changes), rate))
 
-        steps = np.abs(np.diff([row.loss for row in self._rows]))
-        noise = T.noise_margin * float(np.percentile(steps, 90))
+        steps = [abs(b.loss - a.loss) for a, b in itertools.pairwise(self._rows)]
+        noise = T.noise_margin * statistics.quantiles(steps, n=10, method="inclusive")[-1]
         self.best = min(self.best, level)
         self.margin = max(noise, T.progress_margin * self.progress())
 

@@ -124,7 +124,8 @@ class Policy:
             self.record.cut = self._following_schedule(self.record.cut)
 
     def note(self, findings: Findings) -> None:
-        self.findings |= findings
+        if findings:
+            self.findings |= findings
 
     def forget_snapshots(self) -> None:
         """There is no room for new ones, and the old ones would soon be too old to restore."""
@@ -193,10 +194,9 @@ class Policy:
         """Choose what to do now. This changes nothing, so it can be asked again."""
         if self.trusted is None:
             return None
-        if self.findings & CORRUPT:
-            return self._after_corruption(self.trusted)
-        if self.findings & WRITTEN:
-            return Action("accept")
+        if self.findings:
+            is_corrupt = self.findings & CORRUPT
+            return self._after_corruption(self.trusted) if is_corrupt else Action("accept")
         if (
             self._have_losses_stopped(clock)
             and not self._nonfinite_in_a_row

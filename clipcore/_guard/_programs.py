@@ -42,10 +42,11 @@ def factor_of_step(xp: Any, factor: Tensor, last_rate: Tensor) -> Tensor:
 
 
 def fingerprinted(shapes: Mapping[int, Sequence[int]]) -> list[int]:
-    """Of an optimizer's float arrays, the keys of the smallest ones that are not single numbers."""
+    """Of an optimizer's float arrays, the keys of a few of the smallest, but no single numbers."""
     sizes = {key: math.prod(shape) for key, shape in shapes.items() if shape and all(shape)}
     smallest = min(sizes.values(), default=0)
-    return [key for key, size in sizes.items() if size == smallest]
+    keys = [key for key, size in sizes.items() if size == smallest]
+    return keys if len(keys) <= 4 else [*keys[:2], *keys[-2:]]
 
 
 def fingerprint(xp: Any, arrays: Sequence[Tensor]) -> Tensor | int:

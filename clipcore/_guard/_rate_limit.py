@@ -101,7 +101,8 @@ class RateLimit:
             self._observe_loss(stats.loss)
         if stats.vectors_of_ones >= max(T.untrained_layers, T.untrained_share * stats.vectors):
             self._stop_predicting()
-        if stats.findings & WRITTEN:  # Loaded or unfrozen layers may need another learning rate.
+        # Loaded or unfrozen layers may need another learning rate.
+        if stats.findings and stats.findings & WRITTEN:
             self.fall_per_rate = 0.0
             self._measure_each_step()
         if not (stats.has_moved_weights() and 0 < stats.rate < math.inf):

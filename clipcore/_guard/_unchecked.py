@@ -46,6 +46,8 @@ class UpdateChecks:
         """For each tensor, the highest recent use, as it would be at the last step's rates."""
         self._is_due = np.empty(0, bool)
         """A tensor without a gradient owes its sample until it next steps."""
+        self._low_uses: object = None
+        """The last `_uses` that left nothing to check, and no sample owed."""
         self._rates: Sequence[float] = ()
         self._steps = 0
 
@@ -61,13 +63,18 @@ class UpdateChecks:
         if len(is_stepped) != len(self._uses):
             self._uses = np.full(len(is_stepped), _USE_ON_RECHECK)
             self._is_due = np.zeros(len(is_stepped), bool)
-        self._uses = _grown(self._uses, self._rates, rates)
+        if rates != self._rates:
+            self._uses = _grown(self._uses, self._rates, rates)
         self._rates = rates
         self._steps += 1
+        if self._uses is self._low_uses and self._steps % _STEPS_PER_SAMPLE:
+            nothing = (False,) * len(is_stepped)
+            return Checklist(nothing, nothing, rates)
         stepped = np.array(is_stepped, bool)
         is_high = self._uses > _LOW_USE
         is_due = self._is_due | (self._steps % _STEPS_PER_SAMPLE == 0)
         self._is_due = is_due & ~stepped
+        self._low_uses = None if is_high.any() or self._is_due.any() else self._uses
         sampled = stepped & ~is_high & is_due
         return Checklist(tuple((stepped & is_high).tolist()), tuple(sampled.tolist()), rates)
 

@@ -25,6 +25,7 @@ FIRST_JUMP_COUNT = 10**6
 """The initial count of jumps in a row, so high that the first step's buffers are accepted."""
 
 _FADING = 0.9
+_PLAIN_STEPS_IN_A_BLOCK = 32
 _ROUTINE_SIZE = 5
 _CLAMPED_SIZE = 2
 _CORRUPT_GROWTH = 1e4
@@ -76,12 +77,40 @@ class WriteDetector:
         self._state_habit = 0.0
         self._is_first_step = True
         """The first norms may come after a forward pass, whose writes then go unseen."""
+        self._plain_updates: tuple[Norms, ...] = ()
+
+    def observe_plain_step(self, before: Norms, after: Norms) -> float | None:
+        """Take a step at little cost, if only the optimizer has written since the last one.
+
+        Returns:
+            How far the step moved the vector of norms, or None if it needs `observe`.
+        """
+        if self._is_first_step or before.tobytes() != self.norms.tobytes():
+            return None
+        updates = after - before
+        if not math.isfinite(distance := math.sqrt(updates.dot(updates))):
+            return None
+        self.norms, self._plain_updates = after, (*self._plain_updates, updates)
+        if len(self._plain_updates) == _PLAIN_STEPS_IN_A_BLOCK:
+            self._learn_from_plain_steps()
+        return distance
+
+    def _learn_from_plain_steps(self) -> None:
+        updates, self._plain_updates = self._plain_updates, ()
+        fading = _FADING ** np.arange(len(updates), 0, -1)
+        latest = (np.abs(updates) * fading[:, None]).max(axis=0)
+        self._usual_updates = np.maximum(fading[0] * self._usual_updates, latest)
+        self._usual_writes = fading[0] * self._usual_writes
+        self._habits = fading[0] * self._habits
+        self._state_habit *= fading[0]
 
     @np.errstate(all="ignore")
     def observe(
         self, norms: Norms, updates: Norms, outcome: Outcome, *, was_state_written: bool
     ) -> Findings:
         """Compare the norms with the last ones. `updates` is what the optimizer added to each."""
+        if self._plain_updates:
+            self._learn_from_plain_steps()
         last = self.norms
         has_moved = outcome == "moved"
         updates = np.where(np.isfinite(updates), updates, norms - last)

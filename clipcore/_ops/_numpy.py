@@ -1,6 +1,8 @@
 """The interfaces in NumPy, where values are free to read and each call is the main cost."""
 
 import math
+import operator
+import sys
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -42,6 +44,34 @@ _FOR_SCALARS = {
 SCALARS = cast(Namespace, SimpleNamespace(**(vars(np) | _FOR_SCALARS)))
 """`xp` for NumPy's scalars, which round as its arrays do, at a tenth of the cost for each call."""
 
+_LARGEST_EXPONENT = math.log(sys.float_info.max)
+_FOR_FLOATS = {
+    "log": math.log,
+    "exp": lambda x: math.exp(x) if x < _LARGEST_EXPONENT else math.inf,
+    "sqrt": math.sqrt,
+    "minimum": min,
+    "maximum": max,
+    "where": lambda flag, if_set, if_clear: if_set if flag else if_clear,
+    "logical_not": operator.not_,
+    "astype": lambda x, dtype: float(x),
+    "zeros_like": lambda x: 0,
+    "ones_like": lambda x: 1,
+    "full_like": lambda x, value: value,
+    "finfo": np.finfo,
+}
+FLOATS = cast(Namespace, SimpleNamespace(**_FOR_FLOATS))
+"""`xp` for Python's own numbers, which are quicker still. No formula may give it NaN."""
+
+
+def step_of_one_group(criterion: Criterion, history: History, x: Any) -> tuple[Any, Any, History]:
+    """Run a criterion that `_runs_on_scalars`, on a NumPy scalar. It returns scalars too."""
+    if criterion._runs_on_floats() and type(x) is np.float64:
+        arrays: Any = history
+        return criterion.step(
+            FLOATS, {key: array.item() for key, array in arrays.items()}, cast(Any, x)
+        )
+    return guarded_step(criterion, SCALARS, {key: array[0] for key, array in history.items()}, x)
+
 
 class NumPyArrays(Arrays):
     def __init__(self) -> None:
@@ -71,9 +101,9 @@ class NumPyArrays(Arrays):
     ) -> tuple[Array, Array, History]:
         if x.shape != (1,) or x[0] == 0 or not criterion._runs_on_scalars():
             return super().observe(criterion, history, x, last_limit)
-        scalars = {key: array[0] for key, array in history.items()}
-        boundary, target, scalars = guarded_step(criterion, SCALARS, scalars, x[0])
-        return boundary[None], target[None], {key: value[None] for key, value in scalars.items()}
+        boundary, target, scalars = step_of_one_group(criterion, history, x[0])
+        learned = {key: np.array([value], history[key].dtype) for key, value in scalars.items()}
+        return np.array([boundary], x.dtype), np.array([target], x.dtype), cast(History, learned)
 
 
 class _DoublePrecision(Storage):

@@ -43,8 +43,10 @@ class DueChecks(NamedTuple):
     bound: bool
 
     @staticmethod
-    def at(step: int) -> "DueChecks":
+    def at(step: int) -> "DueChecks | None":
         """Steps count from 1. Moments are first checked soon, as a checkpoint may have bad ones."""
+        if step > _FIRST_STEPS and step % _STEPS_PER_QUICK_CHECK > 1:
+            return None
         return DueChecks(
             first_step=step <= _FIRST_STEPS,
             variances=step % _STEPS_PER_QUICK_CHECK == 1,

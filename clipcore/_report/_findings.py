@@ -4,7 +4,7 @@ A finding is a function of the evidence. If its test holds, it returns a few sen
 evidence and the cure. The gravest come first.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from clipcore._errors import listed, printable
@@ -157,12 +157,13 @@ FINDINGS = (
         "spikes", norms.bad_batches, unless=(*_CAUSES_OF_SPIKES, "layer", "crowd", "norm growth")
     ),
 )
+_BEHIND_WARNINGS = {kind for each in FINDINGS if each.warns for kind in (each.kind, *each.unless)}
 
 
-def diagnose(run: Evidence) -> Mapping[str, str]:
+def diagnose(run: Evidence, findings: Iterable[Finding] = FINDINGS) -> Mapping[str, str]:
     """The findings that hold, by kind."""
     found: dict[str, str] = {}
-    for finding in FINDINGS:
+    for finding in findings:
         if found.keys().isdisjoint(finding.unless) and (text := finding.test(run)):
             found[finding.kind] = text
     return found
@@ -177,6 +178,6 @@ def verdict_on(run: Evidence) -> list[str]:
 
 def warnings_on(run: Evidence) -> dict[str, str]:
     """The findings that are also warnings, by kind. Warnings start in lower case."""
-    found = diagnose(run)
+    found = diagnose(run, (each for each in FINDINGS if each.kind in _BEHIND_WARNINGS))
     texts = {each.kind: found[each.kind] for each in FINDINGS if each.warns and each.kind in found}
     return {kind: text[0].lower() + text[1:].removesuffix(".") for kind, text in texts.items()}

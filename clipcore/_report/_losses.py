@@ -1,6 +1,7 @@
 """What the course of the loss says of a run. docs/report.md gives the thresholds."""
 
 from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -46,18 +47,17 @@ class LossHistory:
         self, values: NDArray[np.float64], name_of: Callable[[int], str], first: float | None = None
     ) -> None:
         finite = np.flatnonzero(np.abs(values) < 1e100)
-        bins = np.array_split(finite, min(len(finite), _MOST_POINTS)) if len(finite) else []
-        if len(finite) > _MOST_POINTS:
-            self.values = np.array([values[own].mean() for own in bins])
-        else:
-            self.values = values[finite]
-        self.name_of: Callable[[int], str] = lambda position: name_of(int(bins[position][0]))
+        edges = np.linspace(0, len(finite), min(len(finite), _MOST_POINTS) + 1).astype(int)
+        self.values = np.add.reduceat(values[finite], edges[:-1]) / np.diff(edges)
+        self.name_of: Callable[[int], str] = lambda position: name_of(int(finite[edges[position]]))
         self.is_known = len(self.values) >= _FEWEST_POINTS
         known = self.values if self.is_known else np.zeros(_FEWEST_POINTS)
-        self._levels = [float(np.median(part)) for part in np.array_split(known, _LEVEL_POINTS)]
-        self.first = float(np.median(known[:3]))
+        self._levels: list[float] = [
+            median(part.tolist()) for part in np.array_split(known, _LEVEL_POINTS)
+        ]
+        self.first: float = median(known[:3].tolist())
         self.last, self.best = self._levels[-1], min(self._levels)
-        self.noise = float(np.median(np.abs(np.diff(known))))
+        self.noise: float = median(np.abs(np.diff(known)).tolist())
         self.has_scale = self.is_known and known.min() >= 0 and known[0] > 0 and first != 0
 
     @staticmethod

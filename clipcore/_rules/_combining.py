@@ -209,6 +209,7 @@ class Combined(BoundRule):
             part.chosen is None and not part.needs.skip for part in parts.values()
         )
         """Whether each takes all tensors, and so finds the norm that the one before it left."""
+        self.is_plain_chain = parts_overlap and self._has_plain_parts
 
     def judge(self, seen: Measured, state: State) -> Applied:
         parts = {}

@@ -3,24 +3,28 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
+
+import numpy as np
 
 from clipcore import _settings
-from clipcore._engine._bound import BoundRule, Needs, Recorded
+from clipcore._engine._bound import BoundRule, Needs, Recorded, Row
 from clipcore._engine._layout import Layout
 from clipcore._engine._metrics import MetricNames, encoded
 from clipcore._engine._recording import Recording
 from clipcore._engine._saved import is_a_monitors
 from clipcore._engine._state import WRAPPED, State
 from clipcore._errors import StateError, warn
-from clipcore._numerics import count_up
+from clipcore._numerics import MAX_COUNT, NUMPY, count_up
 from clipcore._ops import Ops
+from clipcore._ops._numpy import FLOATS, NUMPY_OPS
 from clipcore._rules import _monitor_state
 from clipcore._rules._monitor_state import LEVEL, TENSORS, StepRecords, TensorRecords
 from clipcore._rules._rule import HoldsRule, Rule, preset, rule_in
 from clipcore._types import Array, History, Namespace
 
 _SLOWEST_RATE = 0.05
+_NEAR_ZERO = 30
 _FAR_ABOVE = 10.0
 _CATCH_UP_RATE = 0.1
 _FIRST_BAD_STEP = 1000.0
@@ -139,14 +143,9 @@ class _BoundMonitor(BoundRule):
         counts = step.state.counts
         names = self.metric_names
         norm = step.norm
-        is_finite = step.norm < math.inf
         limit = xp.full_like(norm, math.inf) if step.limit is None else step.limit
-        usual = xp.where(old["level_seen"] > 0, xp.exp(old["level_log_mean"]), 0.0)
-        observed = xp.where(is_finite, norm, 0.0)
-        size = observed / xp.where(usual > 0, usual, math.inf)
-        is_event = ~is_finite | step.skip | (size > self.rule.threshold)
-
         level = {key: old[f"level_{key}"] for key in _monitor_state.LEVEL_KEYS}
+        is_finite, observed, usual, size, is_event = self._judged(xp, level, norm, step.skip)
         _, _, level = ops.arrays.observe(LEVEL, level, observed, math.inf)
         new = {**old, **{f"level_{key}": array for key, array in level.items()}}
         new["recorded"] = count_up(xp, old["recorded"])
@@ -158,7 +157,7 @@ class _BoundMonitor(BoundRule):
         if self.inner.chosen is not None:  # Excluded tensors are to blame only for a bad step.
             is_counted = ops.arrays.constant(self.inner.chosen, xp.bool) | ~xp.isfinite(norms)
             norms = xp.where(is_counted, norms, 0.0)
-        is_ordinary = ~is_event & (observed > usual / 30)
+        is_ordinary = ~is_event & (observed > usual / _NEAR_ZERO)
         by_tensor = dict(tensors.history)
         by_tensor["usual"] = _learned(xp, by_tensor["usual"], norms, is_ordinary, old["level_seen"])
 
@@ -194,6 +193,60 @@ class _BoundMonitor(BoundRule):
         tensors = State(common_counts + 0, tensors.readings, by_tensor, {}, tensors.tensors)
         parts = {WRAPPED: step.state, TENSORS: tensors}
         return State(counts + 0, step.state.readings + 0, new, parts), is_event
+
+    def record_rows(self, state: State, rows: Sequence[Row]) -> State:
+        done = 0
+        with np.errstate(all="ignore"):
+            while done < len(rows):
+                state, count = self._record_until_an_event(state, rows[done:])
+                done += count
+                if done < len(rows):
+                    state = self.record(NUMPY_OPS, state, _as_recorded(rows[done], state))[0]
+                    done += 1
+        return state
+
+    def _record_until_an_event(self, state: State, rows: Sequence[Row]) -> tuple[State, int]:
+        """Ordinary steps only teach the usual levels, and enter the window together."""
+        old: Any = state.history
+        tensors = state.parts[TENSORS]
+        level = {key: old[f"level_{key}"].item() for key in _monitor_state.LEVEL_KEYS}
+        by_tensor = tensors.history["usual"]
+        chosen: Any = np.array(self.inner.chosen or True)
+        count = 0
+        for row in rows:
+            _, observed, usual, _, is_event = self._judged(FLOATS, level, row.norm, row.skip)
+            if is_event:
+                break
+            if observed > usual / _NEAR_ZERO:
+                seen: Any = np.int32(level["seen"])
+                by_tensor = _learned(NUMPY, by_tensor, row.tensor_norms, chosen, seen)
+            if observed > 0:
+                level = LEVEL.step(FLOATS, level, cast(Any, np.float64(observed)))[2]
+            count += 1
+        if not count:
+            return state, 0
+        new = {**old, "recorded": np.minimum(old["recorded"], MAX_COUNT - count) + count}
+        for key, value in level.items():
+            new[f"level_{key}"] = np.array([value], old[f"level_{key}"].dtype)
+        for key, values in zip(
+            ("norms", "limits"), np.transpose([r[1:3] for r in rows[:count]]), strict=True
+        ):
+            joined = np.append(old[key], np.asarray(encoded(NUMPY_OPS.arrays, values)))
+            new[key] = joined[None, count:]
+        counts = np.array(rows[count - 1].counts[: len(MetricNames().counts)], np.int32)
+        tensors = tensors._replace(counts=counts, history={**tensors.history, "usual": by_tensor})
+        return state._replace(history=new, parts={**state.parts, TENSORS: tensors}), count
+
+    def _judged(self, xp: Namespace, level: History, norm: Any, skip: Any) -> tuple[Any, ...]:
+        """Returns whether the norm is finite, the norm or else 0, the usual norm, the ratio of
+        those two, and whether the step is an event.
+        """
+        is_finite = norm < math.inf
+        usual = xp.where(level["seen"] > 0, xp.exp(level["log_mean"]), 0.0)
+        observed = xp.where(is_finite, norm, 0.0)
+        size = observed / xp.where(usual > 0, usual, math.inf)
+        is_event = xp.logical_not(is_finite) | skip | (size > self.rule.threshold)
+        return is_finite, observed, usual, size, is_event
 
     def _slot_to_reuse(self, xp: Namespace, history: History, number: Array) -> Array:
         """One flag is set: that of an empty slot, or else of the mildest event that is not new."""
@@ -240,6 +293,12 @@ class _BoundMonitor(BoundRule):
         return State(inner.counts + 0, inner.readings + 0, history, parts)
 
 
+def _as_recorded(row: Row, state: State) -> Recorded:
+    norm, limit, changed, skip = (np.array([value]) for value in row[1:5])
+    inner = state.parts[WRAPPED]._replace(counts=np.array(row.counts, np.int32))
+    return Recorded(row.tensor_norms, norm, limit, changed, skip, inner)
+
+
 def _learned(xp: Namespace, usual: Array, norms: Array, is_ordinary: Array, seen: Array) -> Array:
     """Each tensor's usual norm: a geometric mean that no single step moves far."""
     is_known = usual > 0
@@ -248,5 +307,7 @@ def _learned(xp: Namespace, usual: Array, norms: Array, is_ordinary: Array, seen
     ratio = xp.where(is_observed, norms, 1.0) / xp.where(is_known, usual, 1.0)
     # A tensor that has woken up may be thousands of times its old level, and has to catch up.
     catching_up = xp.maximum(ratio / _FAR_ABOVE, 1.0) ** _CATCH_UP_RATE
-    moved = xp.where(is_known, usual * xp.clip(ratio, 0.1, 3.0) ** rate * catching_up, norms)
+    moved = xp.where(
+        is_known, usual * xp.minimum(xp.maximum(ratio, 0.1), 3.0) ** rate * catching_up, norms
+    )
     return xp.where(is_observed, moved, usual)

@@ -13,9 +13,10 @@ from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
 from clipcore._engine._state import State
 from clipcore._numerics import filled_like, is_same
+from clipcore._ops._numpy import FLOATS, step_of_one_group
 from clipcore._rules._rule import NormType, Patterns, Rule, common_settings, preset
 from clipcore._rules._schedules import Schedule, checked_limit_or_schedule, or_schedule
-from clipcore._types import Array, Namespace, Nonfinite, Scope
+from clipcore._types import Array, History, Namespace, Nonfinite, Scope
 
 
 @preset
@@ -277,6 +278,9 @@ class _BoundNormRule(BoundRule):
         )
         self.rule = rule
         self.warmup = None
+        is_scalar = not isinstance(rule.limit, Criterion) or rule.limit._runs_on_scalars()
+        is_whole = rule.scope == "global" and self.chosen is None and is_same(rule.norm_type, 2.0)
+        self.is_one_limit = is_scalar and is_whole and not isinstance(rule.warmup_clip, Rule)
         if isinstance(rule.warmup_clip, Rule):
             inner = layout._replace(left_out=self.left_out) if rule.exclude else layout
             self.warmup = rule.warmup_clip._bind(inner)
@@ -315,6 +319,14 @@ class _BoundNormRule(BoundRule):
             total = after if rule.scope == "global" else ops.total(after, rule.norm_type)
         changed = over if changed_in_warmup is None else over | changed_in_warmup
         return Applied(total, changed, history, limit if self.has_limit else None)
+
+    def limit_on_floats(self, norm: Any, state: State) -> tuple[float, float, History]:
+        limit: Any = self.rule.limit
+        found = limit, limit, state.history
+        if self.memory is not None:
+            found = step_of_one_group(limit, state.history, norm)
+        capped: Any = self._capped(FLOATS, norm, found[0], found[1])
+        return capped[0], capped[1], found[2]
 
     def _capped(
         self, xp: Namespace, x: Array, boundary: Array, target: Array

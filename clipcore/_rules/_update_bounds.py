@@ -116,6 +116,9 @@ class FixedBound(BoundRule):
                 )
                 return
 
+    def is_idle(self, state: State, *, are_all_unchecked: bool) -> bool:
+        return True
+
     def shares_far_over(self, state: State) -> list[tuple[Layout, Array]]:
         assert self.tensors is not None
         return [(state.tensors or self.tensors, state.history["far_over"])]
@@ -185,6 +188,10 @@ class YieldingBound(FixedBound):
         history = state.history
         flags = (history["slack"] > _GROWTH) | (history["far_over"] > _PACE / 2)
         return [self.from_rows(ops, flags)]
+
+    def is_idle(self, state: State, *, are_all_unchecked: bool) -> bool:
+        history: Any = state.history
+        return are_all_unchecked or not (history["cut_to"].any() or history["outward_pull"].any())
 
     def apply(self, seen: Measured, state: State) -> Applied:
         if seen.gradients.are_all_unchecked:

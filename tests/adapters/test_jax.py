@@ -122,6 +122,7 @@ def test_inject_hyperparams_mistakes_name_their_fix():
     [clipcore.clip_norm(1), clipcore.zclip(), clipcore.autoclip(scope="tensor"), clipcore.agc()],
     ids=str,
 )
+@pytest.mark.sweep
 def test_meta_gradients_are_finite_at_zero(rule):
     tx = clipcore_jax.transform(rule)
 
@@ -248,6 +249,7 @@ def test_a_state_that_was_cast_to_bfloat16_saves_its_values():
     assert loaded.clip_readings.dtype == jnp.bfloat16
 
 
+@pytest.mark.sweep
 def test_a_history_moves_to_a_model_with_other_layers():
     tx, old = clipcore_jax.autoclip(0, scope="tensor"), {"a": jnp.ones(1), "b": jnp.full(1, 2.0)}
     saved = clipcore_jax.state_dict(tx, tx.update(old, tx.init(old))[1], old)

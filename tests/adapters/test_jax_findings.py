@@ -37,7 +37,12 @@ def verdict_and_warnings(optimizer, steps, *, dtype=jnp.float32, of_body=lambda 
 @pytest.mark.parametrize(
     ("rate", "options", "words"),
     [
-        (lambda n: 3e-3 * (n < 10), {}, "since step 11 the learning rate has been 0"),
+        pytest.param(
+            lambda n: 3e-3 * (n < 10),
+            {},
+            "since step 11 the learning rate has been 0",
+            marks=pytest.mark.sweep,
+        ),
         (lambda n: 3e-3 * (1 - n / 89.5), {}, "has been negative since step 91"),
         (
             3e-3,

@@ -66,6 +66,7 @@ def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, caplog, tmp_pat
     assert not [*tmp_path.iterdir()]
 
 
+@pytest.mark.sweep
 def test_the_step_count_the_schedule_and_the_keys_never_roll_back():
     run = Run().train(45).set_a_moment("nu", math.inf)
     run.train_until_rollback()
@@ -99,7 +100,7 @@ def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
     with pytest.warns(UserWarning, match="The guard put them back"):
         run.train(1, lambda batch: batch * np.float32([1e6] * 4 + [1]))
     np.testing.assert_equal(jax.tree.map(np.array, run.state.batch_stats), before)
-    assert "At step 33 a batch left NaN, inf or huge values" in " ".join(run.guard.report().split())
+    assert "at step 33. The guard put them back" in " ".join(run.guard.report().split())
 
 
 @pytest.mark.parametrize("arrangement", ["lists", "taken apart"])
@@ -126,6 +127,7 @@ def test_events_and_the_report_have_what_is_known_of_the_origin(caplog):
     assert caplog.text.count("NaN or inf, which began in the weights of head") == 1
 
 
+@pytest.mark.sweep
 def test_nan_weights_are_blamed_only_if_they_were_the_cause():
     run = Run(rule="spike_guard").train(2).set_a_moment("mu", math.nan).train(3)
     assert run.guard.events()[0]["origin"]["where"] == "optimizer"

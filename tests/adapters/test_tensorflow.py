@@ -151,6 +151,7 @@ class Crash(tf_keras.callbacks.Callback):
             raise InterruptedError
 
 
+@pytest.mark.sweep
 def test_backup_and_restore_resumes_the_history(tmp_path):
     def fit(folder, *callbacks, rule=clipcore.autoclip(scope="tensor")):  # noqa: B008
         clip, model = clipcore_tensorflow.GradientTransformer(rule), embedding_model()

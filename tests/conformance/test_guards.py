@@ -19,6 +19,7 @@ def test_a_guard_decides_as_pytorchs_does(run):
 
 
 @pytest.mark.parametrize("run", [scripted_run.in_jax, scripted_run.in_keras])
+@pytest.mark.sweep
 def test_a_guard_that_does_not_wait_makes_the_same_rollbacks_at_most_one_step_later(run):
     found, expected = (
         [decision for decision in decisions if decision[1] == "rolled_back"]

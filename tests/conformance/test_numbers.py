@@ -116,6 +116,7 @@ def test_norm_types(make, p):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_complex_gradients_use_their_magnitude(make, rule, expected):
     (out,) = make(rule)([np.array([3 + 4j, 0], np.complex64)])
     assert out.dtype == np.complex64

@@ -146,6 +146,29 @@ def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(
         assert [step for step in waiting if 2 < step < 45] == ([] if can_pin else [20, 40])
 
 
+@pytest.mark.filterwarnings("ignore:the guard sees no loss")
+def test_a_guard_whose_host_learns_the_limit_clips_and_saves_as_on_the_cpu():
+    norms = [50, 1, 1.2, 0, 0.9, math.nan, 30, 1e-4, 1.1, 2.5, 1, 400, 0.8, 1, 9]
+
+    def guarded(place):
+        model = nn.ParameterList([place(torch.ones(1))])
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4, fused=True)
+        guard = clipcore_torch.Guard(optimizer, model)
+        seen = []
+        for step, norm in enumerate(norms):
+            model[0].grad = place(torch.tensor([float(norm)]))
+            optimizer.step()
+            seen.append([model[0].grad.item(), guard.metrics()["limit"]])
+            if step == 8:
+                guard.load_state_dict(guard.state_dict())
+        history = guard.state_dict()["clipper"]["parts"]["rule"]["parts"]["0"]["history"]
+        return torch.tensor(seen), history
+
+    found, expected = guarded(OnDevice), guarded(torch.clone)
+    assert expected[0][11, 0] < 20
+    assert_close(found, expected, rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
 def test_steps_that_measure_the_fall_and_check_the_weights_do_not_wait(is_like_cuda):
     model = nn.ParameterList(OnDevice(torch.ones(9).to(t)) for t in (torch.float32, torch.bfloat16))
     model.append(OnDevice(torch.ones(3)))  # The optimizer lacks this one.
@@ -329,6 +352,7 @@ def test_setting_the_rule_keeps_the_norms_that_are_yet_to_be_read():
         clip._runtime.take_peak()
 
 
+@pytest.mark.sweep
 def test_looking_for_a_stalled_run_adds_no_wait():
     param, layer = lone(0.5), torch.nn.BatchNorm1d(1)
     layer.running_var = OnDevice(torch.tensor([math.nan]))

@@ -191,6 +191,7 @@ def test_each_rule_equals_one_process():
         assert_equals_one_process(text, name, LAYOUTS[name], 1e-4)
 
 
+@pytest.mark.sweep
 def test_bfloat16_equals_one_process_roughly():
     rules = ["clip_norm(0.5, scope='tensor')", "chain(skip_above(20), clip_update(0.005))"]
     every = list(itertools.product(rules, NARROW_LAYOUTS))
@@ -259,6 +260,7 @@ def test_a_monitor_blames_the_same_tensors():
     assert {4, 6} <= {step for step, _ in blamed(clip)}
 
 
+@pytest.mark.sweep
 def test_moments_that_are_not_finite_are_named():
     layouts = {**LAYOUTS, **NARROW_LAYOUTS}
     for name in sampled(layouts, ("2", "3", "1 wide sums")):

@@ -79,6 +79,7 @@ def under_jit(on, rules=RULES):
         assert max(size for _, size in many) <= (60 if text.startswith("agc") else len(large)), text
 
 
+@pytest.mark.sweep
 def test_sharded_arrays_under_jit():
     under_jit(mesh(), sampled(RULES, [RULES[3], RULES[6]]))
 
@@ -160,6 +161,7 @@ def test_updates_are_bounded_by_the_norms_of_whole_arrays():
         assert {kind for kind, _ in collectives(update, *arguments)} == {"all-reduce"}
 
 
+@pytest.mark.sweep
 def test_a_monitor_names_whole_arrays():
     text = "monitor(spike_guard())"
     plain, named = (clipcore_jax.transform(build(text), axes) for axes in (None, ("x", "y")))

@@ -49,6 +49,7 @@ def test_each_shard_is_restored_to_its_place_and_the_step_is_not_compiled_anew()
 
 @pytest.mark.skipif(bool(COORDINATOR), reason="only on one process")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sweep
 def test_stacks_that_are_sharded_by_layer_get_the_numbers_of_whole_ones(axis_type):
     rule = clipcore.chain(clipcore.agc(0.1), clipcore.clip_value(0.1), clipcore.step_guard())
     tx = clipcore_jax.wrap(optax.sgd(0.1), rule, stacked="w")

@@ -13,6 +13,7 @@ from launch import free_ports, keras_on, run_cases, torch_ranks
 HERE = Path(__file__).parent
 
 
+@pytest.mark.sweep
 def test_mirrored_strategy(tmp_path, subtests):
     environment = {"KERAS_BACKEND": "tensorflow", "NOT_INSTALLED": "jax torch"}
     run_cases([HERE / "tensorflow_strategy_cases.py"], [environment], tmp_path, subtests)
@@ -33,6 +34,7 @@ def test_two_workers(tmp_path, subtests):
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.sweep
 def test_keras_distributions(backend, tmp_path, subtests):
     if backend == "jax":
         flags = os.environ["XLA_FLAGS"]

@@ -453,6 +453,7 @@ print(json.dumps([states, [weight.tolist() for weight in model.get_weights()]]))
 """
 
 
+@pytest.mark.sweep
 def test_a_run_resumes_exactly_from_the_middle_of_an_accumulation(tmp_path):
     model = fit(elaborate(), stop=7)
     model.save(tmp_path / "model.keras")
@@ -524,6 +525,7 @@ def frozen_after_training(rule, **options):
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("options", [{}, {"gradient_accumulation_steps": 2}], ids=str)
+@pytest.mark.sweep
 def test_a_model_saved_with_a_frozen_layer_loads_with_the_other_layers_history(tmp_path, options):
     model = frozen_after_training(clipcore.autoclip(scope="tensor", exclude="body.bias"), **options)
     model.optimizer.gradient_transformers[0].max_skipped_steps = 7

@@ -283,6 +283,7 @@ def test_a_learning_rate_of_zero_and_a_draining_loss_scale_are_named():
         assert "since step 12 it has fallen from 64 to" in text
 
 
+@pytest.mark.sweep
 def test_updates_that_round_away_in_bfloat16_are_named():
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(size, dtype="bfloat16") for size in (64, 1)]

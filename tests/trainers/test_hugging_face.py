@@ -33,6 +33,7 @@ def test_it_equals_a_hand_written_loop_and_survives_a_nan(tmp_path):
     assert [event.value for event in events.Scalars("train/clip/steps")] == list(range(1, 13))
 
 
+@pytest.mark.sweep
 def test_no_op_equals_no_callback_and_clipping_does_not(tmp_path):
     plain, measured, clipped = (
         trained(tmp_path, batches(), callbacks).model.net[0].weight
@@ -59,6 +60,7 @@ def test_two_callbacks_resume_from_the_trainers_checkpoint(tmp_path, restore):
     assert [c.state_dict() for c in resumed] == [c.state_dict() for c in straight]
 
 
+@pytest.mark.sweep
 def test_it_can_join_a_run_that_began_without_it(tmp_path):
     trained(tmp_path, batches(), [])
     callback = ClipCallback(clipcore.skip_spikes(warmup_steps=2))
@@ -96,6 +98,7 @@ def test_a_plain_accelerate_loop(tmp_path):
     assert clip.metrics()["steps"] == 12
 
 
+@pytest.mark.sweep
 def test_each_run_of_model_init_starts_over_and_the_same_model_goes_on(tmp_path):
     callback = ClipCallback(RULE)
     trainer = trained(tmp_path, batches(4), [callback])

@@ -148,6 +148,7 @@ def test_every_optimizers_clipper_has_the_given_ones_settings(tmp_path):
     assert callback.metrics()["optimizer_1/skipped_steps"] == 101
 
 
+@pytest.mark.sweep
 def test_the_callback_needs_only_pytorch_lightning(tmp_path):
     script = """
 import json, sys

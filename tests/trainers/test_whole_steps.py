@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import pkgutil
 import sys
 import threading
 import weakref
@@ -96,22 +97,29 @@ def test_a_ctrl_c_anywhere_leaves_a_bounded_update_and_a_working_clipper(
             entries_of_a_step(place)
 
 
-def test_a_reader_in_another_thread_waits_for_a_write_and_does_not_repeat_it(monkeypatch):
-    from clipcore_torch._runtime import _runtime
-
-    weights, stepping, clip = attached(clipcore.monitor(clipcore.spike_guard(), window=4))
+@pytest.mark.parametrize(
+    ("rule", "writer"),
+    [
+        (clipcore.autoclip(), "clipcore_torch._runtime._runtime.overwrite"),
+        (clipcore.spike_guard(), "clipcore._engine._float_step.FloatOutcome.write"),
+    ],
+)
+def test_a_reader_in_another_thread_waits_for_a_write_and_does_not_repeat_it(
+    rule, writer, monkeypatch
+):
+    weights, stepping, clip = attached(clipcore.monitor(rule, window=4))
     step(weights, stepping)
-    overwrite, writers, saved = _runtime.overwrite, [], []
+    write, writers, saved = pkgutil.resolve_name(writer), [], []
     reader = threading.Thread(target=lambda: saved.append(clip.state_dict()))
 
-    def write_with_a_reader_arriving(state, new):
+    def write_with_a_reader_arriving(*arguments):
         writers.append(threading.current_thread())
         if len(writers) == 1:
             reader.start()
             reader.join(0.2)
-        overwrite(state, new)
+        write(*arguments)
 
-    monkeypatch.setattr(_runtime, "overwrite", write_with_a_reader_arriving)
+    monkeypatch.setattr(writer, write_with_a_reader_arriving)
     step(weights, stepping)
     reader.join()
     assert writers == [threading.current_thread()]

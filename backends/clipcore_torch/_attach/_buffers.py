@@ -125,7 +125,6 @@ class BufferRepair(Supervisor):
             self._is_under_way = False
             self.after_step(skip, repairs_jumps=False)
 
-    @torch.no_grad()
     def after_step(self, skip: bool | Tensor, *, repairs_jumps: bool = True) -> Tensor | bool:
         """Repair the buffers. Returns whether a step that was not skipped had ruined them."""
         has_seen_forward, self._has_seen_forward = self._has_seen_forward, False
@@ -165,13 +164,14 @@ class BufferRepair(Supervisor):
             if is_lost.any():
                 group.put_back(buffers, flat, norms, is_lost)
 
-    @torch.no_grad()
     def _copy(self) -> None:
         for group, buffers in self._present():
             group.good, group.good_norms = group.measured(buffers)
 
     def _present(self) -> list[tuple[_Group, list[Tensor]]]:
         """The buffers by group. A group whose shapes have changed starts anew."""
+        if not self._places:
+            return []
         by_kind: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for place in self._places:
             if (buffer := place()) is not None and 0 < buffer.numel() <= LARGEST_REPAIRED_BUFFER:

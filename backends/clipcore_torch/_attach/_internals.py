@@ -1,5 +1,6 @@
 """The private parts of optimizers, schedulers, scalers and modules that a step depends on."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from clipcore_torch._params._internals import calling_object, frames, method_owners
 
+_VERSION = operator.attrgetter("_version")
 TAKES_FOUND_INF = "_step_supports_amp_scaling"
 """An optimizer's attribute, which a GradScaler reads at each of its steps."""
 
@@ -112,7 +114,10 @@ def autograd_nodes_made() -> int:
 
 def versions(tensors: Sequence[Tensor | None]) -> list[int]:
     """One grows with each write to the tensor, or to another view of the same buffer."""
-    return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return [*map(_VERSION, tensors)]
+    except (AttributeError, RuntimeError):  # None and an inference tensor have no version.
+        return [0 if each is None or each.is_inference() else each._version for each in tensors]
 
 
 def saved_buffer_names(module: nn.Module) -> Iterator[str]:

@@ -42,7 +42,11 @@ def unwrap_optimizers(given: object, *, may_skip: bool) -> list[UnwrappedOptimiz
 
 
 def params_of(*optimizers: Optimizer) -> NamedParameters:
-    return collect_parameters([group for each in optimizers for group in each.param_groups])
+    groups = [group for each in optimizers for group in each.param_groups]
+    params = [param for group in groups for param in group["params"]]
+    if len({*map(id, params)}) == len(params) and not any("param_names" in g for g in groups):
+        return NamedParameters(params, None, [], [])  # The usual case, at a third of the cost.
+    return collect_parameters(groups)
 
 
 def param_ids(optimizer: Optimizer) -> set[int]:
@@ -123,8 +127,8 @@ def kernel_can_skip(optimizer: Optimizer) -> bool:
     groups = optimizer.param_groups
     if not (_internals.takes_found_inf(optimizer) and all(group.get("fused") for group in groups)):
         return False
-    devices = {param.device.type for group in groups for param in group["params"]}
-    if not (is_stock(optimizer) and devices <= DEVICES_THAT_SKIP):
+    params = (param for group in groups for param in group["params"])
+    if not (all(p.device.type in DEVICES_THAT_SKIP for p in params) and is_stock(optimizer)):
         return False
     # Fused SGD would keep the uninitialised momentum of a first step that it skipped.
     with_momentum = (p for group in groups if group.get("momentum") for p in group["params"])

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor
 
-from clipcore import Array, Namespace
-from clipcore._adapter import Arrays, Axes, Kernels, Storage, entry, filled_like
+from clipcore import Array, Criterion, Namespace
+from clipcore._adapter import Arrays, Axes, History, Kernels, LateLimit, Storage, entry, filled_like
 from clipcore_torch._compute import _internals
 from clipcore_torch._compute._namespace import EagerNamespace, TorchNamespace
 
@@ -70,6 +70,15 @@ class AcceleratorArrays(Arrays):
         super().__init__(cast(Namespace, xp), dtype)
         self.device = device
         self._number = xp.number
+        self.late_limit: LateLimit | None = None
+        """If it is set, it stands in for the rule's one criterion."""
+
+    def observe(
+        self, criterion: Criterion, history: History, x: Array, last_limit: Array | float
+    ) -> tuple[Array, Array, History]:
+        if self.late_limit is None:
+            return super().observe(criterion, history, x, last_limit)
+        return *self.late_limit.observe(self.xp, x, last_limit), history
 
     def constant(self, values: tuple[float, ...], dtype: torch.dtype) -> Array:
         if len(values) == 1:

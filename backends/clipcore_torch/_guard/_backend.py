@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +45,8 @@ _STEP_MODULUS = 1021
 """The ranks compare their counts of steps modulo this prime, so that float32 sums them exactly."""
 
 
-class RankStats(NamedTuple):
+@dataclass(slots=True)
+class RankStats:
     """One rank's part of `StepStats`. The numbers and tensors are summed over the ranks."""
 
     loss_total: Any = 0.0
@@ -69,6 +72,10 @@ class RankStats(NamedTuple):
     ranks: Any = 1.0
     is_first_step: Any = 0.0
     step: Any = 0.0
+
+
+_FIELDS = [each.name for each in fields(RankStats)]
+_VALUES_OF = operator.attrgetter(*_FIELDS)
 
 
 class TorchBackend(Backend):
@@ -123,9 +130,8 @@ class TorchBackend(Backend):
     def end_step(self, own: RankStats, evidence: Evidence, *, can_wait: bool) -> None:
         """Repair the buffers and measure the weights, for the `send_stats` that follows."""
         if self.recovers and self.buffers is not None:
-            own = own._replace(has_ruined_buffers=self.buffers.after_step(own.was_skipped))
-            change = self.writes.after_update(own.was_skipped, own.has_bad_gradients)
-            own = own._replace(weight_change=change)
+            own.has_ruined_buffers = self.buffers.after_step(own.was_skipped)
+            own.weight_change = self.writes.after_update(own.was_skipped, own.has_bad_gradients)
         self._tries += 1
         self._ended = own, evidence, can_wait
 
@@ -138,9 +144,10 @@ class TorchBackend(Backend):
     def send_stats(self, own: Findings) -> PendingStats:
         assert self._ended is not None
         (values, evidence, can_wait), self._ended = self._ended, None
-        own |= self.writes.take_findings(leave=0 if can_wait else 1)
-        values = values._replace(is_first_step=self._tries == 1, step=self.steps % _STEP_MODULUS)
-        arriving = self._summed([*values, *(float(bool(own & flag)) for flag in _FLAGS)])
+        if found := self.writes.take_findings(leave=0 if can_wait else 1):
+            own |= found
+        values.is_first_step, values.step = self._tries == 1, self.steps % _STEP_MODULUS
+        arriving = self._summed([*_VALUES_OF(values), *_counts_of(own)])
         read = functools.partial(self._read, arriving, self.steps, is_first=self._tries == 1)
         return PendingStats(read, functools.partial(self._find_nan, evidence, self._tries))
 
@@ -150,7 +157,7 @@ class TorchBackend(Backend):
         return self.writes.inspect()
 
     def any_rank(self, own: Findings) -> Findings:
-        return _findings_in(self._summed([float(bool(own & flag)) for flag in _FLAGS])())
+        return _findings_in(self._summed(_counts_of(own))())
 
     def largest(self, value: float) -> float:
         return self.peers.largest(value)
@@ -224,6 +231,8 @@ class TorchBackend(Backend):
 
     def _summed(self, values: list[Any]) -> Callable[[], list[float]]:
         """Start summing over the ranks, which is a collective. The result reads the sums."""
+        if self.device.type == "cpu" and not self.has_peers():
+            return [*map(float, values)].copy
         values = [value if is_on_a_device(value) else float(value) for value in values]
         if self.has_peers():
             values = [self.peers.sum(_vector(values, self.device))]
@@ -234,13 +243,13 @@ class TorchBackend(Backend):
 
     def _read(self, sums: Callable[[], list[float]], step: int, *, is_first: bool) -> StepStats:
         values = sums()
-        total = RankStats(*values[: len(RankStats._fields)])
+        total = RankStats(*values[: len(_FIELDS)])
         if total.is_first_step % total.ranks or total.step != step % _STEP_MODULUS * total.ranks:
             raise StateError(
                 "the ranks' guards are at different steps, so the replicas would drift apart: "
                 "call load_state_dict on every rank, with the same state"
             )
-        findings = _findings_in(values[len(total) :])
+        findings = _findings_in(values[len(_FIELDS) :])
         if is_first and total.was_skipped and self._trained.buffers:
             # The first snapshot came after that step's forward pass, and holds what it wrote.
             findings |= Findings.WEIGHTS_WRITTEN
@@ -283,7 +292,13 @@ class TorchBackend(Backend):
         )
 
 
+def _counts_of(findings: Findings) -> list[float]:
+    return [float(flag in findings) for flag in _FLAGS] if findings else [0.0] * len(_FLAGS)
+
+
 def _findings_in(counts: list[float]) -> Findings:
+    if not any(counts):
+        return Findings.NONE
     return Findings(sum(flag for flag, count in zip(_FLAGS, counts, strict=True) if count))
 
 

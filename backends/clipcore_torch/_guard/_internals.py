@@ -1,6 +1,7 @@
 """The private parts of PyTorch and of bitsandbytes that a guard depends on."""
 
 import functools
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from torch.utils import _pytree
 
 T = TypeVar("T")
 
+_BUFFERS = operator.attrgetter("_buffers")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
@@ -104,7 +106,7 @@ def sums_gradients(model: nn.Module) -> bool:
 
 
 def count_buffers(modules: Sequence[nn.Module]) -> int:
-    return sum(len(module._buffers) for module in modules)
+    return sum(map(len, map(_BUFFERS, modules)))
 
 
 def scale_of(scaler: Any) -> Tensor | None:

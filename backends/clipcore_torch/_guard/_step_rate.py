@@ -38,12 +38,12 @@ class StepRate:
         if self._backend.has_peers() and not _internals.sums_gradients(self._trained.model):
             self._averaging_ranks = self._backend.peers.size
 
-    def begin(self, tensors: StepTensors, own: RankStats, *, is_probing: bool) -> RankStats:
+    def begin(self, tensors: StepTensors, own: RankStats, *, is_probing: bool) -> None:
         """Choose the factor, start any measurement, and add to this rank's stats."""
         backend, losses = self._backend, self._losses
         self.factor = backend.rate_factor
         if not self.objective.is_wanted:
-            return own
+            return
         if (objective := losses.weighted_total()) is None:
             objective = self.objective.total(losses.observed(), self._trained.loss_scale())
         # All replicas have to take the same step, also if only some of them see a loss.
@@ -51,10 +51,9 @@ class StepRate:
             self._read_fall = start_measuring_fall(tensors)
             if is_probing:
                 self.factor *= RATE_THRESHOLDS.probe_factor
-                vectors, ones = count_vectors(tensors)
-                own = own._replace(vectors=vectors, vectors_of_ones=ones)
-        objective = objective * (backend.peers.size / self._averaging_ranks)
-        return own._replace(objective=objective, has_objective=objective != 0)
+                own.vectors, own.vectors_of_ones = count_vectors(tensors)
+        own.objective = objective * (backend.peers.size / self._averaging_ranks)
+        own.has_objective = own.objective != 0
 
     def apply_to(self, groups: Iterable[dict[str, Any]], undos: list[Undo]) -> None:
         """Multiply the learning rates until the step ends, so that no scheduler sees the factor."""
@@ -64,11 +63,10 @@ class StepRate:
             else:
                 _scale_rate(group, self.factor, undos)
 
-    def end(self, own: RankStats) -> RankStats:
+    def end(self, own: RankStats) -> None:
         read_fall, self._read_fall = self._read_fall, None
-        if read_fall is None or self.factor == 0:
-            return own
-        return own._replace(predicted_fall=read_fall() / self.factor)
+        if read_fall is not None and self.factor != 0:
+            own.predicted_fall = read_fall() / self.factor
 
 
 def _scale_rate(group: dict[str, Any], factor: float, undos: list[Undo]) -> None:

@@ -35,6 +35,7 @@ from clipcore_torch._origin._inspector import Evidence
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._runtime import Runtime
 
+_PLAIN_SETTINGS = {bool, int, float, str, type(None)}
 _PATIENCE = datetime.timedelta(seconds=5)
 _PATIENCE_IF_CORRUPT = datetime.timedelta(seconds=60)
 """How long a rank waits for its peers at a moment when they need not all come."""
@@ -174,17 +175,17 @@ class GuardSupervisor(Supervisor):
         losses.observe_if_none(self._output_losses and self._output_losses.take_mean())
         own = RankStats(*losses.total_and_count(), rate=rate)
         if tensors is None:
-            own = own._replace(has_bad_gradients=1.0, was_dropped=1.0)
+            own.has_bad_gradients = own.was_dropped = 1.0
         else:
             self._usual_passes = self._forward_passes
             self._usual_losses = max(own.loss_count, 1)
-            own = self._rate.begin(tensors, own, is_probing=self._controller.is_probing)
+            self._rate.begin(tensors, own, is_probing=self._controller.is_probing)
             self._choose_updates_to_check(tensors)
             backend.steps += 1
             backend.owners = tensors.owners
             backend.uncleared.before_step(backend.steps, tensors.owners, tensors.grads)
             if (loss_scale := trained.loss_scale()) is not None:
-                own = own._replace(loss_scale=loss_scale)
+                own.loss_scale = loss_scale
         self._forward_passes = 0
         self._rate.objective.forget()
         evidence = Evidence(
@@ -212,9 +213,10 @@ class GuardSupervisor(Supervisor):
         (own, evidence), self._under_way = self._under_way, None
         runtime.losses.forget()
         if was_clipped:
-            own = own._replace(**runtime.stats_of_last_step())
-        own = self._rate.end(own)
-        own = own._replace(share_far_over=runtime.share_far_over(), was_skipped=skip)
+            for name, value in runtime.stats_of_last_step().items():
+                setattr(own, name, value)
+        self._rate.end(own)
+        own.share_far_over, own.was_skipped = runtime.share_far_over(), skip
         # Nothing is queued behind a step that the host knows to be skipped. `on_event` has waited
         # already, but may be on one rank alone, and all ranks have to read at the same step.
         has_waited = self._log.on_event is not None and not backend.has_peers()
@@ -230,7 +232,7 @@ class GuardSupervisor(Supervisor):
             backend.checks.observe_stats(stats)
         self._settings_after_step = self._settings_of_groups()
         self._rate.objective.is_wanted = self._controller.wants_the_fall
-        if was_clipped and backend.acts:
+        if was_clipped and backend.acts and not backend.peers.is_search_over:
             self._join(backend.peers.groups_of_replicas(own.norm))
             if backend.peers.is_search_over:
                 self._log.is_first_process = backend.peers.rank == 0
@@ -291,10 +293,10 @@ class GuardSupervisor(Supervisor):
             self._backend.checks.observe(earlier[0], *earlier[1].read())
 
     def _settings_of_groups(self) -> list[object]:
-        groups = (group for each in self._trained.optimizers for group in each.param_groups)
         return [
-            (key, _comparable(value))
-            for group in groups
+            (key, value if type(value) in _PLAIN_SETTINGS else _comparable(value))
+            for optimizer in self._trained.optimizers
+            for group in optimizer.param_groups
             for key, value in group.items()
             if key not in ("params", "param_names", "lr")
         ]

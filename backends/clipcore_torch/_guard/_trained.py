@@ -41,20 +41,22 @@ class Trained:
         self.keys_of_state_in_groups: set[str] = set()
         self.scaler: Any = None
         self._params: dict[int, Tensor] = {}
+        self._ids: tuple[int, ...] = ()
+        self._listing: object = None
         self._modules: list[nn.Module] = []
         self._buffer_count = 0
 
     def refresh(self, *, finds_modules: bool = False) -> None:
         """Follow changes to the lists of tensors. Looking for new modules is the slow part."""
-        params = {
-            id(param): param
-            for param in self._stepped_params()
-            if param.requires_grad or id(param) in self._params
-        }
-        if params.keys() != self._params.keys():
-            self._params = params
-            self.weights = [self.place_of(param) for param in params.values()]
-            finds_modules = True
+        stepped = self._stepped_params()
+        listing = [*map(id, stepped)], [param.requires_grad for param in stepped]
+        if listing != self._listing:
+            params = {id(p): p for p in stepped if p.requires_grad or id(p) in self._params}
+            if params.keys() != self._params.keys():
+                self._params, self._ids = params, tuple(params)
+                self.weights = [self.place_of(param) for param in params.values()]
+                finds_modules = True
+            self._listing = listing
         if finds_modules:
             self._modules = list(self.model.modules())
         count = _internals.count_buffers(self._modules)
@@ -64,7 +66,11 @@ class Trained:
 
     def identity(self) -> tuple[object, ...]:
         """It changes whenever the lists of tensors do."""
-        return tuple(self._params), len(self.teachers), len(self.buffers)
+        return self._ids, len(self.teachers), len(self.buffers)
+
+    def plain_params(self) -> list[Tensor]:
+        """The parameters behind `weights`, or none if an engine keeps their values elsewhere."""
+        return [] if self._has_engine else list(self._params.values())
 
     def frozen_params(self) -> dict[int, Tensor]:
         frozen = (param for param in self.model.parameters() if not param.requires_grad)

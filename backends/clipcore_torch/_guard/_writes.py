@@ -1,6 +1,7 @@
 """Measuring the tensors around each step, so that the core can find the user's writes."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ from torch import Tensor
 from clipcore._adapter import Findings, FrozenWeights, WriteDetector
 from clipcore_torch._attach._buffers import Place
 from clipcore_torch._attach._internals import versions
+from clipcore_torch._compute import _native
 from clipcore_torch._compute._internals import foreach_norm
 from clipcore_torch._compute._ops import ops_for
 from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._guard._internals import inner_tensors
 from clipcore_torch._guard._trained import Trained
 
+_FORM = operator.attrgetter("shape", "dtype")
 _TOLERANCE = 1e-9
 """The same kernel measures a tensor each time, so an unchanged one gives the same norm."""
 
@@ -36,6 +39,13 @@ class Norms:
     @staticmethod
     def at(places: Sequence[Place]) -> "Norms":
         return Norms([place() for place in places])
+
+    @staticmethod
+    def known(norms: NDArray[np.float64]) -> "Norms":
+        """Wrap norms that are on the host already."""
+        found = Norms([])
+        found._count, found._positions, found.vectors = len(norms), [*range(len(norms))], [norms]
+        return found
 
     def in_order(self, arrived: list[NDArray[np.float64]]) -> NDArray[np.float64]:
         """Take `vectors` off the front of a list that has reached the host, and join them."""
@@ -83,6 +93,34 @@ def _norms_of_one_kind(tensors: list[Tensor]) -> Any:
     return torch.stack(foreach_norm(tensors, 2, dtype=wide))
 
 
+_NO_NORMS = Norms([])
+
+
+class _PlainWeights:
+    """Ordinary parameters on the CPU, whose norms the native kernel takes in one call."""
+
+    def __init__(self, params: list[Tensor], read: Callable[[], NDArray[np.float64]]) -> None:
+        self.read = read
+        self._params = params
+        self._addresses = [*map(Tensor.data_ptr, params)]
+        self._forms = [*map(_FORM, params)]
+
+    @staticmethod
+    def of(params: list[Tensor]) -> "_PlainWeights | None":
+        table = _native.NATIVE.table(params)
+        if table.left_out or not params:
+            return None
+        return _PlainWeights(params, _native.NATIVE.prepared_norms(table))
+
+    def are_in_place(self) -> bool:
+        """Whether `read` is still safe after the optimizer's step, which changes no shapes."""
+        return [*map(Tensor.data_ptr, self._params)] == self._addresses
+
+    def are_unchanged(self) -> bool:
+        """Whether `read` is safe after the user's code, whose new tensor may reuse an address."""
+        return self.are_in_place() and [*map(_FORM, self._params)] == self._forms
+
+
 class _Measured(NamedTuple):
     """The norms around one step, on their way to the host with the step's two flags."""
 
@@ -100,8 +138,10 @@ class WriteTracker:
         self._trained = trained
         self._detector: WriteDetector | None = None
         self._form: object = None
+        self._identity: object = None
         self._state_marks: object = None
-        self._before: tuple[Norms, bool] | None = None
+        self._plain: _PlainWeights | None = None
+        self._before: tuple[Norms | NDArray[np.float64], bool] | None = None
         self._unread: list[_Measured] = []
         self._found = Findings.NONE
         self._frozen = FrozenWeights()
@@ -117,7 +157,7 @@ class WriteTracker:
         if self._detector is None or form != self._form:
             self._detector = WriteDetector(norms, len(weights) + len(trained.teachers), _TOLERANCE)
         self._detector.norms = norms
-        self._form = form
+        self._form, self._identity, self._plain = form, trained.identity(), None
         self._state_marks = self._marks_of_state()
         self._unread = []
         self._found = Findings.NONE
@@ -125,23 +165,50 @@ class WriteTracker:
     def before_update(self) -> None:
         self._before = None
         self._follow_frozen_weights()
-        weights = self._weights_in_any_form()
-        self._before = Norms(weights), self._marks_of_state() != self._state_marks
+        trained, plain = self._trained, self._plain
+        trained.refresh()
+        if plain is None or trained.identity() != self._identity or not plain.are_unchanged():
+            weights = self._weights_in_any_form()
+            plain = self._plain = _PlainWeights.of(trained.plain_params())
+        norms = Norms(weights) if plain is None else plain.read()
+        self._before = norms, self._marks_of_state() != self._state_marks
 
     def after_update(self, skip: bool | Tensor, has_bad_gradients: Any) -> Any:
         """Start the norms on their way. Returns `StepStats.weight_change`, on the device."""
         if self._before is None:
             return 0.0
         before, was_state_written = self._before
-        after = before if skip is True else Norms.at(self._trained.weights)
+        plain = self._plain if isinstance(before, np.ndarray) else None
+        after = plain.read() if plain is not None and plain.are_in_place() else None
         others = self._measure_others()
-        values = [*before.vectors, *after.vectors, *others.vectors, skip, has_bad_gradients]
-        self._unread.append(_Measured(before, after, others, OnTheirWay(values), was_state_written))
+        change = None
+        if skip is False and not was_state_written:
+            change = self._after_plain_step(before, after, others, has_bad_gradients)
+        if change is None:
+            before = Norms.known(before) if isinstance(before, np.ndarray) else before
+            moved = before if after is None else Norms.known(after)
+            if after is None and skip is not True:
+                moved = Norms.at(self._trained.weights)
+            values = [*before.vectors, *moved.vectors, *others.vectors, skip, has_bad_gradients]
+            arriving = OnTheirWay(values)
+            self._unread.append(_Measured(before, moved, others, arriving, was_state_written))
+            change = moved.distance_to(before)
         self._state_marks = self._marks_of_state()
         self._before = None
         if self._frozen.is_starting():
             self.measure_frozen_weights()
-        return after.distance_to(before)
+        return change
+
+    def _after_plain_step(
+        self, before: Any, after: Any, others: Norms, has_bad_gradients: Any
+    ) -> float | None:
+        """Returns `StepStats.weight_change` if the detector can take the step at little cost."""
+        if after is None or self._detector is None or self._unread or has_bad_gradients:
+            return None
+        if self._trained.teachers or self._trained.buffers:
+            norms = others.read()
+            before, after = np.concatenate([before, norms]), np.concatenate([after, norms])
+        return self._detector.observe_plain_step(before, after)
 
     def take_findings(self, leave: int = 0) -> Findings:
         """Judge all measured steps but the last `leave`. Each finding is returned once."""
@@ -201,13 +268,15 @@ class WriteTracker:
         return self._trained.identity(), forms
 
     def _measure_others(self) -> Norms:
-        return Norms.at([*self._trained.teachers, *self._trained.buffers])
+        places = [*self._trained.teachers, *self._trained.buffers]
+        return Norms.at(places) if places else _NO_NORMS
 
     def _marks_of_state(self) -> object:
         """They change if a tensor of the optimizers' state is replaced, or is written in place."""
         states = [
             s for each in self._trained.optimizers for s in getattr(each, "state", {}).values()
         ]
-        values = (value for state in states if isinstance(state, dict) for value in state.values())
-        tensors = [value for value in values if isinstance(value, Tensor)]
-        return [*map(id, tensors)], versions(tensors)
+        values = [value for state in states if isinstance(state, dict) for value in state.values()]
+        if {*map(type, values)} != {Tensor}:
+            values = [value for value in values if isinstance(value, Tensor)]
+        return [*map(id, values)], versions(values)

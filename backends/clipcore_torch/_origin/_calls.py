@@ -1,6 +1,7 @@
 """A step's forward passes, kept so that they can be run again. No tensor is copied for that."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,13 +25,18 @@ class RandomState(NamedTuple):
 
     @staticmethod
     def now(device: torch.device) -> "RandomState":
-        read = getattr(getattr(torch, device.type, None), "get_rng_state", None)
-        return RandomState(torch.get_rng_state(), device, read and read(device))
+        read = _reader_of_random_state(device)
+        return RandomState(torch.default_generator.get_state(), device, read and read(device))
 
     def restore(self) -> None:
         torch.set_rng_state(self.of_cpu)
         if self.of_device is not None:
             getattr(torch, self.device.type).set_rng_state(self.of_device, self.device)
+
+
+@functools.cache
+def _reader_of_random_state(device: torch.device) -> Any:
+    return getattr(getattr(torch, device.type, None), "get_rng_state", None)
 
 
 class Call:

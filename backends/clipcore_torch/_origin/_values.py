@@ -65,15 +65,19 @@ def with_tensors(
     tree: Any, change: Callable[[Tensor], Tensor], on_other: Callable[[object], None]
 ) -> Any:
     """A copy of its containers. `on_other` gets any object that a forward pass might change."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if type(tree) is tuple:  # This and the next are a call's arguments, and so come first.
+        return tuple([with_tensors(item, change, on_other) for item in tree])
+    if type(tree) is dict:
+        return {key: with_tensors(item, change, on_other) for key, item in tree.items()}
 
     def changed(item: Any) -> Any:
         return with_tensors(item, change, on_other)
 
-    if isinstance(tree, Tensor):
-        return change(tree)
     if isinstance(tree, _CONSTANTS):
         return tree
-    if type(tree) in (list, tuple) or is_named_tuple(tree):
+    if type(tree) is list or is_named_tuple(tree):
         items = [changed(item) for item in tree]
         return type(tree)(*items) if is_named_tuple(tree) else type(tree)(items)
     if isinstance(tree, dict | UserDict):

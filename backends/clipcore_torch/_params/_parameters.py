@@ -30,7 +30,7 @@ class NamedParameters(NamedTuple):
         if torch.compiler.is_compiling():  # Sizes may be symbolic there.
             shapes = tuple([tuple([int(n) for n in param.shape]) for param in self.params])
         else:  # A lazy layer has no shape until it has run.
-            shapes = tuple([None if type(p) is _LAZY else tuple(p.shape) for p in self.params])
+            shapes = tuple([None if type(p) is _LAZY else (*p.shape,) for p in self.params])
         names = None if self.names is None else tuple(self.names)
         aliases = tuple(self.aliases)
         return Layout(shapes, names, aliases, outputs_first=True, elsewhere=self.other_names)

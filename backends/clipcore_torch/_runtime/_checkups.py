@@ -39,7 +39,8 @@ class Checkups:
     ) -> None:
         """Call it once a step, outside compiled code."""
         self._steps += 1
-        due = DueChecks.at(self._steps)
+        if (due := DueChecks.at(self._steps)) is None:
+            return
         if due.first_step and any(map(_has_second_moments, optimizers)):
             norm = rule.metric_names.reading_of(state, "clipped_norm")
             self._reports.add_values(tensors, self._diagnosis.observe_first_step, norm + 0)

@@ -26,6 +26,10 @@ class Losses:
 
     def observe(self, loss: object, weight: float | None = None) -> None:
         """`weight` is the factor with which the loss enters the gradients, if a trainer says so."""
+        if type(loss) is Tensor and loss.dtype is torch.float32 and not loss.ndim:
+            self._observed.append(loss.detach().clone())  # The usual case, at half the cost.
+            self._weights.append(weight)
+            return
         if not (isinstance(loss, (int, float)) or getattr(loss, "shape", None) in ((), (1,))):
             raise TypeError(f"the loss must be one number, got {loss!r}")
         tensor = torch.as_tensor(loss).detach()

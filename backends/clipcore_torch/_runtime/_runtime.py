@@ -16,11 +16,13 @@ from clipcore._adapter import (
     UNKNOWN,
     BoundRule,
     Checklist,
+    FloatStep,
     GuardLog,
     Layout,
     Outcome,
     Policy,
     Recorded,
+    Row,
     State,
     StatefulClipper,
     Update,
@@ -32,7 +34,12 @@ from clipcore._adapter import (
 )
 from clipcore_torch._compute._fused._step import FusedStep
 from clipcore_torch._compute._internals import assert_on_device
-from clipcore_torch._compute._kernels import TorchArrays, is_capturing, statistics_dtype
+from clipcore_torch._compute._kernels import (
+    AcceleratorArrays,
+    TorchArrays,
+    is_capturing,
+    statistics_dtype,
+)
 from clipcore_torch._compute._ops import uses_numpy, without_numpy_warnings
 from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._params._misuse import (
@@ -96,7 +103,10 @@ class Runtime(StatefulClipper):
         self.first_param_id = 0
         """Of the last step, or 0 before the first. It shows to which model the clipper belongs."""
         self._was_bounded: Array | float = 0.0
+        self._share_far_over: Array | float | None = None
+        """It is kept until the bound next looks at an update."""
         self._late_records: LateRecords | None = None
+        self._float_step: tuple[BoundRule, State, FloatStep | None] | None = None
         self._is_in_a_graph = False
         """Whether steps may run that the host does not see, compiled or captured."""
         self._device = torch.device("cpu")
@@ -161,8 +171,11 @@ class Runtime(StatefulClipper):
 
     def stats_of_last_step(self) -> dict[str, Any]:
         """What a guard needs to know of the last step. The values stay on the device."""
-        readings = self._own_state().readings
-        is_bad = readings < 0  # NaN and inf have negative codes.
+        readings: Any = self._own_state().readings
+        if isinstance(readings, np.ndarray):
+            readings = readings.tolist()
+        # NaN and inf have negative codes.
+        is_bad = [each < 0 for each in readings] if isinstance(readings, list) else readings < 0
         at = self._bound.metric_names.readings.index
         stats = {
             "has_bad_gradients": is_bad[at("norm")],
@@ -180,10 +193,12 @@ class Runtime(StatefulClipper):
         """The mean over all bounded tensors. It stays on the device."""
         if self._state_before_first_step is not None:
             return 0.0
-        found = [shares for _, shares in self._bound.shares_far_over(self._own_state())]
-        if len(found) > 1:
-            found = [torch.cat([torch.as_tensor(shares) for shares in found])]
-        return cast(Any, found[0]).mean() if found else 0.0
+        if self._share_far_over is None:
+            found = [shares for _, shares in self._bound.shares_far_over(self._own_state())]
+            if len(found) > 1:
+                found = [torch.cat([torch.as_tensor(shares) for shares in found])]
+            self._share_far_over = cast(Any, found[0]).mean() if found else 0.0
+        return self._share_far_over
 
     def start_reading_activity(self) -> Callable[[], list[tuple[str, tuple[int, ...], float]]]:
         """The result gives the monitor's `BoundRule.activity`, and needs no wait a step later."""
@@ -214,7 +229,11 @@ class Runtime(StatefulClipper):
             tensors, outcome = self._clip_without_compiling(found, policy)
         else:
             tensors = self.find_tensors(found)
-            outcome = self._step(tensors, policy, None)
+            norm, norms = self._step_on_floats(tensors, policy)
+            if norm is not None:
+                self.check_up(tensors, found.modules)
+                return returned_norm(tensors, np.array([norm]))
+            outcome = self._step(tensors, policy, None, norms)
         if not torch.compiler.is_compiling():
             self._reports.add(self._reporter, tensors, policy, outcome, at_once=policy.raises)
             self.check_up(tensors, found.modules)
@@ -240,7 +259,11 @@ class Runtime(StatefulClipper):
                 "a CUDA graph cannot hold this step, because the host has to read whether to skip "
                 "it: use a fused optimizer or a rule with nonfinite='zero', and no on_event"
             )
-        outcome = self._step(tensors, policy, loss, needs_event=on_event is not None)
+        norm, norms = self._step_on_floats(tensors, policy) if on_event is None else (None, None)
+        if norm is not None:
+            self._awaits_update = True
+            return False
+        outcome = self._step(tensors, policy, loss, norms, needs_event=on_event is not None)
         self._awaits_update = True
         # First, since the report may raise.
         if on_event is not None and outcome.is_event is not None and outcome.is_event[0]:
@@ -279,7 +302,7 @@ class Runtime(StatefulClipper):
             return
         with torch.no_grad(), without_numpy_warnings(tensors.ops):
             outcome = update.finish()
-            self._was_bounded = outcome.bounded[0]
+            self._was_bounded, self._share_far_over = outcome.bounded[0], None
             if self.checklist is not None:
                 self.uses = update.uses(estimates)
             self._write_whole(functools.partial(overwrite, self._state_for(tensors), outcome.state))
@@ -292,17 +315,50 @@ class Runtime(StatefulClipper):
         tensors = self.find_tensors(found)
         return tensors, self._step(tensors, policy, None)
 
+    def _step_on_floats(
+        self, tensors: StepTensors, policy: Policy
+    ) -> tuple[float | None, Array | None]:
+        """Take the whole step in Python's own numbers, if the rule and the gradients allow that.
+
+        Returns:
+            The gradient's norm if it did, and each tensor's norm if it got as far as those.
+        """
+        if not uses_numpy(tensors.ops) or tensors.sharding or self.fused or self._is_in_a_graph:
+            return None, None
+        known, rule, state = self._float_step, self._bound, self._host_state
+        if known is None or known[0] is not rule or known[1] is not state:
+            known = rule, state, FloatStep(rule, state) if FloatStep.fits(rule) else None
+            self._float_step = known
+        if (step := known[2]) is None:
+            return None, None
+        late = self._late_records_for(tensors, needs_event=False)
+        kernels, checklist = tensors.ops.kernels, self.checklist
+        is_unchecked = checklist is not None and not any(checklist.checked)
+        with torch.no_grad(), np.errstate(all="ignore"):
+            norms: Any = kernels.norms(tensors.grads, 2.0)
+            if (outcome := step.decide(norms, are_all_unchecked=is_unchecked)) is None:
+                return None, norms
+            if outcome.factor != 1:
+                kernels.scale(tensors.grads, np.array([outcome.factor]))
+        self._write_step(outcome.write, late, outcome.row)
+        self._reporter.notices.is_16_bit = tensors.weights[0].dtype.itemsize < 4
+        self._reporter.report(policy, outcome.row.norm)
+        return outcome.row.norm, norms
+
     def _step(
         self,
         tensors: StepTensors,
         policy: Policy,
         closure_loss: object,
+        norms: Array | None = None,
         *,
         needs_event: bool = False,
     ) -> Outcome:
         ops = tensors.ops
         is_eager = not torch.compiler.is_compiling()
         late = self._late_records_for(tensors, needs_event=needs_event) if is_eager else None
+        if is_eager and isinstance(ops.arrays, AcceleratorArrays):
+            ops.arrays.late_limit = None if late is None else late.limit
         state = self._state_for(tensors)
         checked = None if self.checklist is None else self.checklist.checked
         unrecorded: list[Recorded] = []
@@ -323,22 +379,33 @@ class Runtime(StatefulClipper):
                 outcome = self.fused.take(*arguments)
             if outcome is None:
                 try:
-                    outcome = clip_step(*arguments, None if late is None else unrecorded.append)
+                    record_later = None if late is None else unrecorded.append
+                    outcome = clip_step(*arguments, record_later, norms)
                 except NotImplementedError as error:
                     refuse_unreadable_weights(tensors.layout, tensors.weights, error)
                     raise
                 outcome.gradients.written()
             if is_eager:
-                self._write_whole(functools.partial(overwrite, state, outcome.state))
+                write = functools.partial(overwrite, state, outcome.state)
+                self._write_step(write, late, *unrecorded)
             else:
                 overwrite(state, outcome.state)
-        if late is not None:  # Only now, so that no record is ahead of the count of steps.
-            with self._lock:
-                late.add(*unrecorded)
         return outcome
 
+    def _write_step(
+        self,
+        write: Callable[[], None],
+        late: LateRecords | None,
+        step: Recorded | Row | None = None,
+    ) -> None:
+        """Write the state and then the record, so that no record is ahead of the count of steps."""
+        with self._lock:
+            self._write_whole(write)
+            if late is not None and step is not None:
+                late.add(step)
+
     def _late_records_for(self, tensors: StepTensors, *, needs_event: bool) -> LateRecords | None:
-        if not self._bound.is_monitor or uses_numpy(tensors.ops):
+        if not self._bound.is_monitor:
             return None
         if is_capturing(tensors.device):  # The host cannot hand back what it has recorded.
             self._late_records = None
@@ -348,7 +415,9 @@ class Runtime(StatefulClipper):
         elif self._late_records is None:
             has_values = tensors.device.type != "meta"
             state = self._state_in_numpy() if has_values else self._host_state
-            self._late_records = LateRecords(self._bound, state)
+            # A guard that can roll back reads each step's stats anyway, and is in no CUDA graph.
+            is_read = self.checklist is not None and has_values and not uses_numpy(tensors.ops)
+            self._late_records = LateRecords(self._bound, state, has_late_limit=is_read)
         return self._late_records
 
     def _record_on_the_device(self) -> None:
@@ -444,7 +513,7 @@ class Runtime(StatefulClipper):
         is_double = statistics_dtype(self._device) == torch.float64
         arrays = cast_state(state, np.float64 if is_double else np.float32)
         self._awaits_update = False
-        self._late_records = None
+        self._late_records = self._share_far_over = None
         with torch.inference_mode(False):
             tensors = arrays.map(lambda array: torch.from_numpy(array).to(self._device))
         if self._state_before_first_step is None and can_overwrite(self._state, tensors):

@@ -4,7 +4,7 @@ import array
 import ctypes
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 class Table(NamedTuple):
     """Tensors as the kernel's `matrix`. One that it cannot read keeps its rows, with no length."""
 
-    fields: list[int]
+    fields: Any
+    """A list of integers, or an array of them."""
     rows: int
     left_out: list[int]
     """The positions of those."""
@@ -62,6 +63,11 @@ class Native:
 
     def squares(self, table: Table) -> NDArray[np.float64]:
         return self._run(_SQUARES, table, bytes(8 * table.rows))
+
+    def prepared_norms(self, table: Table) -> Callable[[], NDArray[np.float64]]:
+        """A function that gives the rows' 2-norms, for as long as the tensors stay in place."""
+        packed = table._replace(fields=array.array("q", table.fields))
+        return lambda: np.sqrt(self.squares(packed))
 
     def table_of_pairs(self, firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> Table:
         """With a row for each pair. Those whose elements do not lie alike are left out too."""
@@ -123,7 +129,7 @@ class _Compiled(Native):
 
     def _run(self, pass_: int, table: Table, doubles: bytes) -> NDArray[np.float64]:
         # These tell their address ten times as fast as NumPy's arrays.
-        fields = array.array("q", table.fields)
+        fields = array.array("q", table.fields) if type(table.fields) is list else table.fields
         values = array.array("d", doubles)
         matrices = fields.buffer_info()[0]
         count = len(fields) // _FIELDS

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from clipcore import Rule, StateError
 from clipcore._adapter import (
+    RATE_THRESHOLDS,
     GuardLog,
     SavedGuard,
     factor_of_step,
@@ -137,10 +138,10 @@ class Guarding:
         )
         rate, notes = self._rate_reader.rate(state.inner_state, inner), state.guard_notes
         if self._limits_rate:
-            fall = _predicted_fall(grads, updates) / factor
-            notes = _with_fall(notes, fall)
+            fall, has_update = _predicted_fall(grads, updates, params)
+            notes = _with_fall(notes, fall / factor)
             # A step that was skipped, or that only accumulated, is not yet the run's first.
-            rate = jnp.where((state.guard_rate != 0) | (jnp.abs(fall) > 0), rate, 0.0)
+            rate = jnp.where((state.guard_rate != 0) | has_update, rate, 0.0)
         marks = _fingerprint_of(inner) - _fingerprint_of(state.inner_state)
         return updates, state._replace(
             clip_state=clip_state,
@@ -166,14 +167,32 @@ def _with_fall(notes: jax.Array, fall: jax.Array) -> jax.Array:
     return jnp.asarray(notes).at[-_FALL_BYTES:].set(as_bytes)
 
 
-def _predicted_fall(grads: optax.Updates, updates: optax.Updates) -> jax.Array:
-    pairs = zip(*(jax.tree.leaves(tree, is_none) for tree in (grads, updates)), strict=False)
-    products = [
-        jnp.sum(jnp.asarray(grad, jnp.float32) * jnp.asarray(update, jnp.float32))
-        for grad, update in pairs
+def _predicted_fall(
+    grads: optax.Updates, updates: optax.Updates, params: optax.Params | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the predicted fall, and whether the step has any update."""
+    leaves = [jax.tree.leaves(tree, is_none) for tree in (grads, updates)]
+    weights = [None] * len(leaves[0]) if params is None else jax.tree.leaves(params, is_none)
+    rows = [
+        (jnp.asarray(grad), jnp.asarray(update), weight)
+        for grad, update, weight in zip(*leaves, weights, strict=False)
         if is_float(grad) and is_float(update) and not jnp.iscomplexobj(grad)
     ]
-    return jax.lax.stop_gradient(-jnp.array(products, jnp.float32).sum())
+    fall = -jnp.array([_product(*row) for row in rows], jnp.float32).sum()
+    smallest = min((update for _, update, _ in rows), key=jnp.size, default=jnp.zeros(()))
+    return jax.lax.stop_gradient(fall), (jnp.abs(fall) > 0) | jnp.any(jnp.abs(smallest) > 0)
+
+
+def _product(grad: jax.Array, update: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """On one device it is estimated from a sample. With several, that would gather the shards."""
+    stride = grad.size // RATE_THRESHOLDS.sample_size | 1
+    if stride == 1 or weight is None or jax.device_count() > 1:
+        return jnp.sum(grad.astype(jnp.float32) * update.astype(jnp.float32))
+    # The new weights are stored anyway. A second reader of the updates would have XLA store those.
+    arrays = grad, (weight + update).astype(weight.dtype), weight
+    grad, new, old = (jnp.ravel(array)[::stride].astype(jnp.float32) for array in arrays)
+    # One sum over their difference would keep XLA from updating the weights in place.
+    return stride * (jnp.sum(grad * new) - jnp.sum(grad * old))
 
 
 def is_fingerprinted(array: Any) -> bool:

@@ -1,9 +1,10 @@
-"""Runs each suite in a process of its own, one after the other."""
+"""Runs each suite in a process of its own, and writes its tables into results/."""
 
 import argparse
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 SUITES = {
     "guard": ("guard_suite", {}),
@@ -31,4 +32,17 @@ for suite in options.suite:
     module, settings = SUITES[suite]
     environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, **settings}
     command = [sys.executable, "-m", f"speed.{module}", options.only, options.device]
-    subprocess.run(command, env=environment, check=True)
+    lines = []
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    if process.returncode:
+        sys.exit(process.returncode)
+    if not options.only and any(line.startswith("|") for line in lines):
+        name = suite if options.device == "cpu" else f"{suite}-{options.device}"
+        heading = (
+            f"# {name}\n\nWritten by `python dev.py -s bench`. [The method](../results.md).\n\n"
+        )
+        text = heading + "".join(lines).strip() + "\n"
+        (Path(__file__).with_name("results") / f"{name}.md").write_text(text)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import clipcore_torch
-from speed.harness import compare_totals, wanted
+from speed.harness import compare_totals, print_text, wanted
 from speed.torch_models import CLOCK, DEVICE, GPT2, LORA, Model, peak_bytes
 
 
@@ -39,13 +39,17 @@ def optimizer_step(name, shapes, dtype, *, fused, is_bounded=False):
         with torch.no_grad():
             torch._foreach_copy_(model.params, start)
 
+    def memory():
+        """These four steps hold a sample, and no snapshot, which takes no device's memory."""
+        peak, peers = (max(peak_bytes(entry) for _ in range(4)) for entry in (ours, theirs))
+        return f"{(peak - peers) / sum(p.nbytes for p in model.params):+.1%}"
+
     before = from_the_start if is_bounded else None
-    compare_totals(title, ours, theirs, before=before, clock=CLOCK)
+    compare_totals(
+        title, ours, theirs, before=before, clock=CLOCK, memory=str if before else memory
+    )
     metrics = guard.metrics()
     assert metrics["bounded_steps"] == metrics["steps"] * is_bounded, metrics
-    # These four steps hold a sample, and no snapshot, which takes none of an accelerator's memory.
-    peak, peers = (max(peak_bytes(entry) for _ in range(4)) for entry in (ours, theirs))
-    print(f"  extra peak memory {(peak - peers) / sum(p.nbytes for p in model.params):+.1%}")
 
 
 def whole_step(name, width, layers, rows, steps=2000):
@@ -131,7 +135,7 @@ warnings.filterwarnings(
     "ignore", "some weights do not move"
 )  # In bfloat16 most updates round away.
 torch.manual_seed(0)
-print(f"\ntorch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} threads")
+print_text(f"torch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} threads")
 MODELS = {"GPT-2 124M": GPT2, "LoRA": LORA}
 MODELS |= {f"{len(shapes)} random shapes": shapes for shapes in map(random_shapes, range(3))}
 for name, shapes in MODELS.items():

@@ -14,6 +14,22 @@ def wanted(title):
     return sys.argv[1] in title
 
 
+_headings = []
+
+
+def print_row(cells):
+    """Print a row of a Markdown table. Other headings than the last row's begin a new table."""
+    if list(cells) != _headings:
+        _headings[:] = cells
+        print(f"\n| {' | '.join(cells)} |\n|{'---|' * len(cells)}")
+    print(f"| {' | '.join(cells.values())} |", flush=True)
+
+
+def print_text(text):
+    _headings.clear()
+    print(f"\n{text}", flush=True)
+
+
 def wall_clock(function):
     start = time.perf_counter()
     function()
@@ -44,25 +60,27 @@ def compare(title, entries, rounds, before=None, clock=wall_clock, memory=None, 
     """Ratios are to each entry that is not ours."""
     quartiles = timed(entries, rounds, before, clock, warm_up)
     peers = [name for name in entries if not name.startswith("clipcore")]
-    print(f"\n{title}")
     for name, (low, median, high) in quartiles.items():
-        line = f"  {name:<26}{median:10.3f} ms ±{(high - low) / 2 / median:4.0%}"
-        if memory:
-            if before:
-                before()
-            line += f"  memory +{memory(name):6.2%}"
-        if name not in peers:
-            line += "".join(f"  {median / quartiles[peer][1]:.2f}x {peer}" for peer in peers)
-        print(line, flush=True)
+        ratios = [f"{median / quartiles[peer][1]:.2f} x {peer}" for peer in peers]
+        if memory and before:
+            before()
+        cells = {
+            "Work": title,
+            "Entry": name,
+            "Median": f"{median:.3f} ms ± {(high - low) / 2 / median:.0%}",
+            "Extra memory": f"{memory(name):.2%}" if memory else "",
+            "Ratio": "" if name in peers else ", ".join(ratios),
+        }
+        print_row(cells)
 
 
 def compare_totals(
-    title, ours, theirs, steps=80, settling=44, before=None, clock=wall_clock, more=""
+    title, ours, theirs, steps=80, settling=44, before=None, clock=wall_clock, memory=str
 ):
     """A ratio of total times, for work that falls on only some of the steps.
 
     By default it times up to four of a guard's snapshots and two of its samples. The steps before
-    those allocate the snapshots' memory, which is slow once.
+    those allocate the snapshots' memory, which is slow once. `memory()` is called afterwards.
     """
     totals = np.zeros(2)
     rng = np.random.default_rng(0)
@@ -72,10 +90,10 @@ def compare_totals(
                 before()
             totals[turn] += clock([ours, theirs][turn]) * (step >= settling)
     mine, peers = 1e3 * totals / steps
-    print(f"{title:<62}{mine / peers:5.2f}x  {mine:7.2f} ms / {peers:7.2f} ms{more}", flush=True)
+    times = {"Ratio": f"{mine / peers:.2f}", "Guard": f"{mine:.2f} ms", "Peer": f"{peers:.2f} ms"}
+    print_row({"Work": title, **times, "Extra memory": memory()})
 
 
 def first_calls(title, entries):
-    print(f"\n{title}")
     for name, function in entries.items():
-        print(f"  {name:<26}{wall_clock(function):10.1f} s", flush=True)
+        print_row({"Work": title, "Entry": name, "Time": f"{wall_clock(function):.1f} s"})

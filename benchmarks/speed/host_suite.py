@@ -16,7 +16,7 @@ import clipcore_torch
 from clipcore_torch._params._parameters import collect_parameters
 from clipcore_torch._params._tensors import distributed_tensors
 from clipcore_torch.lightning import ClipCallback
-from speed.harness import compare, wanted
+from speed.harness import compare, print_row, wanted
 
 
 def shards(title):
@@ -58,7 +58,6 @@ class Model(lightning.LightningModule):
 
 def callback(title):
     """The time in its hooks. The clipping itself happens in the optimizer's step."""
-    print(f"\n{title}")
     for every in (50, 1):
         hooks, spent = ClipCallback(), []
 
@@ -85,9 +84,8 @@ def callback(title):
                 enable_model_summary=False,
             ).fit(Model(), torch.utils.data.DataLoader(torch.randn(500, 64, 8), batch_size=None))
         each = np.reshape(spent, (-1, len(names))).sum(axis=1) * 1e3
-        print(
-            f"  logging every {every:>2}: median {np.median(each):.3f}, mean {each.mean():.3f} ms"
-        )
+        times = {"Median": f"{np.median(each):.3f} ms", "Mean": f"{each.mean():.3f} ms"}
+        print_row({"Work": f"{title}, logging every {every}", **times})
 
 
 torch.manual_seed(0)

@@ -8,7 +8,15 @@ import optax
 
 import clipcore_jax
 from speed.compiled_shapes import LAYOUTS
-from speed.harness import SHAPES_22M, compare, compare_totals, first_calls, full_window, wanted
+from speed.harness import (
+    SHAPES_22M,
+    compare,
+    compare_totals,
+    first_calls,
+    full_window,
+    print_text,
+    wanted,
+)
 
 
 def random(shapes):
@@ -38,7 +46,7 @@ class Step:
         )
 
 
-print(f"\njax {jax.__version__} on {jax.default_backend()}")
+print_text(f"jax {jax.__version__} on {jax.default_backend()}")
 if wanted(title := "JAX, Adam step on 22M parameters, clipping"):
     grads, adam = random(SHAPES_22M), optax.adam(1e-3)
     steps = {
@@ -74,8 +82,8 @@ for kind, shapes in {"22M parameters": SHAPES_22M, "LoRA's shapes": [(16, 896)] 
         grads, adam = random(shapes), optax.adam(1e-4)
         peer = Step(optax.chain(optax.clip_by_global_norm(1), adam), grads)
         compiled = Step(clipcore_jax.Guard(adam).optimizer, grads)
-        memory = f"  memory {compiled.temporary_share() - peer.temporary_share():+.1%}"
-        compare_totals(f"{title}, under jit", compiled, peer, more=memory)
+        memory = f"{compiled.temporary_share() - peer.temporary_share():+.1%}"
+        compare_totals(f"{title}, under jit", compiled, peer, memory=lambda text=memory: text)
         compare_totals(f"{title}, with check", GuardedStep(adam, grads), peer)
 
 

@@ -8,7 +8,7 @@ import torch
 import clipcore_torch
 from clipcore_torch._compute import _native
 from speed import torch_models as models
-from speed.harness import timed, wanted
+from speed.harness import print_row, print_text, timed, wanted
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CLIPPING_TARGET = 0.9
@@ -52,7 +52,7 @@ def ratio(model, clips):
 
 def row(title, shapes, target=None):
     """Returns each ratio, with what it is of."""
-    found, line = {}, f"  {title:<32}"
+    found, cells = {}, {"Gradients": title}
     for name, dtype in DTYPES.items():
         model = models.Model(shapes, dtype, torch.channels_last)
         if dtype == torch.float16:  # Or PyTorch's own norm overflows, and it writes zeros.
@@ -60,15 +60,14 @@ def row(title, shapes, target=None):
         for clips in (False, True):
             found[clips, f"{title}, {name}"] = value = ratio(model, clips)
             is_missed = target is not None and value > (CLIPPING_TARGET if clips else target)
-            line += f"{value:7.2f}{'!' if is_missed else ' '}"
-    print(line, flush=True)
+            cells[f"{name}, clipping" if clips else name] = f"{value:.2f}{'!' if is_missed else ''}"
+    print_row(cells)
     return found
 
 
 def report(kernel):
     _native.NATIVE = kernel
-    print(f"\n{kernel.description}\n  Without and with clipping; ! marks a missed target.")
-    print(" " * 34 + "".join(f"{name:>16}" for name in DTYPES))
+    print_text(f"Kernel: {kernel.description}. A missed target has an exclamation mark.")
     for cases in (
         [(title, *case) for title, case in ARCHITECTURES.items()],
         list(sweep()) if kernel is INSTALLED else [],
@@ -78,7 +77,7 @@ def report(kernel):
             ratios = {title: value for (own, title), value in found.items() if own == clips}
             worst, median = max(ratios, key=ratios.get), np.median(list(ratios.values()))
             kind = "clipping" if clips else "no clipping"
-            print(f"  {kind}: median {median:.2f}, worst {ratios[worst]:.2f} ({worst})")
+            print_text(f"With {kind}: median {median:.2f}, worst {ratios[worst]:.2f} ({worst}).")
 
 
 torch.manual_seed(0)

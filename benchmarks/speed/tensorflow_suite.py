@@ -18,7 +18,7 @@ def entries(shapes, share_of_norm):
     return {"clipcore autoclip": lambda: ours(grads), "clip_by_global_norm": lambda: theirs(grads)}
 
 
-print(f"\ntensorflow {tf.__version__}")
+print(f"tensorflow {tf.__version__}")
 for step, share in (("no clipping", 2), ("clipping", 0.5)):
     if wanted(title := f"TensorFlow, 22M parameters, {step}"):
         compare(title, entries(SHAPES_22M, share), 101)

@@ -11,7 +11,7 @@ from torch import nn
 from zclip import ZClip
 
 import clipcore_torch
-from speed.harness import SHAPES_22M, compare, full_window, wanted
+from speed.harness import SHAPES_22M, compare, full_window, print_row, wanted
 from speed.torch_models import (
     CLOCK,
     DEVICE,
@@ -122,7 +122,6 @@ def guarded_case(title, shapes, build, rounds, is_bounded=False, dtype=torch.flo
 def accuracy(title):
     if not wanted(title):
         return
-    print(f"\n{title}")
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         model = Model(GPT2, dtype)
         for values in ("random", "constant"):
@@ -132,8 +131,9 @@ def accuracy(title):
             exact = exact_norm(model.grads)
             ours = clipcore_torch.no_op()(model.params).item()
             theirs = nn.utils.get_total_norm(model.grads).item()
-            errors = f"clipcore {abs(ours / exact - 1):.0e}, torch {abs(theirs / exact - 1):.0e}"
-            print(f"  {dtype}, {values}: {errors}", flush=True)
+            errors = {"clipcore": ours / exact - 1, "PyTorch": theirs / exact - 1}
+            cells = {name: f"{abs(error):.0e}" for name, error in errors.items()}
+            print_row({title: f"{dtype}, {values}", **cells})
 
 
 torch.manual_seed(0)

@@ -158,6 +158,8 @@ class RateThresholds:
     They are the gains of normalisation layers. Such a model predicts huge falls at its tuned
     learning rate, until that rate has made its weights grow. It also has nothing to forget.
     """
+    sample_size: int = 4096
+    """The fall may be estimated from about this many elements of each tensor."""
     tolerance_of_ones: float = 0.002
     steps_measured_in_a_row: int = 32
     """They follow the start, a large fall and a user's write."""

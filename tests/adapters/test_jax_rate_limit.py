@@ -4,12 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import serialization
 from numpy.testing import assert_allclose
 
 import clipcore_jax
+from clipcore_jax._guarded import fall_in
 from too_fast import AFTER_FIRST_STEP, FIRST_FACTOR, LOWEST_LOSS, RATE, START, X, Y
 
 
@@ -77,3 +79,14 @@ def test_a_resumed_run_continues_with_its_factor():
     resumed.tree = serialization.from_bytes(resumed.tree, serialization.to_bytes(run.tree))
     assert resumed.train(2) == pytest.approx(factor, rel=0.05)
     assert factor < 0.1
+
+
+def test_a_large_arrays_fall_is_estimated_from_a_sample_and_is_zero_while_it_accumulates():
+    rng = np.random.default_rng(0)
+    params, grads = (jnp.asarray(rng.normal(size=(300, 300)), "f") for _ in range(2))
+    optimizer = clipcore_jax.Guard(optax.MultiSteps(optax.sgd(0.01), 2)).optimizer
+    update = jax.jit(optimizer.update)
+    _, state = update(grads, optimizer.init(params), params)
+    assert (fall_in(state.guard_notes), state.guard_rate) == (0, 0)
+    _, state = update(grads, state, params)
+    assert fall_in(state.guard_notes) == pytest.approx(0.01 * np.square(grads).sum(), rel=0.1)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from clipcore._adapter import holds_ones
+from clipcore._adapter import RATE_THRESHOLDS, holds_ones
 from clipcore_torch._attach._sample import can_be_sampled_together, count_and_stride, gathered
 from clipcore_torch._compute._internals import foreach_mul_
 from clipcore_torch._guard._writes import Norms, can_be_measured
 from clipcore_torch._params._tensors import StepTensors
 
-_SAMPLE_SIZE = 4096
+_SAMPLE_SIZE = RATE_THRESHOLDS.sample_size
 
 
 @torch.no_grad()

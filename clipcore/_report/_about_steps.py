@@ -85,7 +85,7 @@ def limited_rate(run: Evidence) -> str | None:
 
 def bounded_rate(run: Evidence) -> str | None:
     """A guard knows of the whole run, and a rule alone only of its last steps."""
-    curve, shares = run.log.curve.means(), list(run.far_over.values())
+    curve = run.log.curve.means()
     if run.losses.has_learned():
         return None
     if len(curve.step):
@@ -95,7 +95,7 @@ def bounded_rate(run: Evidence) -> str | None:
         if curve.tries[is_far].sum() < max(_MUCH_OF_THE_RUN * curve.step[-1], _FEWEST_STEPS):
             return None
         when = f"for much of the run from step {curve.step[is_far][0]:,.0f} on"
-    elif _held_back(run) and len(shares) >= _FEWEST_TENSORS and np.mean(shares) > _MANY_TENSORS:
+    elif _held_back(run) and _are_many_far_over(run):
         when = f"in the steps up to {run.steps:,}"
     else:
         return None
@@ -108,6 +108,8 @@ def bounded_rate(run: Evidence) -> str | None:
 def tensors_held_back(run: Evidence) -> str | None:
     if not (held := _held_back(run)) or run.log.record.limit.factor < 0.5:
         return None
+    if _are_many_far_over(run) and run.losses.has_learned():
+        return None  # No tensor stands out, and the learning rate has done no harm.
     return (
         f"The bound holds back {listed(held)} on nearly every step up to {run.steps:,}, to a small "
         "part of the optimizer's update. If the loss is unstable without the bound, lower the "
@@ -119,6 +121,11 @@ def tensors_held_back(run: Evidence) -> str | None:
 def _held_back(run: Evidence) -> list[str]:
     held = [name for name, share in run.far_over.items() if share > _NEARLY_EVERY_STEP]
     return [*map(printable, held)] if run.steps >= 5 * _FEWEST_STEPS else []
+
+
+def _are_many_far_over(run: Evidence) -> bool:
+    shares = list(run.far_over.values())
+    return len(shares) >= _FEWEST_TENSORS and float(np.mean(shares)) > _MANY_TENSORS
 
 
 def guards_actions(run: Evidence) -> str | None:

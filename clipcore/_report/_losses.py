@@ -127,7 +127,13 @@ class LossHistory:
         return len(later) >= _LEVEL_POINTS and is_up and not is_learning
 
     def has_collapsed_after(self, jump: Jump) -> bool:
-        """Degenerate data, such as one label on every row, is far easier than the real data."""
+        """Degenerate data, such as one label on every row, is far easier than the real data.
+
+        A fall after a jump at the very start is ordinary learning, as no level had been reached.
+        """
+        is_early = jump.position < len(self.values) / _LEVEL_POINTS
+        if is_early and _JUMP_FACTOR * jump.before > self.first:
+            return False
         return float(np.median(self.values[-5:])) < jump.before / 10
 
 

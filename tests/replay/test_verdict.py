@@ -13,6 +13,9 @@ from clipcore._cli import _report_plot
 from clipcore._cli._main import main
 from clipcore._cli._monitors import read_monitors
 from clipcore._guard._curve import CurveBins
+from clipcore._report._evidence import Evidence
+from clipcore._report._findings import warnings_on
+from clipcore._report._losses import LossHistory
 from guarded import Run, adamw, make_model, rollbacks_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -83,6 +86,20 @@ def test_a_layer_whose_own_rate_is_too_high():
 
     (finding,) = findings_of(Run(optimizer).train(100))
     assert finding.startswith("The bound holds back 0.weight on nearly every step")
+
+
+@pytest.mark.parametrize(
+    ("shares", "last_loss", "expected"),
+    [
+        ([0.95, 0.95, 0.4, 0], 0.1, []),
+        ([0.95, 0.95, 0.4, 0], 1.5, ["bounded rate"]),
+        ([0.95, 0, 0, 0], 0.1, ["held back"]),
+    ],
+)
+def test_many_bounded_tensors_are_no_warning_in_a_run_that_has_learned(shares, last_loss, expected):
+    losses = LossHistory(np.geomspace(2.3, last_loss, 100), str)
+    run = Evidence(100, losses=losses, far_over=dict(zip("abcd", shares, strict=True)))
+    assert list(warnings_on(run)) == expected
 
 
 def test_a_nan_with_its_origin():
@@ -292,6 +309,12 @@ def test_a_log_is_judged_by_its_loss(from_step_601, finding, tmp_path, capsys):
     losses[600:] = from_step_601(losses[600:])
     (found,) = replay_of(tmp_path, capsys, calm(), losses)["verdict"]
     assert finding in found
+
+
+def test_learning_after_a_jump_at_the_start_is_no_collapse(tmp_path, capsys):
+    losses = np.concatenate([np.full(50, 9.0), 0.01 + 60 * 0.98 ** np.arange(950)])
+    (found,) = replay_of(tmp_path, capsys, calm(), losses)["verdict"]
+    assert found.startswith("Healthy")
 
 
 def test_crowded_spikes_are_no_trouble_while_the_loss_falls(tmp_path, capsys):

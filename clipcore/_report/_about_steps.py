@@ -18,6 +18,7 @@ _NEARLY_EVERY_STEP = 0.9
 _MANY_TENSORS = 0.3
 _FEWEST_TENSORS = 3
 _START_OF_THE_RUN = 0.25
+_LONGEST_START = 250
 _MUCH_OF_THE_RUN = 0.2
 
 _WHY_LOST: dict[Cause, str] = {
@@ -91,7 +92,8 @@ def bounded_rate(run: Evidence) -> str | None:
     if len(curve.step):
         is_far = curve.share_far_over / filled_share(np.maximum(curve.step, 1)) > _MANY_TENSORS
         # At first, tensors that have far to go are far over the bound in a healthy run too.
-        is_far &= curve.step > max(_START_OF_THE_RUN * curve.step[-1], 5 * _FEWEST_STEPS)
+        start = min(_START_OF_THE_RUN * curve.step[-1], _LONGEST_START)
+        is_far &= curve.step > max(start, 5 * _FEWEST_STEPS)
         if curve.tries[is_far].sum() < max(_MUCH_OF_THE_RUN * curve.step[-1], _FEWEST_STEPS):
             return None
         when = f"for much of the run from step {curve.step[is_far][0]:,.0f} on"

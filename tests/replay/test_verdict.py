@@ -102,6 +102,17 @@ def test_many_bounded_tensors_are_no_warning_in_a_run_that_has_learned(shares, l
     assert list(warnings_on(run)) == expected
 
 
+@pytest.mark.parametrize(("last_far_step", "is_found"), [(240, False), (1150, True)])
+def test_a_long_run_is_judged_by_its_bounded_steps_also_after_they_end(last_far_step, is_found):
+    run = Evidence(3000)
+    for step in range(1, 3001):
+        share = 0.6 if step <= last_far_step else 0
+        run.log.curve.add(
+            step, None, is_lost=False, is_bounded=share > 0, share_far_over=share, update_ratio=0.01
+        )
+    assert ("bounded rate" in warnings_on(run)) is is_found
+
+
 def test_a_nan_with_its_origin():
     def spoiled(batch):
         batch[7, 0] = math.nan

@@ -69,16 +69,15 @@ class FloatStep:
         ceiling, limit, history = limiter.limit_on_floats(np.float64(norm), own)
         is_clipped = bool(norm > ceiling)
         after = ceiling if is_clipped else norm
-        writes: list[tuple[Any, Any]] = [
-            (own.history[key], value) for key, value in history.items()
-        ]
+        writes: list[tuple[Any, Any]] = []
         # The order is that of `MetricNames`. The bound fills in its update ratio later.
         readings = norm, after, limit if limit < math.inf else INF_CODE, 0.0
         for _, state in self._around:
             writes += _writes_to(state, is_clipped, readings)
         for _, state in self._later:
             writes += _writes_to(state, False, (after, after, 0.0))
-        counts = writes[len(history)][1]
+        _, counts = writes[0]  # These are the outermost rule's counts.
+        writes += [(own.history[key], value) for key, value in history.items()]
         return FloatOutcome(
             after / norm, Row(norms, norm, limit, is_clipped, False, counts), writes
         )

@@ -12,8 +12,6 @@ from clipcore_torch._compute._internals import foreach_mul_
 from clipcore_torch._guard._writes import Norms, can_be_measured
 from clipcore_torch._params._tensors import StepTensors
 
-_SAMPLE_SIZE = RATE_THRESHOLDS.sample_size
-
 
 @torch.no_grad()
 def start_measuring_fall(tensors: StepTensors) -> Callable[[], Tensor | float]:
@@ -29,7 +27,11 @@ def start_measuring_fall(tensors: StepTensors) -> Callable[[], Tensor | float]:
         if grad is not None and _can_be_sampled(weight.detach(), grad.detach()):
             by_kind.setdefault((weight.device, weight.dtype, grad.device), []).append(i)
     samples = [
-        (own, gathered(weights, own, _SAMPLE_SIZE), _weighted_gradients(tensors, own))
+        (
+            own,
+            gathered(weights, own, RATE_THRESHOLDS.sample_size),
+            _weighted_gradients(tensors, own),
+        )
         for own in by_kind.values()
     ]
 
@@ -37,7 +39,7 @@ def start_measuring_fall(tensors: StepTensors) -> Callable[[], Tensor | float]:
     def fall() -> Tensor | float:
         total: Tensor | float = 0.0
         for positions, before, grads in samples:
-            change = before - gathered(weights, positions, _SAMPLE_SIZE)
+            change = before - gathered(weights, positions, RATE_THRESHOLDS.sample_size)
             total = total + (grads * change.to(grads)).sum().to(device)
         return total
 
@@ -67,8 +69,8 @@ def _can_be_sampled(weight: Tensor, grad: Tensor) -> bool:
 
 def _weighted_gradients(tensors: StepTensors, positions: Sequence[int]) -> Tensor:
     """Multiply each sampled element by how many it stands for, on this rank and on the others."""
-    sample = gathered(tensors.grads, positions, _SAMPLE_SIZE).float()
-    sizes = [count_and_stride(tensors.weights[i], _SAMPLE_SIZE) for i in positions]
+    sample = gathered(tensors.grads, positions, RATE_THRESHOLDS.sample_size).float()
+    sizes = [count_and_stride(tensors.weights[i], RATE_THRESHOLDS.sample_size) for i in positions]
     factors = [
         float(stride * _count_parts(tensors, i))
         for i, (_, stride) in zip(positions, sizes, strict=True)

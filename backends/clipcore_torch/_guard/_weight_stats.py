@@ -84,7 +84,7 @@ def start_measuring_weights(
     read_activity = runtime.start_reading_activity()
     read_uncleared = uncleared.start_reading()
     read_samples = _start_sampling(owners if wants_samples and not trained.masters() else [])
-    read_outsiders = _start_measuring_outsiders(trained.model, owners)
+    read_unoptimized = _start_measuring_unoptimized(trained.model, owners)
     groups = [group for optimizer in trained.optimizers for group in optimizer.param_groups]
     group_rates = zip(groups, trained.rates_on_the_host(), strict=False)
     rates = {id(param): rate for group, rate in group_rates for param in group["params"]}
@@ -94,7 +94,7 @@ def start_measuring_weights(
         activity, kept_since, samples = read_activity(), read_uncleared(), read_samples()
         names = unwrapped([name for name, _, _ in activity])
         every = enumerate(zip(names, activity, rows, strict=False))
-        return read_outsiders() + [
+        return read_unoptimized() + [
             WeightStats(name, shape, own, has_gradient, kept_since, rate, sample=samples.get(i))
             for i, (name, (_, shape, own), (is_trained, has_gradient, rate)) in every
             if is_trained
@@ -122,21 +122,21 @@ def _start_sampling(params: Sequence[Tensor]) -> Callable[[], dict[int, Any]]:
     return read
 
 
-def _start_measuring_outsiders(
+def _start_measuring_unoptimized(
     model: nn.Module, owners: Sequence[Tensor]
 ) -> Callable[[], list[WeightStats]]:
     """Find the model's parameters that get a gradient, but that the optimizer lacks."""
     known = set(map(id, owners))
     named = dict(model.named_parameters())
-    outsiders = {
+    unoptimized = {
         name: part
         for name, param in zip(unwrapped(list(named)), named.values(), strict=True)
         if id(param) not in known and param.requires_grad and param.grad is not None
         if (part := values_of(param)) is not None and can_be_measured(part)
     }
-    norms = Norms(list(outsiders.values()))
+    norms = Norms(list(unoptimized.values()))
     arriving = OnTheirWay(norms.vectors)
-    shapes = {name: tuple(part.shape) for name, part in outsiders.items()}
+    shapes = {name: tuple(part.shape) for name, part in unoptimized.items()}
 
     def read() -> list[WeightStats]:
         pairs = zip(shapes.items(), norms.in_order(arriving.read()).tolist(), strict=True)

@@ -1,5 +1,6 @@
 """The project's own error and warning, and help with the wording of messages."""
 
+import importlib.util
 import inspect
 import warnings
 from collections.abc import Sequence
@@ -50,3 +51,13 @@ def counted(count: int, noun: str) -> str:
 def printable(text: str) -> str:
     """Text from outside, with escapes for what a terminal or an SVG file would not just show."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def require(adapter: str, extra: str, *frameworks: str) -> None:
+    for framework in frameworks:
+        if importlib.util.find_spec(framework) is None:
+            raise ModuleNotFoundError(
+                f"{adapter} needs {framework}. Install the extra clipcore[{extra}]: in a checkout "
+                f'of clipcore, pip install ".[{extra}]"',
+                name=framework,
+            )

@@ -8,26 +8,18 @@ from typing import Any, NamedTuple, SupportsFloat, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._adapter import (
-    NO_STACKED_PART,
-    NUMPY_OPS,
-    UNKNOWN,
-    Layout,
-    Needs,
-    Policy,
-    Rule,
-    Shape,
-    Stacks,
-    State,
-    StatefulClipper,
-    Tensor,
-    check_norms_suffice,
-    checked_stacked,
-    clip_step,
-    first_listings,
-    policy_of,
-    warn,
-)
+from clipcore._engine._layout import UNKNOWN, Layout, Shape, first_listings
+from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import Needs
+from clipcore._engine._stacks import NO_STACKED_PART, Stacks, checked_stacked
+from clipcore._engine._state import State
+from clipcore._engine._step import clip_step
+from clipcore._errors import warn
+from clipcore._ops._numpy import NUMPY_OPS
+from clipcore._replay import check_norms_suffice
+from clipcore._rules._rule import Rule, policy_of
+from clipcore._stateful import StatefulClipper
+from clipcore._types import Tensor
 
 K = TypeVar("K")
 
@@ -92,7 +84,7 @@ class Clipper(StatefulClipper):
         shapes = self._shapes(names, weights or distinct)
         layout = Layout(shapes, names, aliases, stable_names=isinstance(grads, Mapping))
         stacks = self._stacks if layout == self._stacks.whole else Stacks(layout, self._stacked)
-        self._bind(stacks.layout)
+        self._resolve(stacks.layout)
         self._stacks = stacks
 
         tensors, weights = (each and stacks.spread(each, _rows) for each in (distinct, weights))
@@ -129,7 +121,7 @@ class Clipper(StatefulClipper):
         if -math.inf < size < 0:
             raise ValueError(f"a norm cannot be negative, got {size}")
         losses = np.array([_number("loss", loss)]) if needs.loss else None
-        self._bind(Layout(((),), ("all",)))
+        self._resolve(Layout(((),), ("all",)))
         with np.errstate(all="ignore"):
             outcome = clip_step(
                 NUMPY_OPS, self._bound, self._policy, self._state, [np.array([size])], None, losses

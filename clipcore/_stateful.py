@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from clipcore import _settings
-from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
 from clipcore._engine._metrics import metrics
 from clipcore._engine._notices import STEPS_PER_CHECK
 from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW, Policy, choose_policy
 from clipcore._engine._recording import Recording
+from clipcore._engine._resolved_rule import Needs, ResolvedRule
 from clipcore._engine._rows import with_absent_rows
 from clipcore._engine._state import State, cast_state
 from clipcore._numerics import NUMPY
@@ -35,7 +35,7 @@ class StatefulClipper(abc.ABC):
         self._rule = checked_rule(rule)
         self._check_rule(rule)
         self._layout = UNKNOWN
-        self._bound = rule._bind(UNKNOWN)
+        self._bound = rule._resolve(UNKNOWN)
         self._needs = self._bound.needs
         self._policy = self._choose_policy(rule, self._needs)
         self._state_before_first_step: State | None = self._bound.init()
@@ -135,7 +135,7 @@ class StatefulClipper(abc.ABC):
         bound, state = self._snapshot()
         return bound.recording(state)
 
-    def _snapshot(self) -> tuple[BoundRule, State]:
+    def _snapshot(self) -> tuple[ResolvedRule, State]:
         with self._lock:
             return self._bound, self._state_in_numpy()
 
@@ -173,7 +173,7 @@ class StatefulClipper(abc.ABC):
         self._adopt(rule, self.state_dict())
 
     def _adopt(self, rule: Rule, saved: Mapping[str, Any]) -> None:
-        bound = rule._bind(self._layout._replace(identities=self._identities.current))
+        bound = rule._resolve(self._layout._replace(identities=self._identities.current))
         policy = self._choose_policy(rule, bound.needs)
         state = bound.load(saved)
         if self._state_before_first_step is None:
@@ -210,10 +210,10 @@ class StatefulClipper(abc.ABC):
         self._last_read = {name: value.item() for name, value in counted.items()}
         self._reporter.diagnosis.step = self._last_read["steps"]
 
-    def _fitted(self, bound: BoundRule, loaded: State) -> State:
+    def _fitted(self, bound: ResolvedRule, loaded: State) -> State:
         return bound.fit(loaded)
 
-    def _bind(self, layout: Layout, tensors: Sequence[object] | None = None) -> None:
+    def _resolve(self, layout: Layout, tensors: Sequence[object] | None = None) -> None:
         """Get ready for this layout. Nothing changes if it does not fit.
 
         `tensors` lets per-tensor histories follow the objects themselves, if names cannot.
@@ -227,7 +227,7 @@ class StatefulClipper(abc.ABC):
     def _bind_anew(self, layout: Layout, tensors: Sequence[object] | None) -> None:
         identities = None if tensors is None else self._identities.of(tensors)
         unmatched = "ignore" if self._layout.shapes else layout.unmatched
-        bound = self._rule._bind(layout._replace(identities=identities, unmatched=unmatched))
+        bound = self._rule._resolve(layout._replace(identities=identities, unmatched=unmatched))
         if self._state_before_first_step is not None:
             self._store(self._fitted(bound, self._state_before_first_step))
         elif bound.has_tensor_histories:

@@ -9,7 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from clipcore._adapter import DType, Layout, Ops, Reduction, ShardedRanks, Sharding, Split, xla_ops
+from clipcore._engine._layout import Layout
+from clipcore._ops import Ops
+from clipcore._ops._ranks import Reduction, ShardedRanks, Sharding, Split
+from clipcore._ops._xla import xla_ops
+from clipcore._types import DType
 from clipcore_jax._internals import varying_axes
 
 

@@ -8,18 +8,13 @@ import jax
 import optax
 
 from clipcore import Recovery, Rule, StateError
-from clipcore._adapter import (
-    GuardSettings,
-    JaxArrays,
-    Notices,
-    OnEvent,
-    SavedGuard,
-    checked_on_event,
-    checked_stacked,
-    prepare_folder,
-    report_as_text,
-    rule_for_guard,
-)
+from clipcore._engine._notices import Notices
+from clipcore._engine._stacks import checked_stacked
+from clipcore._guard._jax_arrays import JaxArrays
+from clipcore._guard._log import OnEvent, SavedGuard, checked_on_event, rule_for_guard
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._slots import prepare_folder
+from clipcore._report import report_as_text
 from clipcore_jax._guarded import Guarding
 from clipcore_jax._last_state import LastState
 from clipcore_jax._run import GuardedRun

@@ -11,15 +11,9 @@ import optax
 from numpy.typing import NDArray
 
 from clipcore import Rule, StateError
-from clipcore._adapter import (
-    RATE_THRESHOLDS,
-    GuardLog,
-    SavedGuard,
-    factor_of_step,
-    fingerprint,
-    fingerprinted,
-    vector_of_norms,
-)
+from clipcore._guard._log import GuardLog, SavedGuard
+from clipcore._guard._programs import factor_of_step, fingerprint, fingerprinted, vector_of_norms
+from clipcore._guard._settings import RATE_THRESHOLDS
 from clipcore_jax._gradients import is_float, is_none
 from clipcore_jax._rate import RateReader
 from clipcore_jax._stacks import Leaves

@@ -7,19 +7,17 @@ from typing import Any
 import numpy as np
 
 from clipcore import Array, Rule
-from clipcore._adapter import (
-    BoundRule,
-    GuardLog,
-    JaxArrays,
-    Layout,
-    Policy,
-    Recording,
-    State,
-    StatefulClipper,
-    StepStats,
-    Tensor,
-    at_step,
-)
+from clipcore._engine._layout import Layout
+from clipcore._engine._policy import Policy
+from clipcore._engine._recording import Recording
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._guard._jax_arrays import JaxArrays
+from clipcore._guard._log import GuardLog
+from clipcore._guard._step_stats import StepStats
+from clipcore._rules._schedules import at_step
+from clipcore._stateful import StatefulClipper
+from clipcore._types import Tensor
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,8 @@ class LastState(StatefulClipper):
         self._arrays = arrays
         self._copies: Mapping[int, Tensor] = {}
 
-    def bind(self, layout: Layout) -> tuple[BoundRule, Policy]:
-        self._bind(layout)
+    def bind(self, layout: Layout) -> tuple[ResolvedRule, Policy]:
+        self._resolve(layout)
         return self._bound, self._policy
 
     def follow(self, positions: State) -> None:

@@ -9,7 +9,9 @@ import numpy as np
 import optax
 
 from clipcore import Rule
-from clipcore._adapter import UNKNOWN, at_step, bind
+from clipcore._engine._layout import UNKNOWN
+from clipcore._rules._rule import resolve
+from clipcore._rules._schedules import at_step
 from clipcore_jax._gradients import as_gradient, is_none, layout_of
 from clipcore_jax._state import ClipState
 from clipcore_jax._transform import Clipping
@@ -50,7 +52,7 @@ class _PerExample:
             return after, jax.tree.map(lambda grad: xp.where(outcome.skip[0], 0, grad), clipped)
 
         grads = jax.tree.map(as_gradient, updates)
-        if bind(self.rule, UNKNOWN).has_history or size == 0:
+        if resolve(self.rule, UNKNOWN).has_history or size == 0:
             clip_state, clipped = jax.lax.scan(clip, state.clip_state, grads)
         else:
             each, clipped = jax.vmap(clip, (None, 0))(state.clip_state, grads)
@@ -113,7 +115,7 @@ def per_example(rule: Rule) -> optax.GradientTransformationExtraArgs:
     >>> total.tolist(), int(clipcore_jax.metrics(state)["skipped_steps"])
     ([2.5, 2.0], 1)
     """
-    needs = bind(Clipping(rule).rule, UNKNOWN).needs
+    needs = resolve(Clipping(rule).rule, UNKNOWN).needs
     if asking := needs.update or needs.loss:
         raise ValueError(
             f"{asking} needs the whole step, and cannot act on one example: chain "

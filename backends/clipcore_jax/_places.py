@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from clipcore import StateError
-from clipcore._adapter import BoundRule, Places, State, fingerprinted
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._guard._programs import fingerprinted
+from clipcore._guard._tensors import Places
 from clipcore_jax._gradients import path_names
 from clipcore_jax._guarded import fall_in, is_fingerprinted
 from clipcore_jax._moments import MOMENT_FIELDS
@@ -55,7 +58,7 @@ class Tree:
                 f"the guard's state has no {'.'.join(path)}: is it of another guard's optimizer?"
             ) from None
 
-    def clipper(self, rule: BoundRule) -> State:
+    def clipper(self, rule: ResolvedRule) -> State:
         """It has a position in place of each array."""
         numbers = itertools.count()
         numbered = rule.init().map(lambda _: next(numbers))
@@ -63,7 +66,7 @@ class Tree:
         paths = {leaf: path_names(path) for path, leaf in packed if isinstance(leaf, int)}
         return numbered.map(lambda number: self.own("clip_state", *paths[number]))
 
-    def places(self, rule: BoundRule, params: Any) -> Places:
+    def places(self, rule: ResolvedRule, params: Any) -> Places:
         outside = {
             path: position
             for path, position in self.positions.items()

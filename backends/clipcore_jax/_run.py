@@ -9,17 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipcore._adapter import (
-    AnotherRunError,
-    CompiledGuard,
-    CompiledRun,
-    GuardSettings,
-    JaxArrays,
-    Notices,
-    OnEvent,
-    StepStats,
-    Tensor,
-)
+from clipcore._engine._notices import Notices
+from clipcore._guard._compiled_backend import AnotherRunError, CompiledRun
+from clipcore._guard._compiled_guard import CompiledGuard
+from clipcore._guard._jax_arrays import JaxArrays
+from clipcore._guard._log import OnEvent
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._step_stats import StepStats
+from clipcore._types import Tensor
 from clipcore_jax._guarded import Guarding, Notes
 from clipcore_jax._last_state import LastState
 from clipcore_jax._places import Tree

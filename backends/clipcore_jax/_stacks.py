@@ -5,7 +5,10 @@ from typing import Any
 
 import jax
 
-from clipcore._adapter import PLACEHOLDER, UNKNOWN, Layout, Ops, Stack, StackedKernels, Stacks
+from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout
+from clipcore._engine._stacks import Stacks
+from clipcore._ops import Ops
+from clipcore._ops._xla_stacks import Stack, StackedKernels
 from clipcore_jax._gradients import layout_of
 
 

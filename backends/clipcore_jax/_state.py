@@ -11,19 +11,13 @@ import numpy as np
 import optax
 
 from clipcore import Rule, StateError
-from clipcore._adapter import (
-    UNKNOWN,
-    BoundRule,
-    Layout,
-    MetricNames,
-    Run,
-    Runs,
-    State,
-    bind,
-    cast_state,
-    checked_rule,
-)
-from clipcore._adapter import metrics as read_metrics
+from clipcore._engine._layout import UNKNOWN, Layout
+from clipcore._engine._metrics import MetricNames
+from clipcore._engine._metrics import metrics as read_metrics
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State, cast_state
+from clipcore._report._optax_runs import Run, Runs
+from clipcore._rules._rule import checked_rule, resolve
 from clipcore_jax._moments import nonfinite_moments
 from clipcore_jax._stacks import Leaves
 
@@ -69,7 +63,7 @@ class NestedState(NamedTuple):
 ClipState: TypeAlias = ClipcoreState | NestedState
 
 
-def _history_prefix(bound: BoundRule) -> str:
+def _history_prefix(bound: ResolvedRule) -> str:
     """Keys name the criterion and scope, so that a checkpoint of another does not restore."""
     return f"{type(bound.memory).__name__}_{bound.scope}_"
 
@@ -87,7 +81,7 @@ def _split(state: ClipState) -> tuple[ClipcoreState, dict[str, ClipState]]:
     return state.clip_own, {unquote(key.removeprefix("part_")): part for key, part in parts}
 
 
-def repacked(bound: BoundRule, state: State, old: ClipState | None) -> ClipState:
+def repacked(bound: ResolvedRule, state: State, old: ClipState | None) -> ClipState:
     """The optax form of `state`, with the table of shapes that `old` has."""
     old_own, old_parts = (None, {}) if old is None else _split(old)
     arrays: Any = state
@@ -104,7 +98,7 @@ def repacked(bound: BoundRule, state: State, old: ClipState | None) -> ClipState
     return NestedState(own, parts) if parts else own
 
 
-def initial(bound: BoundRule) -> ClipState:
+def initial(bound: ResolvedRule) -> ClipState:
     packed = repacked(bound, cast_state(bound.init(), jnp.result_type(float)).map(jnp.array), None)
     _runs_like(packed).expect_new_run()
     return packed
@@ -124,7 +118,7 @@ def _run_of(packed: ClipState, names: MetricNames) -> Run:
     return _runs_like(packed).read(dict(zip(names.counts, counts, strict=True)))
 
 
-def unpacked(rule: Rule, bound: BoundRule, state: ClipState) -> State:
+def unpacked(rule: Rule, bound: ResolvedRule, state: ClipState) -> State:
     """The core's view of `state`, which must be what `rule` makes."""
     if not _is_ours(state):
         raise StateError(f"expected the state from this transformation's init, got {state!r}")
@@ -163,7 +157,7 @@ def _table_of(tensors: Layout | None) -> jax.Array | None:
     return jnp.array([[*row, *[_PAST_RANK] * (width - len(row))] for row in rows], jnp.int32)
 
 
-def _with_tensors(bound: BoundRule, state: State, packed: ClipState) -> State:
+def _with_tensors(bound: ResolvedRule, state: State, packed: ClipState) -> State:
     """`state` with the tensors of its table, which have names if `bound` has seen the params."""
     own, parts = _split(packed)
     named = {n: _with_tensors(part, state.parts[n], parts[n]) for n, part in bound.parts.items()}
@@ -229,20 +223,20 @@ def _find(opt_state: optax.OptState) -> ClipState:
     return unwrapped
 
 
-def _opened(source: object, packed: ClipState, params: optax.Params) -> tuple[BoundRule, State]:
+def _opened(source: object, packed: ClipState, params: optax.Params) -> tuple[ResolvedRule, State]:
     """`source` is a rule, or a transformation from this package."""
     owner = getattr(getattr(source, "update", None), "__self__", None)
     rule = checked_rule(getattr(owner, "rule", source))
-    bound = bind(rule, UNKNOWN)
+    bound = resolve(rule, UNKNOWN)
     if params is not None and bound.has_tensor_histories:
         stacked = getattr(getattr(owner, "clipping", owner), "stacked", ())
-        bound = bind(rule, Leaves(params, stacked).layout())
+        bound = resolve(rule, Leaves(params, stacked).layout())
     return bound, _with_tensors(bound, unpacked(rule, bound, packed), packed)
 
 
 def _on_host(
     source: object, opt_state: optax.OptState, params: Any, *, is_checkpoint: bool
-) -> tuple[BoundRule, State]:
+) -> tuple[ResolvedRule, State]:
     """A pure step can warn of nothing, so each reading from outside looks for a stalled run."""
     packed = _find(opt_state)
     bound, native = _opened(source, packed, params)

@@ -9,22 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from clipcore import Array, Rule
-from clipcore._adapter import (
-    NO_STACKED_PART,
-    UNKNOWN,
-    BoundRule,
-    Ops,
-    Outcome,
-    Policy,
-    State,
-    Update,
-    at_step,
-    bind,
-    checked_rule,
-    checked_stacked,
-    clip_step,
-    policy_of,
-)
+from clipcore._engine._layout import UNKNOWN
+from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._stacks import NO_STACKED_PART, checked_stacked
+from clipcore._engine._state import State
+from clipcore._engine._step import Outcome, clip_step
+from clipcore._engine._update import Update
+from clipcore._ops import Ops
+from clipcore._rules._rule import checked_rule, policy_of, resolve
+from clipcore._rules._schedules import at_step
 from clipcore_jax._gradients import (
     as_gradient,
     is_float,
@@ -45,7 +39,7 @@ class _StepTensors(NamedTuple):
     """One call's leaves, with the bound rule and the state in the core's form."""
 
     ops: Ops
-    rule: BoundRule
+    rule: ResolvedRule
     state: State
     tensors: list[jax.Array | None]
     weights: list[Any] | None
@@ -95,10 +89,10 @@ class Clipping:
         return self.bound(clipped, None, state, params, is_skipped=False)[:2]
 
     def policy(self, way_to_skip: str | None) -> Policy:
-        return policy_of(self.rule, bind(self.rule, UNKNOWN).needs, way_to_skip)
+        return policy_of(self.rule, resolve(self.rule, UNKNOWN).needs, way_to_skip)
 
     def start(self, params: optax.Params) -> ClipState:
-        return initial(bind(self.rule, Leaves(params, self.stacked).layout()))
+        return initial(resolve(self.rule, Leaves(params, self.stacked).layout()))
 
     def clip(
         self,
@@ -118,7 +112,7 @@ class Clipping:
         return clipped, repacked(step.rule, outcome.state, state), outcome
 
     def bounds_updates(self) -> bool:
-        return bool(bind(self.rule, UNKNOWN).needs.update)
+        return bool(resolve(self.rule, UNKNOWN).needs.update)
 
     def bound(
         self,
@@ -150,7 +144,7 @@ class Clipping:
         return bounded, repacked(step.rule, update.finish().state, state)
 
     def _policy_without_optimizer(self) -> Policy:
-        bound = bind(self.rule, UNKNOWN)
+        bound = resolve(self.rule, UNKNOWN)
         # Such a rule is chained after the optimizer, and is handed the update.
         needs = bound.needs._replace(update="") if bound.is_only_for_updates else bound.needs
         return policy_of(self.rule, needs, _WAY_TO_SKIP)
@@ -170,11 +164,11 @@ class Clipping:
         # An empty tree, which multi_transform can hand over, is one missing gradient.
         tensors = [as_gradient(leaf) for leaf in leaves] or [None]
         sharding = None if self.axis_name is None else sharding_of(tensors, self._axes())
-        bound = bind(rule, UNKNOWN)
+        bound = resolve(rule, UNKNOWN)
         own = Leaves(tree, self.stacked)
         if bound.needs.layout:
             layout = own.layout()
-            bound = bind(rule, layout_of_shards(layout, sharding) if sharding else layout)
+            bound = resolve(rule, layout_of_shards(layout, sharding) if sharding else layout)
         before = unpacked(self.rule, bound, state)
         weights = None
         if params is not None and bound.needs.weights:

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from clipcore import Rule
-from clipcore._adapter import SCHEDULE_FREE_MESSAGE, checked_stacked, warn
+from clipcore._engine._policy import SCHEDULE_FREE_MESSAGE
+from clipcore._engine._stacks import checked_stacked
+from clipcore._errors import warn
 from clipcore_jax._gradients import is_float
 from clipcore_jax._internals import step_with_state_replaced
 from clipcore_jax._state import ClipState

@@ -1,7 +1,8 @@
 """clipcore's rules for Keras 3, on its TensorFlow, JAX and PyTorch back ends."""
 
 import clipcore
-from clipcore._adapter import native, require
+from clipcore._errors import require
+from clipcore._rules._rule import native
 
 require("clipcore_keras", "keras", "keras")
 

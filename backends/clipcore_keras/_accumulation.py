@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from clipcore._adapter import Tensor
+from clipcore._types import Tensor
 from clipcore_keras._averages import average_weights
 from clipcore_keras._engine import Engine, Variables
 from clipcore_keras._internals import Optimizer, rate_or_schedule

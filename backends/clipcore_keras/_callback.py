@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from clipcore._adapter import Diagnosis, EventLog
+from clipcore._engine._event_log import EventLog
+from clipcore._report._during_run import Diagnosis
 from clipcore_keras._optimizer import ClippedOptimizer
 from clipcore_keras._transformer import GradientTransformer, current_engine
 

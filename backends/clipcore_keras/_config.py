@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from clipcore import Criterion, Rule
-from clipcore._adapter import built_in, call_behind
+from clipcore._rules._rule import built_in, call_behind
 
 _OWN = "clipcore>"
 

@@ -8,7 +8,13 @@ from typing import NamedTuple, TypeAlias
 import keras
 
 from clipcore import Array
-from clipcore._adapter import BoundRule, Ops, Policy, Reporter, State, Tensor, Update, UpdateOutcome
+from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._engine._update import Update, UpdateOutcome
+from clipcore._ops import Ops
+from clipcore._report._reporter import Reporter
+from clipcore._types import Tensor
 from clipcore_keras._tensors import ModelTensors
 
 Action: TypeAlias = Callable[[], None]
@@ -18,7 +24,7 @@ Variables: TypeAlias = Sequence[keras.Variable]
 class Job(NamedTuple):
     """One clipper's part in a step."""
 
-    rule: BoundRule
+    rule: ResolvedRule
     policy: Policy
     variables: State
     """The Keras variables that hold the state."""

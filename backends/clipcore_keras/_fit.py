@@ -7,15 +7,12 @@ from typing import Any
 
 import keras
 
-from clipcore._adapter import (
-    AnotherRunError,
-    CompiledGuard,
-    CompiledRun,
-    GuardSettings,
-    Notices,
-    OnEvent,
-    Places,
-)
+from clipcore._engine._notices import Notices
+from clipcore._guard._compiled_backend import AnotherRunError, CompiledRun
+from clipcore._guard._compiled_guard import CompiledGuard
+from clipcore._guard._log import OnEvent
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._tensors import Places
 from clipcore_keras._guarded_optimizer import GuardedOptimizer
 from clipcore_keras._internals import built_variables, variables_never_trained
 from clipcore_keras._loss_meter import LossMeter, MetricSums

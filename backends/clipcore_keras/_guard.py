@@ -8,16 +8,12 @@ from typing import Any, NoReturn
 import keras
 
 from clipcore import Recovery, Rule
-from clipcore._adapter import (
-    Diagnosis,
-    GuardSettings,
-    Notices,
-    OnEvent,
-    checked_on_event,
-    prepare_folder,
-    report_as_text,
-    rule_for_guard,
-)
+from clipcore._engine._notices import Notices
+from clipcore._guard._log import OnEvent, checked_on_event, rule_for_guard
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._slots import prepare_folder
+from clipcore._report import report_as_text
+from clipcore._report._during_run import Diagnosis
 from clipcore_keras._callback import ClipMetrics
 from clipcore_keras._fit import GuardedFit, identity_of
 from clipcore_keras._guarded_optimizer import GuardedOptimizer

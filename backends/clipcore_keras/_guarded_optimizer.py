@@ -8,17 +8,11 @@ import keras
 import numpy as np
 
 from clipcore import Rule, StateError
-from clipcore._adapter import (
-    GuardLog,
-    SavedGuard,
-    State,
-    Tensor,
-    factor_of_step,
-    fingerprint,
-    fingerprinted,
-    vector_of_norms,
-    warn,
-)
+from clipcore._engine._state import State
+from clipcore._errors import warn
+from clipcore._guard._log import GuardLog, SavedGuard
+from clipcore._guard._programs import factor_of_step, fingerprint, fingerprinted, vector_of_norms
+from clipcore._types import Tensor
 from clipcore_keras._engine import Action, Job, Variables
 from clipcore_keras._internals import Optimizer
 from clipcore_keras._optimizer import ClippedOptimizer, read_json

@@ -8,16 +8,14 @@ import jax.numpy as jnp
 import keras
 
 from clipcore import Array
-from clipcore._adapter import (
-    JaxArrays,
-    Ops,
-    Policy,
-    State,
-    Tensor,
-    UpdateOutcome,
-    clip_step,
-    xla_ops,
-)
+from clipcore._engine._policy import Policy
+from clipcore._engine._state import State
+from clipcore._engine._step import clip_step
+from clipcore._engine._update import UpdateOutcome
+from clipcore._guard._jax_arrays import JaxArrays
+from clipcore._ops import Ops
+from clipcore._ops._xla import xla_ops
+from clipcore._types import Tensor
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
 from clipcore_keras._internals import hand_over_jax_state
 from clipcore_keras._tensors import Around, Logs, ModelTensors, variable_lists

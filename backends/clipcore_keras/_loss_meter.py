@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clipcore._adapter import Tensor
+from clipcore._types import Tensor
 from clipcore_keras._tensors import Logs, ModelTensors
 
 

@@ -10,7 +10,9 @@ import keras
 import numpy as np
 
 from clipcore import Array, Rule, StateError
-from clipcore._adapter import SCHEDULE_FREE_MESSAGE, Tensor, warn
+from clipcore._engine._policy import SCHEDULE_FREE_MESSAGE
+from clipcore._errors import warn
+from clipcore._types import Tensor
 from clipcore_keras._accumulation import Accumulation, is_overwritten
 from clipcore_keras._averages import averaging_afterwards
 from clipcore_keras._config import from_json, to_json

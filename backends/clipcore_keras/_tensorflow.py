@@ -8,7 +8,11 @@ import keras
 import tensorflow as tf
 
 from clipcore import Array
-from clipcore._adapter import BAD_UPDATE_MESSAGE, Ops, State, Tensor, UpdateOutcome
+from clipcore._engine._policy import BAD_UPDATE_MESSAGE
+from clipcore._engine._state import State
+from clipcore._engine._update import UpdateOutcome
+from clipcore._ops import Ops
+from clipcore._types import Tensor
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
 from clipcore_keras._tensors import ModelTensors, StatefulTensors
 from clipcore_tensorflow._step import (

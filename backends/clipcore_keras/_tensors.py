@@ -9,7 +9,8 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._adapter import Pieces, Program, Tensor, Tensors
+from clipcore._guard._tensors import Pieces, Program, Tensors
+from clipcore._types import Tensor
 
 Logs: TypeAlias = dict[str, Any]
 Around: TypeAlias = Callable[[Callable[[], Logs]], Logs]

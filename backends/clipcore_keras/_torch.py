@@ -8,7 +8,11 @@ import numpy as np
 import torch
 
 from clipcore import Array
-from clipcore._adapter import Ops, State, Tensor, UpdateOutcome, clip_step
+from clipcore._engine._state import State
+from clipcore._engine._step import clip_step
+from clipcore._engine._update import UpdateOutcome
+from clipcore._ops import Ops
+from clipcore._types import Tensor
 from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
 from clipcore_keras._tensors import ModelTensors, StatefulTensors
 from clipcore_torch._compute._ops import (

@@ -8,19 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore import Array, Rule, StateError
-from clipcore._adapter import (
-    BoundRule,
-    Layout,
-    Needs,
-    Policy,
-    Shape,
-    State,
-    StatefulClipper,
-    Tensor,
-    bind,
-    cast_state,
-    warn,
-)
+from clipcore._engine._layout import Layout, Shape
+from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import Needs, ResolvedRule
+from clipcore._engine._state import State, cast_state
+from clipcore._errors import warn
+from clipcore._rules._rule import resolve
+from clipcore._stateful import StatefulClipper
+from clipcore._types import Tensor
 from clipcore_keras._engine import Clipped, Engine, Job, Variables
 
 SavedVariables: TypeAlias = list[tuple[str, Shape]]
@@ -87,7 +82,7 @@ class GradientTransformer(StatefulClipper):
         self._variables_layout = (
             layout._replace(unmatched="warn") if self._is_from_a_file else layout
         )
-        self._bind(self._variables_layout)
+        self._resolve(self._variables_layout)
         names = iter(_variable_names(self._native_state(), prefix))
 
         def variable(array: NDArray[Any]) -> keras.Variable:
@@ -140,7 +135,7 @@ class GradientTransformer(StatefulClipper):
     def _other_attributes(self) -> dict[str, Any]:
         return {**super()._other_attributes(), "_saved_variables": self._variables_in_use()}
 
-    def _fitted(self, bound: BoundRule, loaded: State) -> State:
+    def _fitted(self, bound: ResolvedRule, loaded: State) -> State:
         """By position, since Keras renumbers its layers; by path if some were frozen or thawed."""
         saved = self._saved_variables
         self._saved_variables = None
@@ -157,7 +152,7 @@ class GradientTransformer(StatefulClipper):
             for layout, identities in [(before, paths), (now, _as_in(paths, now.names or ()))]
         ]
         for layout in by_path:
-            loaded = bind(self.rule, layout).fit(loaded, is_loaded=False)
+            loaded = resolve(self.rule, layout).fit(loaded, is_loaded=False)
         return bound.fit(loaded)
 
     def _native_state(self) -> State:

@@ -6,7 +6,12 @@ from typing import NamedTuple, TypeVar, cast
 import tensorflow as tf
 
 from clipcore import Array, Namespace
-from clipcore._adapter import Arrays, Kernels, Ops, Ranks, Storage, Tensor, product
+from clipcore._ops import Ops
+from clipcore._ops._arrays import Arrays
+from clipcore._ops._kernels import Kernels
+from clipcore._ops._ranks import Ranks
+from clipcore._ops._storage import Storage, product
+from clipcore._types import Tensor
 from clipcore_tensorflow._batches import batches, batches_by_size, either
 from clipcore_tensorflow._internals import is_under_xla, keep_branches_apart
 from clipcore_tensorflow._namespace import TensorFlowNamespace

@@ -9,16 +9,12 @@ from typing import TypeVar
 import tensorflow as tf
 
 from clipcore import Array
-from clipcore._adapter import (
-    NONFINITE_MESSAGE,
-    BoundRule,
-    Ops,
-    Outcome,
-    Policy,
-    State,
-    Tensor,
-    clip_step,
-)
+from clipcore._engine._policy import NONFINITE_MESSAGE, Policy
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._engine._step import Outcome, clip_step
+from clipcore._ops import Ops
+from clipcore._types import Tensor
 from clipcore_tensorflow import _internals
 from clipcore_tensorflow._kernels import Rows, ops_for, summed_rows
 
@@ -26,7 +22,7 @@ T = TypeVar("T")
 
 
 def clip_gradients(
-    bound: BoundRule,
+    bound: ResolvedRule,
     policy: Policy,
     variables_of_state: State,
     grads: Sequence[Tensor],

@@ -10,16 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from clipcore import Array, Rule, StateError
-from clipcore._adapter import (
-    Layout,
-    State,
-    StatefulClipper,
-    Tensor,
-    cast_state,
-    first_listings,
-    metrics,
-    warn,
-)
+from clipcore._engine._layout import Layout, first_listings
+from clipcore._engine._metrics import metrics
+from clipcore._engine._state import State, cast_state
+from clipcore._errors import warn
+from clipcore._stateful import StatefulClipper
+from clipcore._types import Tensor
 from clipcore_tensorflow._internals import (
     CheckpointedAsOneObject,
     calling_legacy_optimizer,
@@ -152,7 +148,7 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
             self._dtype = tf.float64 if is_double else tf.float32
         with tf.init_scope():
             self._finish_write()
-            self._bind(layout, variables if self._bound.has_tensor_histories else None)
+            self._resolve(layout, variables if self._bound.has_tensor_histories else None)
 
     def _finish(
         self, arrays: list[Array], norm: Array, skip: Array, *, is_missing: bool

@@ -1,7 +1,8 @@
 """clipcore's rules for PyTorch. They clip gradients in place."""
 
 import clipcore
-from clipcore._adapter import native, require
+from clipcore._errors import require
+from clipcore._rules._rule import native
 
 require("clipcore_torch", "torch", "torch")
 

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import UNKNOWN, Gradients, Notices, filled_like
+from clipcore._engine._gradients import Gradients
+from clipcore._engine._layout import UNKNOWN
+from clipcore._engine._notices import Notices
+from clipcore._numerics import filled_like
 from clipcore_torch._compute._kernels import ForeachKernels
 from clipcore_torch._compute._ops import has_doubles, without_numpy_warnings
 from clipcore_torch._params._parameters import (

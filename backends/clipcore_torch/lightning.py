@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from clipcore._adapter import require
+from clipcore._errors import require
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -32,7 +32,8 @@ import torch
 from torch.optim import Optimizer
 
 from clipcore import Recovery, Rule, StateError
-from clipcore._adapter import GuardSettings, rule_for_callback
+from clipcore._guard._settings import GuardSettings
+from clipcore._rules._text import rule_for_callback
 from clipcore_torch._attach._patching import wrap_method
 from clipcore_torch._clipper import Clipper, with_settings_of
 from clipcore_torch._guard import clipper_for_guard

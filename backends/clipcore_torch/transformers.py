@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clipcore._adapter import require, warn
+from clipcore._errors import require, warn
 
 require("clipcore_torch.transformers", "transformers", "transformers")
 
@@ -13,7 +13,8 @@ from transformers import Trainer
 from transformers.trainer_callback import TrainerCallback
 
 from clipcore import Recovery, Rule
-from clipcore._adapter import GuardSettings, rule_for_callback
+from clipcore._guard._settings import GuardSettings
+from clipcore._rules._text import rule_for_callback
 from clipcore_torch._attach._patching import replace_attribute, wrap_method
 from clipcore_torch._clipper import Clipper
 from clipcore_torch._drop_ins import clip_grad_norm_

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from clipcore._criteria._log_norms import LogZStat
-from clipcore._engine._bound import BoundRule, Row
 from clipcore._engine._metrics import INF_CODE
+from clipcore._engine._resolved_rule import ResolvedRule, Row
 from clipcore._engine._state import WRAPPED, State
 from clipcore._numerics import MAX_COUNT, filled_like
 from clipcore._ops._numpy import FLOATS
 from clipcore._types import Array, Namespace
 
-_Parts: TypeAlias = list[tuple[BoundRule, State]]
+_Parts: TypeAlias = list[tuple[ResolvedRule, State]]
 
 _USUAL_SQUARES = (1e-200, 1e200)
 
@@ -45,12 +45,12 @@ class FloatOutcome(NamedTuple):
 class FloatStep:
     """Steps one state, which is in NumPy. A monitor's record is left to the caller."""
 
-    def __init__(self, rule: BoundRule, state: State) -> None:
+    def __init__(self, rule: ResolvedRule, state: State) -> None:
         """Check `fits` first."""
         self._around, self._later = _split(rule, state)
 
     @staticmethod
-    def fits(rule: BoundRule) -> bool:
+    def fits(rule: ResolvedRule) -> bool:
         """Whether the rule is one limit, perhaps in a monitor, and perhaps followed by bounds."""
         inner = rule.parts[WRAPPED] if rule.is_monitor else rule
         first, *later = inner.parts.values() if inner.is_plain_chain else [inner]
@@ -96,7 +96,7 @@ class LateLimit:
         self._read_last_norm: Callable[[], float] | None = None
 
     @staticmethod
-    def of(rule: BoundRule, state: State) -> "LateLimit | None":
+    def of(rule: ResolvedRule, state: State) -> "LateLimit | None":
         """`state` is in NumPy. Returns None for a rule that has another limit, or several."""
         if not FloatStep.fits(rule):
             return None
@@ -114,7 +114,7 @@ class LateLimit:
         limit, target = self._criterion.limit_ahead(FLOATS, self._history)
         return xp.where(x == 0, last_limit, filled_like(xp, x, limit)), target(xp, x)
 
-    def write_to(self, rule: BoundRule, state: State) -> None:
+    def write_to(self, rule: ResolvedRule, state: State) -> None:
         """Bring a copy of the device's state up to date. It waits for the last norm."""
         self._learn()
         for key, array in _split(rule, state)[0][-1][1].history.items():
@@ -128,7 +128,7 @@ class LateLimit:
             self._history, self._read_last_norm = history, None
 
 
-def _split(rule: BoundRule, state: State) -> tuple[_Parts, _Parts]:
+def _split(rule: ResolvedRule, state: State) -> tuple[_Parts, _Parts]:
     """Find the rules from the outermost down to that with the limit, and the bounds after it."""
     around = [(rule, state)]
     if rule.is_monitor:

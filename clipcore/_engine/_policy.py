@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from clipcore._engine._bound import Needs
+from clipcore._engine._resolved_rule import Needs
 from clipcore._types import Nonfinite
 
 NONFINITE_MESSAGE = "a gradient holds NaN or inf"

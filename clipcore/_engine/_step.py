@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from clipcore._engine._bound import Applied, BoundRule, Measured, Recorded
 from clipcore._engine._gradients import Gradients, Mask
 from clipcore._engine._metrics import counted, encoded
 from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import Applied, Measured, Recorded, ResolvedRule
 from clipcore._engine._state import WRAPPED, State
 from clipcore._numerics import MAX_COUNT
 from clipcore._ops import Ops
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 def clip_step(
     ops: Ops,
-    rule: BoundRule,
+    rule: ResolvedRule,
     policy: Policy,
     state: State,
     grads: Sequence[Tensor],
@@ -71,7 +71,7 @@ def clip_step(
     return Outcome(gradients, state, *readings, done.clipped, done.bad, done.skip, is_event)
 
 
-def _step(gradients: Gradients, rule: BoundRule, policy: Policy, state: State) -> Outcome:
+def _step(gradients: Gradients, rule: ResolvedRule, policy: Policy, state: State) -> Outcome:
     ops = gradients.ops
     seen = rule.measure(gradients)
     bad = seen.is_bad
@@ -104,7 +104,7 @@ class _Tally(NamedTuple):
 
 
 def _tally(
-    rule: BoundRule,
+    rule: ResolvedRule,
     policy: Policy,
     seen: Measured,
     applied: Applied,

@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from clipcore._engine._bound import Allowance, BoundRule
 from clipcore._engine._metrics import counted, encoded
+from clipcore._engine._resolved_rule import Allowance, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._numerics import shrink_factors
 from clipcore._ops import Ops
@@ -39,7 +39,9 @@ class Update:
     state of `finish`.
     """
 
-    def __init__(self, ops: Ops, rule: BoundRule, state: State, weights: Sequence[Tensor]) -> None:
+    def __init__(
+        self, ops: Ops, rule: ResolvedRule, state: State, weights: Sequence[Tensor]
+    ) -> None:
         self._ops = ops
         self._rule = rule
         self._state = state
@@ -103,7 +105,7 @@ class Update:
         ranks = self._ops.ranks
         return ranks.agree(ranks.join_shards(norms, 2.0))
 
-    def _allow(self, rule: BoundRule, state: State, weights: Sequence[Tensor]) -> _Allowed:
+    def _allow(self, rule: ResolvedRule, state: State, weights: Sequence[Tensor]) -> _Allowed:
         parts = {
             name: self._allow(part, state.parts[name], weights)
             for name, part in rule.parts.items()
@@ -117,7 +119,7 @@ class Update:
         return _Allowed(self._in_reach(rule, own.ceilings, math.inf), own, {})
 
     def _counted(
-        self, rule: BoundRule, allowed: _Allowed, state: State, changes: Array
+        self, rule: ResolvedRule, allowed: _Allowed, state: State, changes: Array
     ) -> UpdateOutcome:
         ops = self._ops
         xp = self._ops.xp
@@ -148,7 +150,7 @@ class Update:
         )
         return UpdateOutcome(state, ratio, bounded, bad)
 
-    def _in_reach(self, rule: BoundRule, values: Array, others: float) -> Array:
+    def _in_reach(self, rule: ResolvedRule, values: Array, others: float) -> Array:
         if rule.chosen is None:
             return values
         arrays = self._ops.arrays

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clipcore._engine._bound import BoundRule
 from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
 from clipcore._guard._checks import SAMPLE_SIZE, WeightStats
 from clipcore._guard._extents import Extent, Extents
@@ -57,7 +57,7 @@ class CompiledRun(NamedTuple):
 
     tensors: Tensors
     places: Places
-    rule: BoundRule
+    rule: ResolvedRule
     policy: Policy
     way_to_pass_the_loss: str
     has_loss_scaler: bool = False

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._engine._bound import BoundRule
+from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._guard._step_stats import StepStats
 
 _LOW_USE = 1 / 3
@@ -33,7 +33,7 @@ class Checklist(NamedTuple):
     rates: Sequence[float]
 
 
-def may_leave_unchecked(rule: BoundRule) -> bool:
+def may_leave_unchecked(rule: ResolvedRule) -> bool:
     """A fixed bound promises to hold on every step, and without a limit any step may be a spike."""
     return rule.has_limit and rule.gives_way
 

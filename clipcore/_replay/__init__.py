@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from clipcore._engine._bound import BoundRule, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
 from clipcore._engine._notices import STEPS_PER_CHECK, Notices
 from clipcore._engine._policy import NONFINITE_MESSAGE, Policy, choose_policy
+from clipcore._engine._resolved_rule import Needs, ResolvedRule
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import Outcome, clip_step
 from clipcore._ops._numpy import NUMPY_OPS
@@ -40,7 +40,7 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         """The state after the last norm, as plain JSON data that every adapter can load."""
-        return self._rule._bind(UNKNOWN).dump(self._state)
+        return self._rule._resolve(UNKNOWN).dump(self._state)
 
 
 def replay(rule: Rule, norms: ArrayLike | Mapping[str, ArrayLike]) -> Replay:
@@ -70,7 +70,7 @@ def replay_with_progress(rule: Rule, norms: ArrayLike, progress: Progress) -> Re
     check_replayable(rule)
     rule = rule._for_replay()
     values = _checked_norms("norms", norms)
-    bound = rule._bind(UNKNOWN)
+    bound = rule._resolve(UNKNOWN)
     policy = _policy(rule, bound, values[:, None])
     state = bound.init()
     _check_steadiness(values, bound.needs.steady_norms)
@@ -125,7 +125,7 @@ def _replay_by_name(rule: Rule, norms: Mapping[str, ArrayLike]) -> Replay:
     if len(set(lengths.values())) != 1:
         raise ValueError(f"norms must have sequences of one length, got the lengths {lengths}")
     steps = np.stack(list(columns.values()), axis=1)
-    bound = rule._bind(Layout((None,) * len(columns), tuple(columns)))
+    bound = rule._resolve(Layout((None,) * len(columns), tuple(columns)))
     policy = _policy(rule, bound, steps)
     state = bound.init()
     logged = _blank(len(steps))
@@ -146,7 +146,7 @@ def _check_steadiness(values: NDArray[np.float64], advice: str) -> None:
         notices.check_steadiness(norms[start : start + STEPS_PER_CHECK], advice)
 
 
-def _policy(rule: Rule, bound: BoundRule, steps: NDArray[np.float64]) -> Policy:
+def _policy(rule: Rule, bound: ResolvedRule, steps: NDArray[np.float64]) -> Policy:
     is_finite = np.isfinite(steps).all(axis=1)
     policy = choose_policy(rule.nonfinite, bound.needs, None)
     if policy.raises and not is_finite.all():

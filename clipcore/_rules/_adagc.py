@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from clipcore import _settings
 from clipcore._criteria._criterion import HostHistory, Memory, refuse_negative
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._numerics import count_up, filled_like, shrink_factors
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
@@ -63,8 +63,8 @@ class AdaGC(Rule):
 
     _name: ClassVar[str] = "adagc"
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        return _BoundAdaGC(self, layout)
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        return _ResolvedAdaGC(self, layout)
 
 
 class Averages(Memory):
@@ -80,7 +80,7 @@ class Averages(Memory):
         return refuse_negative(super()._from_saved(saved, groups))
 
 
-class _BoundAdaGC(BoundRule):
+class _ResolvedAdaGC(ResolvedRule):
     def __init__(self, rule: AdaGC, layout: Layout) -> None:
         needs = Needs(tensor_norms="adagc needs the norm of each tensor")
         super().__init__(rule._name, layout, rule.exclude, needs, memory=Averages())

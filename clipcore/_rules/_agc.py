@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from clipcore import _settings
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._errors import warn
 from clipcore._numerics import shrink_factors
@@ -128,8 +128,8 @@ class AGC(Rule):
 
     _name: ClassVar[str] = "agc"
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        return _BoundAGC(self, layout)
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        return _ResolvedAGC(self, layout)
 
     def _call(self) -> tuple[str, dict[str, Any]]:
         name, settings = super()._call()
@@ -138,7 +138,7 @@ class AGC(Rule):
         return name, settings
 
 
-class _BoundAGC(BoundRule):
+class _ResolvedAGC(ResolvedRule):
     saved_format = 1
 
     def __init__(self, rule: AGC, layout: Layout) -> None:

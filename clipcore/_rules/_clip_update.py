@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from clipcore import _settings
-from clipcore._engine._bound import BoundRule
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._rules._combining import chain
 from clipcore._rules._norm import spike_guard
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
@@ -99,6 +99,6 @@ class ClipUpdate(Rule):
             del settings["adaptive"]
         return name, settings
 
-    def _bind(self, layout: Layout) -> BoundRule:
+    def _resolve(self, layout: Layout) -> ResolvedRule:
         kind = YieldingBound if self.adaptive else FixedBound
         return kind(self.ratio, self.exclude, layout)

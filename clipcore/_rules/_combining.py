@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from clipcore import _settings
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout, matcher
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._numerics import is_same
 from clipcore._rules._rule import HoldsRule, Rule, common_settings, preset, rule_in
@@ -123,8 +123,8 @@ class Chain(Rule):
 
     _name: ClassVar[str] = "chain"
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        parts = {str(i): rule._bind(layout) for i, rule in enumerate(self.rules)}
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        parts = {str(i): rule._resolve(layout) for i, rule in enumerate(self.rules)}
         return Combined(self._name, layout, Needs(), parts, parts_overlap=True)
 
     def _call(self) -> tuple[str, dict[str, Any]]:
@@ -138,7 +138,7 @@ class Partition(Rule):
 
     _name: ClassVar[str] = "partition"
 
-    def _bind(self, layout: Layout) -> BoundRule:
+    def _resolve(self, layout: Layout) -> ResolvedRule:
         parts = {}
         rest = layout._replace(part=tuple(layout.positions()))
         for pattern, rule in self.rules:
@@ -150,9 +150,9 @@ class Partition(Rule):
                     "counts and earlier patterns take all that it matches"
                     ": list it before them"
                 )
-            parts[pattern] = rule._bind(own)
+            parts[pattern] = rule._resolve(own)
         if self.default is not None:
-            parts[_DEFAULT] = self.default._bind(rest)
+            parts[_DEFAULT] = self.default._resolve(rest)
         needs = Needs(layout=True, tensor_norms="partition needs the norm of each part")
         return Combined(self._name, layout, needs, parts, parts_overlap=False)
 
@@ -174,7 +174,7 @@ def _split(layout: Layout, matched: set[int], pattern: str) -> tuple[Layout, Lay
     return own, rest
 
 
-class Combined(BoundRule):
+class Combined(ResolvedRule):
     """Runs its parts one after another. A chain and a partition differ only in what they bind."""
 
     def __init__(
@@ -182,7 +182,7 @@ class Combined(BoundRule):
         name: str,
         layout: Layout,
         needs: Needs,
-        parts: Mapping[str, BoundRule],
+        parts: Mapping[str, ResolvedRule],
         *,
         parts_overlap: bool,
     ) -> None:

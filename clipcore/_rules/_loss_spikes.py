@@ -7,8 +7,8 @@ from typing import Any
 
 from clipcore._criteria._criterion import HostHistory, Memory, parse_array, require_keys
 from clipcore._criteria._windowed import SpikeWindow, spike_boundary
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._errors import StateError
 from clipcore._numerics import count_up
@@ -42,7 +42,7 @@ class LossWindow(Memory):
         return history
 
 
-class BoundLossSpikes(BoundRule):
+class ResolvedLossSpikes(ResolvedRule):
     """Skips a step whose loss is far above those of the last steps, or not finite."""
 
     def __init__(

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from clipcore import _settings
-from clipcore._engine._bound import BoundRule, Needs, Recorded, Row
 from clipcore._engine._layout import Layout
 from clipcore._engine._metrics import MetricNames, encoded
 from clipcore._engine._recording import Recording
+from clipcore._engine._resolved_rule import Needs, Recorded, ResolvedRule, Row
 from clipcore._engine._saved import is_a_monitors
 from clipcore._engine._state import WRAPPED, State
 from clipcore._errors import StateError, warn
@@ -88,8 +88,8 @@ class Monitor(Rule):
 
     _name: ClassVar[str] = "monitor"
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        return _BoundMonitor(self, layout)
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        return _ResolvedMonitor(self, layout)
 
     def _call(self) -> tuple[str, dict[str, Any]]:
         name, settings = super()._call()
@@ -100,7 +100,7 @@ class Monitor(Rule):
         return self.rule
 
 
-class _BoundTensorRecords(BoundRule):
+class _ResolvedTensorRecords(ResolvedRule):
     """The part of a monitor that has a row for each tensor. It only holds state."""
 
     def fit(self, state: State, like: State | None = None, *, is_loaded: bool = True) -> State:
@@ -113,12 +113,12 @@ class _BoundTensorRecords(BoundRule):
             return super().fit(state._replace(counts=0 * state.counts), like)
 
 
-class _BoundMonitor(BoundRule):
+class _ResolvedMonitor(ResolvedRule):
     is_monitor = True
 
     def __init__(self, rule: Monitor, layout: Layout) -> None:
         self.rule = rule
-        self.inner = rule.rule._bind(layout)
+        self.inner = rule.rule._resolve(layout)
         records = TensorRecords(rule.keep)
         super().__init__(
             rule._name,
@@ -132,7 +132,7 @@ class _BoundMonitor(BoundRule):
             readings=self.inner.metric_names.readings,
             parts={
                 WRAPPED: self.inner,
-                TENSORS: _BoundTensorRecords(rule._name, layout, (), Needs(), memory=records),
+                TENSORS: _ResolvedTensorRecords(rule._name, layout, (), Needs(), memory=records),
             },
         )
         self.is_only_for_updates = self.inner.is_only_for_updates

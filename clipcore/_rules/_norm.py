@@ -9,8 +9,8 @@ from clipcore._criteria._criterion import Criterion
 from clipcore._criteria._log_norms import LogZStat, UpperLogZStat
 from clipcore._criteria._moving import EMA, LearnFrom, Response, ZStat
 from clipcore._criteria._windowed import Percentile
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._numerics import filled_like, is_same
 from clipcore._ops._numpy import FLOATS, step_of_one_group
@@ -240,8 +240,8 @@ class NormRule(Rule):
 
     _name: ClassVar[str] = "clip_norm"
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        return _BoundNormRule(self, layout)
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        return _ResolvedNormRule(self, layout)
 
     def _call(self) -> tuple[str, dict[str, Any]]:
         name, settings = super()._call()
@@ -256,7 +256,7 @@ class NormRule(Rule):
         return "spike_guard", {**vars(self.limit), **settings}
 
 
-class _BoundNormRule(BoundRule):
+class _ResolvedNormRule(ResolvedRule):
     def __init__(self, rule: NormRule, layout: Layout) -> None:
         self.saved_format = 2 if isinstance(rule.limit, UpperLogZStat) else 1
         needs = Needs()
@@ -283,7 +283,7 @@ class _BoundNormRule(BoundRule):
         self.is_one_limit = is_scalar and is_whole and not isinstance(rule.warmup_clip, Rule)
         if isinstance(rule.warmup_clip, Rule):
             inner = layout._replace(left_out=self.left_out) if rule.exclude else layout
-            self.warmup = rule.warmup_clip._bind(inner)
+            self.warmup = rule.warmup_clip._resolve(inner)
             self.warmup_state = self.warmup.init()  # It has no history, so this never changes.
             self.needs = self.needs.with_those_of([_warmup_needs(self.warmup, rule.norm_type)])
 
@@ -346,7 +346,7 @@ class _BoundNormRule(BoundRule):
         return ceiling, limit
 
 
-def _warmup_needs(warmup: BoundRule, norm_type: float) -> Needs:
+def _warmup_needs(warmup: ResolvedRule, norm_type: float) -> Needs:
     needs = warmup.needs
     elements = needs.elements and f"in warmup_clip, {needs.elements}"
     if not elements and warmup.has_limit and not is_same(warmup.norm_type, norm_type):

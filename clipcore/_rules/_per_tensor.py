@@ -8,9 +8,9 @@ from functools import partial
 from typing import ClassVar
 
 from clipcore import _settings
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._gradients import Mask
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._numerics import filled_like
 from clipcore._ops import Ops
@@ -69,11 +69,11 @@ class _Stateless(Rule):
     @abc.abstractmethod
     def _apply(self, seen: Measured, chosen: Mask) -> Applied: ...
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        return _BoundStateless(self, layout)
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        return _ResolvedStateless(self, layout)
 
 
-class _BoundStateless(BoundRule):
+class _ResolvedStateless(ResolvedRule):
     saved_format = 1
 
     def __init__(self, rule: _Stateless, layout: Layout) -> None:

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from clipcore import _settings
 from clipcore._criteria._criterion import Criterion
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._numerics import filled_like
 from clipcore._rules._rule import Patterns, Rule, common_settings, preset
@@ -43,11 +43,11 @@ class ClipRms(Rule):
 
     _name: ClassVar[str] = "clip_rms"
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        return _BoundRms(self, layout)
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        return _ResolvedRms(self, layout)
 
 
-class _BoundRms(BoundRule):
+class _ResolvedRms(ResolvedRule):
     def __init__(self, rule: ClipRms, layout: Layout) -> None:
         needs = Needs(layout=True, elements="clip_rms needs the size of each tensor")
         super().__init__(rule._name, layout, rule.exclude, needs)

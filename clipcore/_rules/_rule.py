@@ -6,14 +6,24 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    runtime_checkable,
+)
 
 from clipcore import _settings
 from clipcore._criteria._criterion import Criterion
 from clipcore._criteria._moving import EMA, ZStat, max_clipping, mean_clipping, reciprocal_clipping
 from clipcore._criteria._windowed import Percentile
-from clipcore._engine._bound import BoundRule
 from clipcore._engine._layout import UNKNOWN, Layout
+from clipcore._engine._policy import Policy, choose_policy
+from clipcore._engine._resolved_rule import Needs, ResolvedRule
 from clipcore._types import Nonfinite
 
 Patterns: TypeAlias = str | Iterable[str]
@@ -51,12 +61,12 @@ class Rule(abc.ABC):
     _name: ClassVar[str]
 
     @abc.abstractmethod
-    def _bind(self, layout: Layout) -> BoundRule:
+    def _resolve(self, layout: Layout) -> ResolvedRule:
         """Resolve the patterns and axes. This runs outside compiled code."""
 
-    def _unbound(self) -> BoundRule:
+    def _unbound(self) -> ResolvedRule:
         """Bound to no tensors, which is enough to ask what it needs."""
-        return self._bind(UNKNOWN)
+        return self._resolve(UNKNOWN)
 
     def _for_replay(self) -> "Rule":
         """The rule that does the same to the norms, and whose state this one loads."""
@@ -123,3 +133,48 @@ def checked_rule(rule: object) -> Rule:
 
 def rule_in(given: Rule | HoldsRule) -> Rule:
     return checked_rule(given._rule_alone() if isinstance(given, HoldsRule) else given)
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def native(preset: Callable[P, Rule], adapt: Callable[[Rule], T]) -> Callable[P, T]:
+    """`preset` with the same arguments and docstring, returning an adapter's own object."""
+
+    @functools.wraps(preset)
+    def build(*args: P.args, **kwargs: P.kwargs) -> T:
+        return adapt(preset(*args, **kwargs))
+
+    returned = adapt if isinstance(adapt, type) else inspect.signature(adapt).return_annotation
+    build.__module__ = adapt.__module__.partition(".")[0]
+    build.__annotations__ = {**preset.__annotations__, "return": returned}
+    vars(build)["__signature__"] = inspect.signature(preset).replace(return_annotation=returned)
+    return build
+
+
+def resolve(rule: Rule, layout: Layout) -> ResolvedRule:
+    """Resolved for `UNKNOWN`, a rule says what it needs, and runs if that is not the layout."""
+    return rule._resolve(layout)
+
+
+def policy_of(rule: Rule, needs: Needs, way_to_skip: str | None) -> Policy:
+    """`way_to_skip` is None where the optimizer is at hand, and otherwise says how to get it."""
+    return choose_policy(rule.nonfinite, needs, way_to_skip)
+
+
+def call_behind(rule: Rule) -> tuple[str, dict[str, Any]]:
+    """The name and the settings from which `built_in(name)(**settings)` builds `rule` again."""
+    return rule._call()
+
+
+def built_in(name: str) -> Callable[..., Any] | None:
+    """The preset, criterion or response of this name: all of clipcore that a file may name."""
+    if name not in PRESETS:
+        return CRITERIA.get(name) or RESPONSES.get(name)
+
+    def build(**by_name: Any) -> Rule:
+        args, kwargs = call_arguments(name, by_name)
+        return PRESETS[name](*args, **kwargs)
+
+    return build

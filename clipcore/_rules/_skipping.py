@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from clipcore import _settings
 from clipcore._criteria._criterion import Criterion
 from clipcore._criteria._windowed import SpikeWindow
-from clipcore._engine._bound import Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import Layout
+from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._state import State
 from clipcore._numerics import filled_like
 from clipcore._rules._combining import Combined
-from clipcore._rules._loss_spikes import BoundLossSpikes
+from clipcore._rules._loss_spikes import ResolvedLossSpikes
 from clipcore._rules._rule import NormType, Patterns, Rule, common_settings, preset
 from clipcore._rules._schedules import Schedule, checked_limit_or_schedule
 from clipcore._types import Nonfinite
@@ -101,8 +101,8 @@ class SkipAbove(Rule):
 
     _name: ClassVar[str] = "skip_above"
 
-    def _bind(self, layout: Layout) -> BoundRule:
-        return _BoundSkip(self, layout, self.limit, self.norm_type)
+    def _resolve(self, layout: Layout) -> ResolvedRule:
+        return _ResolvedSkip(self, layout, self.limit, self.norm_type)
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,13 +112,13 @@ class SkipSpikes(Rule):
 
     _name: ClassVar[str] = "skip_spikes"
 
-    def _bind(self, layout: Layout) -> BoundRule:
+    def _resolve(self, layout: Layout) -> ResolvedRule:
         if self.on == "loss":
-            return BoundLossSpikes(self._name, layout, self.exclude, self.spikes)
-        by_norm = _BoundSkipSpikes(self, layout, self.spikes, 2.0)
+            return ResolvedLossSpikes(self._name, layout, self.exclude, self.spikes)
+        by_norm = _ResolvedSkipSpikes(self, layout, self.spikes, 2.0)
         if self.on == "norm":
             return by_norm
-        parts = {"by_norm": by_norm, "by_loss": replace(self, on="loss")._bind(layout)}
+        parts = {"by_norm": by_norm, "by_loss": replace(self, on="loss")._resolve(layout)}
         return Combined(self._name, layout, Needs(), parts, parts_overlap=True)
 
     def _call(self) -> tuple[str, dict[str, Any]]:
@@ -131,7 +131,7 @@ class SkipSpikes(Rule):
         return name, settings
 
 
-class _BoundSkip(BoundRule):
+class _ResolvedSkip(ResolvedRule):
     def __init__(self, rule: Rule, layout: Layout, limit: float | Criterion, p: float) -> None:
         super().__init__(
             rule._name,
@@ -154,5 +154,5 @@ class _BoundSkip(BoundRule):
         return Applied(seen.total, history=history, limit=limit, skip=seen.total > limit)
 
 
-class _BoundSkipSpikes(_BoundSkip):
+class _ResolvedSkipSpikes(_ResolvedSkip):
     saved_format = 1

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from clipcore._criteria._criterion import Criterion
-from clipcore._rules._norm import clip_norm
+from clipcore._rules._monitor import monitor
+from clipcore._rules._norm import clip_norm, spike_guard
 from clipcore._rules._rule import CRITERIA, PRESETS, RESPONSES, Rule
 
 MAX_LENGTH = 5000
@@ -77,3 +78,10 @@ def _builder(name: str) -> Callable[..., Rule | Criterion]:
         raise ValueError(f"unknown name {name!r}; did you mean {near[0]}?")
     names = ", ".join(sorted(builders))
     raise ValueError(f"unknown name {name!r}; strings need quotes, and the names are {names}")
+
+
+def rule_for_callback(given: Rule | str | None) -> Rule:
+    """Text is as for `--rule`, so that a YAML file or a flag can choose the rule."""
+    if isinstance(given, str):
+        return parse_rule(given, "the rule")
+    return monitor(spike_guard()) if given is None else given

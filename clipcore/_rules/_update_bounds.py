@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from clipcore._criteria._criterion import HostHistory, Memory
-from clipcore._engine._bound import Allowance, Applied, BoundRule, Measured, Needs
 from clipcore._engine._layout import UNKNOWN, Layout
+from clipcore._engine._resolved_rule import Allowance, Applied, Measured, Needs, ResolvedRule
 from clipcore._engine._saved import without_monitor
 from clipcore._engine._state import State
 from clipcore._errors import StateError, warn
@@ -79,7 +79,7 @@ class YieldingMoves(Moves):
         return history
 
 
-class FixedBound(BoundRule):
+class FixedBound(ResolvedRule):
     """Every tensor has the same ratio, which `"auto"` tightens for one that keeps far over it."""
 
     _label: ClassVar[str] = "clip_update"

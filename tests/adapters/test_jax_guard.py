@@ -15,9 +15,9 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_jax
-from clipcore._adapter import GuardLog, Origin, SavedGuard
 from clipcore._guard import _snapshots
-from clipcore._guard._log import BadStep
+from clipcore._guard._log import BadStep, GuardLog, SavedGuard
+from clipcore._guard._nan_origin import Origin
 from clipcore_jax._guarded import Notes
 from guarded_jax import (
     Run,

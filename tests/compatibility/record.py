@@ -4,52 +4,15 @@ Usage, in tests/ and with that release installed: python -m compatibility.record
 It adds the scenarios that the format lacks. Run it again with `torchrun -m` to add DeepSpeed's.
 """
 
-import inspect
 import json
 import os
 import sys
 import warnings
-from importlib import import_module
 from pathlib import Path
 
 from compatibility import runs, scenarios
 
 DATA = Path(__file__).parents[1] / "data"
-MODULES = [
-    "clipcore",
-    "clipcore_jax",
-    "clipcore_keras",
-    "clipcore_tensorflow",
-    "clipcore_torch",
-    "clipcore_torch.lightning",
-    "clipcore_torch.transformers",
-]
-
-
-def parameters(function):
-    found = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
-
-
-def members(kind):
-    """A class's public methods and properties, without those that it inherits from a framework."""
-    own = [base for base in kind.__mro__ if base.__module__.startswith("clipcore")]
-    names = {name for base in own for name in vars(base)}
-    called = ("__init__", "__call__", "__enter__", "__exit__")
-    return sorted(name for name in names if not name.startswith("_") or name in called)
-
-
-def signatures():
-    """Each public name with its parameters, or with None if it cannot be called."""
-    found = {}
-    for module in map(import_module, MODULES):
-        for name in module.__all__:
-            path, value = f"{module.__name__}:{name}", getattr(module, name)
-            found[path] = parameters(value) if inspect.isfunction(value) else None
-            for member in members(value) if inspect.isclass(value) else ():
-                is_method = inspect.isfunction(method := getattr(value, member))
-                found[f"{path}.{member}"] = parameters(method) if is_method else None
-    return found
 
 
 def write(path, entries):
@@ -72,5 +35,3 @@ if __name__ == "__main__":
         if can_run and kind.__name__ not in outputs:
             outputs[kind.__name__] = kind().resume(kind().save(folder, runs.FORMATS[version]))
     write(folder / "outputs.json", outputs)
-    if is_new:
-        write(folder / "signatures.json", signatures())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import drivers
-from clipcore._engine._bound import Applied, BoundRule, Needs
+from clipcore._engine._resolved_rule import Applied, Needs, ResolvedRule
 from clipcore._rules._rule import Rule
 
 
@@ -11,12 +11,12 @@ from clipcore._rules._rule import Rule
 class CountsLargeSteps(Rule):
     _name = "counts_large_steps"
 
-    def _bind(self, layout):
+    def _resolve(self, layout):
         own = {"counts": ("large_steps",), "readings": ("twice",)}
         return Bound(self._name, layout, (), Needs(), scope="global", **own)
 
 
-class Bound(BoundRule):
+class Bound(ResolvedRule):
     def apply(self, seen, state):
         return Applied(seen.total, metrics={"large_steps": seen.total > 2, "twice": 2 * seen.total})
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import clipcore
-from clipcore import _adapter
 from clipcore._rules._rule import PRESETS
 
 ROOT = Path(__file__).parents[2]
@@ -25,7 +24,6 @@ LAYERS = [
     {"_replay", "_logs", "_guard"},
     {"_report"},
     {"_stateful"},
-    {"_adapter"},
     {"_numpy", "_cli"},
     {"", "__main__"},
 ]
@@ -132,23 +130,6 @@ def test_the_core_imports_no_framework():
 def test_there_is_no_import_cycle():
     graph = {module: {name for name in imports(module) if name in TREES} for module in TREES}
     assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(TREES)
-
-
-@pytest.mark.parametrize("module", [*ADAPTERS, "clipcore._numpy"])
-def test_an_adapter_uses_the_one_door(module):
-    package = module.partition(".")[0]
-    allowed = {"clipcore", "clipcore._adapter"}
-    if package == "clipcore_keras":
-        allowed |= KERAS_MAY_IMPORT
-    ours = {name for name in imports(module) if name in TREES}
-    own = {name for name in ours if module in ADAPTERS and name.partition(".")[0] == package}
-    assert ours - own <= allowed
-
-
-def test_all_that_the_door_offers_is_used():
-    nodes = [node for module in [*ADAPTERS, "clipcore._numpy"] for node in ast.walk(TREES[module])]
-    doors = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module == "clipcore._adapter"]
-    assert {alias.name for node in doors for alias in node.names} == set(_adapter.__all__)
 
 
 def attributes(tree):

@@ -8,7 +8,9 @@ import torch
 
 import clipcore
 import clipcore_torch
-from clipcore._adapter import UNKNOWN, FloatStep, bind
+from clipcore._engine._float_step import FloatStep
+from clipcore._engine._layout import UNKNOWN
+from clipcore._rules._rule import resolve
 from compatibility.check import assert_close
 
 RULES = [
@@ -28,7 +30,7 @@ def gradients():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("rule", RULES, ids=repr)
 def test_pytorch_on_a_cpu_clips_and_records_as_numpy_does(rule):
-    assert FloatStep.fits(bind(rule, UNKNOWN))
+    assert FloatStep.fits(resolve(rule, UNKNOWN))
     general, quick = clipcore.Clipper(rule), clipcore_torch.Clipper(rule)
     params = [torch.zeros(size, requires_grad=True) for size in (3, 1)]
     for grads in gradients():
@@ -75,4 +77,4 @@ def test_a_guard_takes_the_same_steps_with_and_without_the_shortcuts():
     ids=repr,
 )
 def test_other_rules_take_the_general_step(rule):
-    assert not FloatStep.fits(bind(rule, UNKNOWN))
+    assert not FloatStep.fits(resolve(rule, UNKNOWN))

@@ -14,23 +14,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcore import Recovery, StateError
-from clipcore._adapter import (
-    Backend,
-    Controller,
-    Extent,
-    Extents,
-    Findings,
-    GuardLog,
-    GuardSettings,
-    Notices,
-    Origin,
-    PendingStats,
-    PreparedSnapshot,
-    StepStats,
-    UpdateChecks,
-)
+from clipcore._engine._notices import Notices
 from clipcore._guard import _snapshots
+from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
+from clipcore._guard._controller import Controller
+from clipcore._guard._extents import Extent, Extents
+from clipcore._guard._log import GuardLog
+from clipcore._guard._nan_origin import Origin
 from clipcore._guard._record import Record
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._unchecked import UpdateChecks
 
 LAGS = pytest.mark.parametrize("is_late", [False, True], ids=["at once", "one step late"])
 

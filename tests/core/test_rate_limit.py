@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcore import StateError
-from clipcore._adapter import Findings, StepStats
 from clipcore._guard._rate_limit import RateLimit
 from clipcore._guard._record import Record
+from clipcore._guard._step_stats import Findings, StepStats
 
 
 def factors(limit, steps, rate=1.0, fall_per_rate=0.0, loss=2.0, **stats):

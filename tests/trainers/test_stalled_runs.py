@@ -10,6 +10,7 @@ from torch import nn
 
 import clipcore
 import clipcore_torch
+from clipcore._engine._notices import Notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
@@ -156,7 +157,7 @@ def test_a_warning_from_an_attached_step_points_at_the_users_line():
 
 
 def test_a_drop_in_that_never_gets_a_gradient_says_so(monkeypatch):
-    monkeypatch.setattr("clipcore_torch._drop_ins._NOTICES", clipcore._adapter.Notices())
+    monkeypatch.setattr("clipcore_torch._drop_ins._NOTICES", Notices())
     model = nn.Linear(1, 1)
     (message,) = told(lambda: [clipcore_torch.clip_grad_norm_(model, 1) for _ in range(300)])
     assert "calls had no gradient" in message

@@ -12,7 +12,7 @@ from typing import Any, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from clipcore._adapter import warn
+from clipcore._errors import warn
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._attachment import TARGETS, Attachment, are_same
 from clipcore_torch._attach._interceptor import OptimizerTarget

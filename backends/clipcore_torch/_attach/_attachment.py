@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clipcore._adapter import SCHEDULE_FREE_MESSAGE, warn
+from clipcore._engine._policy import SCHEDULE_FREE_MESSAGE
+from clipcore._errors import warn
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._bounding import UpdateBound
 from clipcore_torch._attach._loss_scale import unscaled

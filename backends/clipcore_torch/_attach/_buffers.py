@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import (
+from clipcore._guard._writes import (
     FIRST_HABIT,
     FIRST_JUMP_COUNT,
     HABITUAL,

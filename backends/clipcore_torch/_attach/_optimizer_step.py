@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from clipcore._adapter import warn
+from clipcore._errors import warn
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._attach._loss_scale import NO_CHANGE, scale_gradients, unscaled

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import Ops
+from clipcore._ops import Ops
 from clipcore_torch._compute._internals import foreach_mul_
 from clipcore_torch._compute._kernels import has_no_gaps
 

@@ -15,15 +15,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from clipcore import Array
-from clipcore._adapter import (
-    NUMPY_ARRAYS,
-    Axes,
-    Formula,
-    Kernels,
-    careful_norm,
-    entry,
-    unsafe_positions,
-)
+from clipcore._ops._kernels import Formula, Kernels, entry, unsafe_positions
+from clipcore._ops._numpy import NUMPY_ARRAYS
+from clipcore._ops._storage import careful_norm
+from clipcore._types import Axes
 from clipcore_torch._compute import _internals, _native
 from clipcore_torch._compute._kernels import (
     Grads,

@@ -3,14 +3,19 @@
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from clipcore import Array, Criterion, Namespace
-from clipcore._adapter import Arrays, Axes, History, Kernels, LateLimit, Storage, entry, filled_like
+from clipcore._engine._float_step import LateLimit
+from clipcore._numerics import filled_like
+from clipcore._ops._arrays import Arrays
+from clipcore._ops._kernels import Kernels, entry
+from clipcore._ops._storage import Storage
+from clipcore._types import Axes, History
 from clipcore_torch._compute import _internals
 from clipcore_torch._compute._namespace import EagerNamespace, TorchNamespace
 
@@ -320,6 +325,17 @@ class ForeachKernels(Kernels):
                 for i, product in zip(pack, sums.unbind(), strict=True):
                     products[i] = product
         return storage.xp.stack(products)
+
+
+def group_by_device_and_dtype(
+    tensors: Iterable[Tensor | None],
+) -> dict[tuple[torch.device, torch.dtype], list[int]]:
+    """Return the positions of the tensors that can share a kernel. A `None` is in no group."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        if tensor is not None:
+            groups.setdefault((tensor.device, tensor.dtype), []).append(position)
+    return groups
 
 
 def in_packs(tensors: dict[int, Tensor]) -> tuple[list[list[int]], list[int]]:

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import NUMPY_ARRAYS, Ops, Ranks, Reduction, ShardedRanks, Sharding
+from clipcore._ops import Ops
+from clipcore._ops._numpy import NUMPY_ARRAYS
+from clipcore._ops._ranks import Ranks, Reduction, ShardedRanks, Sharding
 from clipcore_torch._compute._cpu import CpuKernels
 from clipcore_torch._compute._kernels import (
     AcceleratorArrays,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from clipcore import Recovery, Rule
-from clipcore._adapter import GuardSettings, rule_for_guard
+from clipcore._guard._log import rule_for_guard
+from clipcore._guard._settings import GuardSettings
 from clipcore_torch._clipper import Clipper, with_settings_of
 from clipcore_torch._guard._runtime import GuardRuntime
 from clipcore_torch._guard._supervisor import GuardSupervisor

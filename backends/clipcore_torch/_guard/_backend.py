@@ -11,20 +11,14 @@ import torch
 from torch import Tensor
 
 from clipcore import StateError
-from clipcore._adapter import (
-    Backend,
-    Extents,
-    Findings,
-    GuardSettings,
-    Origin,
-    PendingStats,
-    PreparedSnapshot,
-    Slot,
-    StepStats,
-    UpdateChecks,
-    WeightStats,
-    origin_of,
-)
+from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
+from clipcore._guard._checks import WeightStats
+from clipcore._guard._extents import Extents
+from clipcore._guard._nan_origin import Origin, origin_of
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._slots import Slot
+from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._unchecked import UpdateChecks
 from clipcore_torch._attach._buffers import BufferRepair
 from clipcore_torch._compute._namespace import EagerNamespace
 from clipcore_torch._compute._ops import statistics_dtype

@@ -3,7 +3,8 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from clipcore._adapter import GuardLog, warn
+from clipcore._errors import warn
+from clipcore._guard._log import GuardLog
 from clipcore_torch._attach._patching import Undo, undo_all
 from clipcore_torch._guard._runtime import GuardRuntime
 from clipcore_torch._guard._supervisor import GuardSupervisor

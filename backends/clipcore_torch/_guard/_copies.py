@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clipcore._adapter import FileSlot, Slot
+from clipcore._guard._slots import FileSlot, Slot
 from clipcore_torch._guard._peers import Peers
 from clipcore_torch._guard._shares import Part, bytes_of
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from clipcore._adapter import RATE_THRESHOLDS, holds_ones
+from clipcore._guard._rate_limit import holds_ones
+from clipcore._guard._settings import RATE_THRESHOLDS
 from clipcore_torch._attach._sample import can_be_sampled_together, count_and_stride, gathered
 from clipcore_torch._compute._internals import foreach_mul_
 from clipcore_torch._guard._writes import Norms, can_be_measured

@@ -5,14 +5,11 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from clipcore._adapter import (
-    GuardLog,
-    GuardSettings,
-    SavedGuard,
-    prepare_folder,
-    report_as_text,
-    warn,
-)
+from clipcore._errors import warn
+from clipcore._guard._log import GuardLog, SavedGuard
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._slots import prepare_folder
+from clipcore._report import report_as_text
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._guard._peers import Peers, can_find_replicas, has_other_ranks
 from clipcore_torch._guard._supervisor import GuardSupervisor

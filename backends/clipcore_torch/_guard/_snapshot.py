@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from clipcore._adapter import Extent, Extents, Slot, is_corrupt
+from clipcore._guard._extents import Extent, Extents
+from clipcore._guard._slots import Slot
+from clipcore._guard._writes import is_corrupt
 from clipcore_torch._attach._buffers import Place, values_of
 from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._guard import _internals

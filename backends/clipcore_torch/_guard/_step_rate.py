@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from clipcore._adapter import RATE_THRESHOLDS, warn
+from clipcore._errors import warn
+from clipcore._guard._settings import RATE_THRESHOLDS
 from clipcore_torch._attach._patching import Undo
 from clipcore_torch._guard import _internals
 from clipcore_torch._guard._backend import RankStats, TorchBackend

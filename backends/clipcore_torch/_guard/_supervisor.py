@@ -10,15 +10,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from clipcore._adapter import (
-    Checklist,
-    Controller,
-    GuardLog,
-    GuardSettings,
-    Notices,
-    may_leave_unchecked,
-    warn,
-)
+from clipcore._engine._notices import Notices
+from clipcore._errors import warn
+from clipcore._guard._controller import Controller
+from clipcore._guard._log import GuardLog
+from clipcore._guard._settings import GuardSettings
+from clipcore._guard._unchecked import Checklist, may_leave_unchecked
 from clipcore_torch._attach._internals import stepping_scaler, versions
 from clipcore_torch._attach._patching import Undo, undo_all
 from clipcore_torch._attach._supervisor import Supervisor

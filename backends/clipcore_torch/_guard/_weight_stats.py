@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from clipcore._adapter import SAMPLE_SIZE, WeightStats, unwrapped
+from clipcore._engine._layout import unwrapped
+from clipcore._guard._checks import SAMPLE_SIZE, WeightStats
 from clipcore_torch._attach._buffers import values_of
 from clipcore_torch._attach._sample import count_and_stride, gathered
 from clipcore_torch._compute._transfer import OnTheirWay

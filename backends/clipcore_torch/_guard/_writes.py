@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clipcore._adapter import Findings, FrozenWeights, WriteDetector
+from clipcore._guard._step_stats import Findings
+from clipcore._guard._writes import FrozenWeights, WriteDetector
 from clipcore_torch._attach._buffers import Place
 from clipcore_torch._attach._internals import versions
 from clipcore_torch._compute import _native

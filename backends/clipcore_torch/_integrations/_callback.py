@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from clipcore._adapter import EventLog, warn
+from clipcore._engine._event_log import EventLog
+from clipcore._errors import warn
 from clipcore_torch._attach import target_for
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._attach._buffers import BufferRepair

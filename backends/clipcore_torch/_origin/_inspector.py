@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clipcore._adapter import BadStepEvidence, CannotReplay, Origin, first_among_ranks
+from clipcore._guard._nan_origin import BadStepEvidence, CannotReplay, Origin, first_among_ranks
 from clipcore_torch._compute._ops import all_reduce, peaks_of
 from clipcore_torch._origin._calls import Call
 from clipcore_torch._origin._internals import storage_of, without_wrappers

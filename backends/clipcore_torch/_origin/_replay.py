@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import CannotReplay, Origin, unwrapped
+from clipcore._engine._layout import unwrapped
+from clipcore._guard._nan_origin import CannotReplay, Origin
 from clipcore_torch._attach._patching import Undo, undo_all
 from clipcore_torch._origin._calls import Call
 from clipcore_torch._origin._internals import storage_of

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import Where
+from clipcore._guard._nan_origin import Where
 from clipcore_torch._attach._internals import autograd_nodes_made
 from clipcore_torch._attach._patching import Undo
 from clipcore_torch._origin import _internals

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipcore._adapter import MOST_ROWS
+from clipcore._guard._nan_origin import MOST_ROWS
 from clipcore_torch._origin._internals import is_named_tuple
 
 _CONSTANTS = (

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import Layout, warn
+from clipcore._engine._layout import Layout
+from clipcore._errors import warn
 from clipcore_torch._params import _internals
 from clipcore_torch._params._parameters import NamedParameters
 from clipcore_torch._params._sharding import is_dtensor

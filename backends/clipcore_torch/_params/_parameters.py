@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import Layout, Shape, first_listings, unwrapped, warn
+from clipcore._engine._layout import Layout, Shape, first_listings, unwrapped
+from clipcore._errors import warn
 
 Parameters: TypeAlias = Tensor | nn.Module | Iterable[Any]
 _LAZY = nn.UninitializedParameter

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from clipcore._adapter import Layout, Sharding, Split, unwrapped
+from clipcore._engine._layout import Layout, unwrapped
+from clipcore._ops._ranks import Sharding, Split
 from clipcore_torch._params import _internals
 from clipcore_torch._params._internals import flat_pieces, is_flattened
 from clipcore_torch._params._parameters import NamedParameters
@@ -68,7 +69,7 @@ def own_part(tensor: Any) -> Tensor:
 
 
 def any_sharded(params: Sequence[Tensor]) -> bool:
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return False
     return any(is_dtensor(param) or is_flattened(param) for param in params)
 
@@ -267,3 +268,8 @@ def _gathered(value: T, group: Any) -> list[T]:
     values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+def is_distributed() -> bool:
+    """Return whether this process has joined a process group."""
+    return dist.is_available() and dist.is_initialized()

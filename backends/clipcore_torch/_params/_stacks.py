@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from clipcore._adapter import Split, Stacks
+from clipcore._engine._stacks import Stacks
+from clipcore._ops._ranks import Split
 from clipcore_torch._compute._ops import all_reduce, sharded_ops
 from clipcore_torch._params._sharding import is_dtensor
 from clipcore_torch._params._tensors import StepTensors

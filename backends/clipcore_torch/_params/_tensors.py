@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import UNKNOWN, Layout, Ops, Sharding, narrowed
+from clipcore._engine._layout import UNKNOWN, Layout
+from clipcore._numerics import narrowed
+from clipcore._ops import Ops
+from clipcore._ops._ranks import Sharding
 from clipcore_torch._compute._ops import has_doubles, ops_for, sharded_ops, uses_numpy
 from clipcore_torch._params._misuse import refuse_engines_parameters
 from clipcore_torch._params._parameters import NamedParameters, gradients_of

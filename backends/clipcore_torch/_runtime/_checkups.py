@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcore._adapter import BoundRule, Diagnosis, DueChecks, State
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._report._during_run import Diagnosis, DueChecks
 from clipcore_torch._compute._ops import without_numpy_warnings
 from clipcore_torch._params._sharding import own_part
 from clipcore_torch._params._tensors import StepTensors
@@ -32,7 +34,7 @@ class Checkups:
     def after_clipping(
         self,
         tensors: StepTensors,
-        rule: BoundRule,
+        rule: ResolvedRule,
         state: State,
         modules: Sequence[nn.Module],
         optimizers: Sequence[Any],

@@ -9,15 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from clipcore._adapter import (
-    STEPS_PER_CHECK,
-    BoundRule,
-    LateLimit,
-    Recorded,
-    Row,
-    State,
-    with_record_of,
-)
+from clipcore._engine._float_step import LateLimit
+from clipcore._engine._notices import STEPS_PER_CHECK
+from clipcore._engine._resolved_rule import Recorded, ResolvedRule, Row
+from clipcore._engine._state import State, with_record_of
 from clipcore_torch._compute._transfer import OnTheirWay
 
 _FIELDS = len(Row._fields)
@@ -32,7 +27,7 @@ class LateRecords:
             during the next step. The history in the clipper's own state is then stale too.
     """
 
-    def __init__(self, rule: BoundRule, state: State, *, has_late_limit: bool) -> None:
+    def __init__(self, rule: ResolvedRule, state: State, *, has_late_limit: bool) -> None:
         self.limit = LateLimit.of(rule, state) if has_late_limit else None
         self._rule = rule
         self._state = state

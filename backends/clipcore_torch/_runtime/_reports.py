@@ -8,7 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import STEPS_PER_CHECK, Outcome, Policy, Reporter
+from clipcore._engine._notices import STEPS_PER_CHECK
+from clipcore._engine._policy import Policy
+from clipcore._engine._step import Outcome
+from clipcore._report._reporter import Reporter
 from clipcore_torch._compute._kernels import is_capturing
 from clipcore_torch._compute._ops import uses_numpy
 from clipcore_torch._compute._transfer import OnTheirWay, in_one_vector

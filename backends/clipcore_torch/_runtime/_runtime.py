@@ -10,28 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from clipcore import Array, Rule
-from clipcore._adapter import (
-    NO_STACKED_PART,
-    NONFINITE_MESSAGE,
-    UNKNOWN,
-    BoundRule,
-    Checklist,
-    FloatStep,
-    GuardLog,
-    Layout,
-    Outcome,
-    Policy,
-    Recorded,
-    Row,
-    State,
-    StatefulClipper,
-    Update,
-    cast_state,
-    checked_stacked,
-    clip_step,
-    metrics,
-    policy_of,
-)
+from clipcore._engine._float_step import FloatStep
+from clipcore._engine._layout import UNKNOWN, Layout
+from clipcore._engine._metrics import metrics
+from clipcore._engine._policy import NONFINITE_MESSAGE, Policy
+from clipcore._engine._resolved_rule import Recorded, ResolvedRule, Row
+from clipcore._engine._stacks import NO_STACKED_PART, checked_stacked
+from clipcore._engine._state import State, cast_state
+from clipcore._engine._step import Outcome, clip_step
+from clipcore._engine._update import Update
+from clipcore._guard._log import GuardLog
+from clipcore._guard._unchecked import Checklist
+from clipcore._rules._rule import policy_of
+from clipcore._stateful import StatefulClipper
 from clipcore_torch._compute._fused._step import FusedStep
 from clipcore_torch._compute._internals import assert_on_device
 from clipcore_torch._compute._kernels import (
@@ -106,7 +97,7 @@ class Runtime(StatefulClipper):
         self._share_far_over: Array | float | None = None
         """It is kept until the bound next looks at an update."""
         self._late_records: LateRecords | None = None
-        self._float_step: tuple[BoundRule, State, FloatStep | None] | None = None
+        self._float_step: tuple[ResolvedRule, State, FloatStep | None] | None = None
         self._is_in_a_graph = False
         """Whether steps may run that the host does not see, compiled or captured."""
         self._device = torch.device("cpu")
@@ -115,14 +106,14 @@ class Runtime(StatefulClipper):
         self._checkups = Checkups(self._reporter.diagnosis, self._reports)
         self._awaits_update = False
         """Whether the state is still the one that the last decision left."""
-        self._rule_with_checked_weights: BoundRule | None = None
+        self._rule_with_checked_weights: ResolvedRule | None = None
         RUNTIMES[id(self)] = self
 
     def __repr__(self) -> str:
         return f"Clipper({self._rule!r})"
 
     @property
-    def bound_rule(self) -> BoundRule:
+    def bound_rule(self) -> ResolvedRule:
         return self._bound
 
     @property
@@ -201,7 +192,7 @@ class Runtime(StatefulClipper):
         return self._share_far_over
 
     def start_reading_activity(self) -> Callable[[], list[tuple[str, tuple[int, ...], float]]]:
-        """The result gives the monitor's `BoundRule.activity`, and needs no wait a step later."""
+        """The result gives the monitor's activity, and needs no wait a step later."""
         rule = self._bound
         if self._late_records is not None:
             read = self._late_records.start_reading()
@@ -476,7 +467,7 @@ class Runtime(StatefulClipper):
                 self._store(state)
         is_unnamed = self._bound.has_tensor_histories and layout.names is None
         follows_params = is_unnamed and params is not None and len(params) == len(layout.shapes)
-        self._bind(layout if self._needs.layout else UNKNOWN, params if follows_params else None)
+        self._resolve(layout if self._needs.layout else UNKNOWN, params if follows_params else None)
 
     # The state
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from clipcore._adapter import State
+from clipcore._engine._state import State
 from clipcore_torch._compute._internals import foreach_copy_
 
 

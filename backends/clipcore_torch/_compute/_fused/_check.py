@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipcore._adapter import Outcome, State, metrics
+from clipcore._engine._metrics import metrics
+from clipcore._engine._state import State
+from clipcore._engine._step import Outcome
 from clipcore_torch._compute._fused import UnfusableError
 from clipcore_torch._compute._fused._passes import CHUNK, Passes
 from clipcore_torch._compute._fused._statistics import CLEAR, Statistics, Task, dry_run

@@ -7,19 +7,16 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from clipcore import Array
-from clipcore._adapter import (
-    Arrays,
-    BoundRule,
-    Kernels,
-    Ops,
-    Outcome,
-    Policy,
-    Ranks,
-    State,
-    Storage,
-    Tensor,
-    clip_step,
-)
+from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._engine._step import Outcome, clip_step
+from clipcore._ops import Ops
+from clipcore._ops._arrays import Arrays
+from clipcore._ops._kernels import Kernels
+from clipcore._ops._ranks import Ranks
+from clipcore._ops._storage import Storage
+from clipcore._types import Tensor
 from clipcore_torch._compute._fused import UnfusableError
 from clipcore_torch._compute._kernels import TorchArrays
 
@@ -34,7 +31,7 @@ PRODUCTS = 0.0
 class Task(NamedTuple):
     """All that a step depends on, but for the values of the state, the norms and the loss."""
 
-    rule: BoundRule
+    rule: ResolvedRule
     policy: Policy
     tensors: int
 

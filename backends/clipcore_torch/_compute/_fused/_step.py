@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._adapter import BoundRule, Gradients, Ops, Outcome, Policy, State, warn
+from clipcore._engine._gradients import Gradients
+from clipcore._engine._policy import Policy
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._engine._step import Outcome
+from clipcore._errors import warn
+from clipcore._ops import Ops
 from clipcore_torch._compute._fused import UnfusableError
 from clipcore_torch._compute._fused._statistics import PRODUCTS, Statistics, Task
 from clipcore_torch._compute._kernels import Grads, is_capturing
@@ -35,7 +41,7 @@ class FusedStep:
     def take(
         self,
         ops: Ops,
-        rule: BoundRule,
+        rule: ResolvedRule,
         policy: Policy,
         state: State,
         grads: Grads,

@@ -8,7 +8,9 @@ from typing import Any, Protocol, cast
 from torch import Tensor
 
 from clipcore import StateError
-from clipcore._adapter import Stacks, bind, warn
+from clipcore._engine._stacks import Stacks
+from clipcore._errors import warn
+from clipcore._rules._rule import resolve
 from clipcore_torch._attach import attach_to_optimizers
 from clipcore_torch._attach._attachment import TARGETS, Attachment, Target
 from clipcore_torch._attach._patching import wrap_method
@@ -73,7 +75,7 @@ def attach_to_engine(
         partitions = Partitions(engine) if target is None else target.partitions
         assert partitions is not None
         stacks = Stacks(partitions.layout, runtime_of(clipper).slicer.patterns)
-        bind(clipper.rule, stacks.layout)  # It raises if the rule does not suit them.
+        resolve(clipper.rule, stacks.layout)  # It raises if the rule does not suit them.
     if engine.gradient_clipping() > 0:
         warn(
             f"DeepSpeed's gradient_clipping is {engine.gradient_clipping()} (1.0 unless it is "

@@ -109,7 +109,7 @@ class Row(NamedTuple):
     counts: Sequence[int]
 
 
-class BoundRule:
+class ResolvedRule:
     """A subclass overrides `apply` to change gradients, `judge` to skip steps, or `allow` to bound
     the optimizer's update.
 
@@ -142,7 +142,7 @@ class BoundRule:
         norm_type: float = 2.0,
         counts: tuple[str, ...] = (),
         readings: tuple[str, ...] = (),
-        parts: Mapping[str, "BoundRule"] | None = None,
+        parts: Mapping[str, "ResolvedRule"] | None = None,
     ) -> None:
         self.name = name
         self.exclude = exclude

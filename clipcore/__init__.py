@@ -12,20 +12,16 @@ from clipcore._errors import StateError
 from clipcore._guard._settings import Recovery
 from clipcore._numpy import Clipper
 from clipcore._replay import replay
-from clipcore._rules._adagc import adagc
 from clipcore._rules._agc import agc
 from clipcore._rules._clip_update import clip_update, step_guard
 from clipcore._rules._combining import chain, partition
 from clipcore._rules._monitor import monitor
 from clipcore._rules._norm import autoclip, clip_norm, ema_clip, spike_guard, zclip
-from clipcore._rules._per_tensor import clip_value, no_op, normalize, standardize
-from clipcore._rules._rms import clip_rms
+from clipcore._rules._per_tensor import adagc, clip_rms, clip_value, no_op, normalize, standardize
 from clipcore._rules._rule import Rule
 from clipcore._rules._skipping import skip_above, skip_spikes
 from clipcore._types import Array, Namespace
 from clipcore._version import __version__ as __version__
-
-_old_names.register()
 
 __all__ = [
     "EMA",
@@ -62,3 +58,5 @@ __all__ = [
     "step_guard",
     "zclip",
 ]
+
+_old_names.register({name: globals()[name] for name in __all__})

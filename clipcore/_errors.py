@@ -1,4 +1,4 @@
-"""The project's own error and warning, and help with the wording of messages."""
+"""The project's error and warning classes, and helpers for the wording of messages."""
 
 import importlib.util
 import inspect
@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-MOST_LISTED = 4
+MAX_LISTED = 4
+"""The most names that a message lists before it counts the rest."""
+
 _PACKAGES = ("clipcore", "clipcore_torch", "clipcore_jax", "clipcore_tensorflow", "clipcore_keras")
-_CALLERS = ("torch", "deepspeed", "keras", "contextlib")
-"""Their frames lie between the user's line and a step that is attached or wrapped."""
+_LIBRARIES = (*_PACKAGES, "torch", "deepspeed", "keras", "contextlib")
+"""The packages whose frames lie between the user's line and an attached or wrapped step."""
 
 
 class StateError(ValueError):
@@ -25,35 +27,37 @@ class ClipWarning(RuntimeWarning, UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn, pointing at the nearest line of the caller's own code."""
+    """Issue a `ClipWarning` that points at the nearest line of the user's code."""
     # Before Python 3.12's skip_file_prefixes, only a walk up the stack can find that line.
     frame = inspect.currentframe()
     level = 1
-    passed_over = _PACKAGES + _CALLERS
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in passed_over:
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(message, ClipWarning, stacklevel=level)
 
 
-def listed(names: Sequence[str], total: int | None = None) -> str:
-    """Such as "a, b and c". `total` is how many there are, if `names` are only the first."""
-    shown = list(names[:MOST_LISTED])
+def join_names(names: Sequence[str], total: int | None = None) -> str:
+    """Return text such as "a, b and c". Pass `total` if `names` are only the first of more."""
+    shown = list(names[:MAX_LISTED])
     if more := (len(names) if total is None else total) - len(shown):
         shown.append(f"{more:,} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    *first, last = shown
+    return f"{', '.join(first)} and {last}" if first else last
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
+    """Return text such as "1 step" or "2,000 steps"."""
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def printable(text: str) -> str:
-    """Text from outside, with escapes for what a terminal or an SVG file would not just show."""
+def escape_unprintable(text: str) -> str:
+    """Escape the characters of outside text that a terminal or an SVG file would act on."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def require(adapter: str, extra: str, *frameworks: str) -> None:
+def require_installed(adapter: str, extra: str, *frameworks: str) -> None:
+    """Raise an error that names the extra to install, if one of `frameworks` is missing."""
     for framework in frameworks:
         if importlib.util.find_spec(framework) is None:
             raise ModuleNotFoundError(
@@ -61,3 +65,10 @@ def require(adapter: str, extra: str, *frameworks: str) -> None:
                 f'of clipcore, pip install ".[{extra}]"',
                 name=framework,
             )
+
+
+MOST_LISTED = MAX_LISTED  # FORWARD
+counted = pluralize  # FORWARD
+listed = join_names  # FORWARD
+printable = escape_unprintable  # FORWARD
+require = require_installed  # FORWARD

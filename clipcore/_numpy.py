@@ -1,4 +1,4 @@
-"""The NumPy adapter, which is also the reference for the others."""
+"""`clipcore.Clipper`, the NumPy adapter, which is also the reference for the other adapters."""
 
 import math
 import numbers
@@ -8,16 +8,21 @@ from typing import Any, NamedTuple, SupportsFloat, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._engine._layout import UNKNOWN, Layout, Shape, first_listings
-from clipcore._engine._policy import Policy
+from clipcore._engine._layout import (
+    NO_STACKED_PART,
+    UNKNOWN,
+    Layout,
+    Stacks,
+    check_stacked,
+    find_unique,
+)
 from clipcore._engine._resolved_rule import Needs
-from clipcore._engine._stacks import NO_STACKED_PART, Stacks, checked_stacked
 from clipcore._engine._state import State
-from clipcore._engine._step import clip_step
+from clipcore._engine._step import NonfinitePolicy, clip_step
 from clipcore._errors import warn
 from clipcore._ops._numpy import NUMPY_OPS
 from clipcore._replay import check_norms_suffice
-from clipcore._rules._rule import Rule, policy_of
+from clipcore._rules._rule import Rule, choose_policy
 from clipcore._stateful import StatefulClipper
 from clipcore._types import Tensor
 
@@ -30,9 +35,9 @@ class Decision(NamedTuple):
     """What an engine is to do with one step's gradients."""
 
     scale: float
-    """What to multiply the gradients by: exactly 1 if they are to stay as they are."""
+    """The factor on the gradients, which is exactly 1 if they are to stay as they are."""
     skip: bool
-    """Whether to leave out the optimizer's step."""
+    """True if the optimizer's step is to be left out."""
 
 
 class Clipper(StatefulClipper):
@@ -56,7 +61,7 @@ class Clipper(StatefulClipper):
 
     def __init__(self, rule: Rule, *, stacked: str | Sequence[str] = ()) -> None:
         super().__init__(rule)
-        self._stacked = checked_stacked(stacked)
+        self._stacked = check_stacked(stacked)
         self._stacks = Stacks(UNKNOWN, ())
 
     @overload
@@ -69,28 +74,34 @@ class Clipper(StatefulClipper):
 
     def __call__(self, grads: Any, params: Any = None) -> Any:
         """Clip one step's gradients. `params`, laid out like them, is needed only by `agc`."""
-        policy = policy_of(self._rule, self._needs, _WAY_TO_SKIP)
-        keys, arrays, weights = _listed(grads, params)
+        policy = choose_policy(self._rule, self._needs, _WAY_TO_SKIP)
+        keys, arrays, weights = _flatten(grads, params)
         if not keys:
             warn("no gradients were passed, so nothing was clipped")
             return {} if isinstance(grads, Mapping) else []
-        # One array can be the gradient of two parameters, so only `params` shows a repeat.
+
+        # A tensor that is listed twice counts once. One array can also be the gradient of two
+        # parameters, so only `params` can show a repeat.
         pairs = zip(map(id, weights or ()), map(id, arrays), strict=False)
-        firsts, slots = first_listings(pairs if weights else keys)
-        distinct = [arrays[i] for i in firsts]
+        firsts, slots = find_unique(pairs if weights else keys)
+        unique = [arrays[i] for i in firsts]
         weights = weights and [weights[i] for i in firsts]
         names = tuple(str(keys[i]) for i in firsts)
         aliases = tuple((str(keys[i]), slot) for i, slot in enumerate(slots) if firsts[slot] != i)
-        shapes = self._shapes(names, weights or distinct)
+        # A missing gradient has the shape that it had before.
+        known = dict(zip(self._stacks.whole.names or (), self._stacks.whole.shapes, strict=True))
+        named = zip(names, weights or unique, strict=True)
+        shapes = tuple(known.get(name) if array is None else array.shape for name, array in named)
         layout = Layout(shapes, names, aliases, stable_names=isinstance(grads, Mapping))
         stacks = self._stacks if layout == self._stacks.whole else Stacks(layout, self._stacked)
         self._resolve(stacks.layout)
         self._stacks = stacks
 
-        tensors, weights = (each and stacks.spread(each, _rows) for each in (distinct, weights))
+        tensors = stacks.spread(unique, _unstack)
+        weights = weights and stacks.spread(weights, _unstack)
         with np.errstate(all="ignore"):
-            outcome = clip_step(NUMPY_OPS, self._bound, policy, self._state, tensors or [], weights)
-            written = stacks.gathered(outcome.gradients.written(), _stacked_again)
+            outcome = clip_step(NUMPY_OPS, self._bound, policy, self._state, tensors, weights)
+            written = stacks.gathered(outcome.gradients.written(), _restack)
         self._state = outcome.state
         is_missing = all(array is None for array in arrays)
         self._reporter.report(policy, np.asarray(outcome.norm).item(), is_missing=is_missing)
@@ -106,45 +117,38 @@ class Clipper(StatefulClipper):
         Args:
             norm: A number, or any framework's tensor of one element, which the host waits for. A
                 DTensor is reduced first, so all its ranks must call. It may be NaN or inf.
-            loss: Likewise. It is read only if the rule needs it.
+            loss: The loss, in the same forms. It is read only if the rule needs it.
 
         >>> import clipcore
         >>> clipper = clipcore.Clipper(clipcore.clip_norm(1.0))
         >>> clipper.decide(4.0)
         Decision(scale=0.25, skip=False)
         """
-        needs = self._needs
-        check_norms_suffice(self._rule, needs, "run", has_loss=loss is not None)
+        check_norms_suffice(self._rule, self._needs, "run", has_loss=loss is not None)
         if self._rule.nonfinite == "zero":
             raise ValueError("no scale turns a NaN into 0: use nonfinite='skip' with decide")
-        size = _number("norm", norm)
-        if -math.inf < size < 0:
-            raise ValueError(f"a norm cannot be negative, got {size}")
-        losses = np.array([_number("loss", loss)]) if needs.loss else None
+        value = _to_float("norm", norm)
+        if -math.inf < value < 0:
+            raise ValueError(f"a norm cannot be negative, got {value}")
+        losses = np.array([_to_float("loss", loss)]) if self._needs.loss else None
+        # The norm stands in for a gradient of one element.
         self._resolve(Layout(((),), ("all",)))
+        policy, grads = self._policy, [np.array([value])]
         with np.errstate(all="ignore"):
-            outcome = clip_step(
-                NUMPY_OPS, self._bound, self._policy, self._state, [np.array([size])], None, losses
-            )
+            outcome = clip_step(NUMPY_OPS, self._bound, policy, self._state, grads, None, losses)
         self._state = outcome.state
         skip = bool(outcome.skip[0])
-        self._reporter.report(self._policy, size, skipped=skip)
-        scale = np.asarray(outcome.clipped_norm).item() / size if outcome.clipped[0] else 1.0
+        self._reporter.report(policy, value, skipped=skip)
+        scale = np.asarray(outcome.clipped_norm).item() / value if outcome.clipped[0] else 1.0
         return Decision(0.0 if skip else scale, skip)
 
-    def _choose_policy(self, rule: Rule, needs: Needs) -> Policy:
-        """That of `decide`, which can skip."""
-        return policy_of(rule, needs, "use a framework's adapter" if needs.update else None)
-
-    def _shapes(self, names: Sequence[str], arrays: Sequence[Tensor]) -> tuple[Shape, ...]:
-        """A missing gradient has the shape that it had before."""
-        known = dict(zip(self._stacks.whole.names or (), self._stacks.whole.shapes, strict=True))
-        pairs = zip(names, arrays, strict=True)
-        return tuple(known.get(name) if array is None else array.shape for name, array in pairs)
+    def _choose_policy(self, rule: Rule, needs: Needs) -> NonfinitePolicy:
+        """Return the policy of `decide`, whose caller can skip a step but not bound an update."""
+        return choose_policy(rule, needs, "use a framework's adapter" if needs.update else None)
 
     def _other_attributes(self) -> dict[str, Any]:
-        own = {"_stacked": self._stacked} if self._stacked else {}
-        return {**super()._other_attributes(), **own}
+        stacked = {"_stacked": self._stacked} if self._stacked else {}
+        return {**super()._other_attributes(), **stacked}
 
     def _rule_alone(self) -> Rule:
         if self._stacked:
@@ -158,33 +162,35 @@ class Clipper(StatefulClipper):
         self._state = state
 
 
-def _rows(_: int, array: Tensor) -> list[Tensor]:
+def _unstack(_: int, array: Tensor) -> list[Tensor]:
     return [array[row, ...] for row in range(len(array))]
 
 
-def _stacked_again(rows: Sequence[Tensor]) -> Tensor:
+def _restack(rows: Sequence[Tensor]) -> Tensor:
     return None if rows[0] is None else np.stack(rows)
 
 
-def _number(name: str, given: Any) -> float:
-    if given is None:
+def _to_float(name: str, number: Any) -> float:
+    """Read a number, or any framework's tensor of one element."""
+    if number is None:
         raise TypeError(
             f"{name} is None: some engines measure it only while their own clipping is on. Pass "
             "math.nan if None stands for an overflow"
         )
     # On each rank a DTensor may hold only a part of the sum.
-    whole = given.full_tensor() if hasattr(given, "full_tensor") else given
+    whole = number.full_tensor() if hasattr(number, "full_tensor") else number
     # Unlike NumPy's conversion, item() works on any device, in bfloat16 and under autograd.
     array = whole if hasattr(whole, "item") else np.asarray(whole)
     if math.prod(array.shape) != 1:
         raise ValueError(f"{name} must be one number, got shape {tuple(array.shape)}")
     value = array.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a real number, got {given!r}")
+        raise TypeError(f"{name} must be a real number, got {number!r}")
     return float(value)
 
 
-def _listed(grads: Any, params: Any) -> tuple[list[Any], list[Tensor], list[Tensor] | None]:
+def _flatten(grads: Any, params: Any) -> tuple[list[Any], list[Tensor], list[Tensor] | None]:
+    """Check the arguments of a call, and return the keys, the gradients and any weights."""
     if not isinstance(grads, (Mapping, list, tuple)):
         raise TypeError(f"grads must be a list or dict of arrays, got {type(grads).__name__}")
     keys = list(grads) if isinstance(grads, Mapping) else list(range(len(grads)))

@@ -1,4 +1,8 @@
-"""Checks of settings, each of which returns the value in its plain form, and their source text."""
+"""Checks of the settings that users pass.
+
+Each check takes the setting's name, for the error message, and returns the value as a plain Python
+object. A value that JAX is tracing cannot be checked yet, and is returned as it is.
+"""
 
 import inspect
 import math
@@ -13,17 +17,16 @@ T = TypeVar("T", bound=str)
 
 
 def is_traced(value: object) -> bool:
-    """Whether `value` is a JAX tracer, which has no value to check yet."""
-    if isinstance(value, (int, float)):
-        return False
+    """Return whether `value` is a JAX tracer, without importing JAX."""
     return any(base.__name__ == "Tracer" for base in type(value).__mro__)
 
 
 def invalid(name: str, value: object, expected: str) -> ValueError:
+    """Return the error for a setting that is not what was `expected`."""
     return ValueError(f"{name} must be {expected}, got {value!r}")
 
 
-def _plain(value: Any) -> object:
+def _to_python(value: Any) -> object:
     # optax.inject_hyperparams turns every number into a 0-d array.
     if isinstance(value, (int, float)):
         return value
@@ -31,9 +34,10 @@ def _plain(value: Any) -> object:
 
 
 def number(name: str, value: object, expected: str, accepts: Callable[[float], bool]) -> float:
+    """Check a real number for which `accepts` is true. `expected` says so in words."""
     if is_traced(value):
         return cast(float, value)
-    plain = _plain(value)
+    plain = _to_python(value)
     if isinstance(plain, bool) or not isinstance(plain, (int, float)) or not accepts(plain):
         if inspect.isfunction(plain):
             expected += " (optax.inject_hyperparams puts any setting on a schedule)"
@@ -69,14 +73,14 @@ def norm_type(value: object) -> float:
 def count(name: str, value: object, low: int, high: int = MAX_COUNT) -> int:
     if is_traced(value):
         return cast(int, value)
-    plain = _plain(value)
+    plain = _to_python(value)
     if isinstance(plain, bool) or not isinstance(plain, int) or not low <= plain <= high:
         raise invalid(name, plain, f"an integer from {low:,} to {high:,}")
     return plain
 
 
 def size(name: str, value: object, low: int, high: int = MAX_WINDOW) -> int:
-    """An integer that sets a shape, and so must be known while tracing."""
+    """Check an integer that sets an array's shape, and so must be known while tracing."""
     if is_traced(value):
         raise ValueError(
             f"{name} sets an array's shape, so it cannot be traced: pass static_args=({name!r},) "
@@ -86,7 +90,7 @@ def size(name: str, value: object, low: int, high: int = MAX_WINDOW) -> int:
 
 
 def flag(name: str, value: object) -> bool:
-    plain = _plain(value)
+    plain = _to_python(value)
     if not isinstance(plain, bool):
         raise invalid(name, value, "True or False")
     return plain
@@ -99,14 +103,15 @@ def choice(name: str, value: T, options: tuple[str, ...]) -> T:
 
 
 def patterns(name: str, value: object) -> tuple[str, ...]:
+    """Check one name pattern or several, and return them as a tuple."""
     if isinstance(value, Mapping) and any(isinstance(v, bool | Mapping) for v in value.values()):
         raise invalid(name, value, "the names of the tensors to leave out, and not a mask")
-    found: tuple[Any, ...] = (value,)
+    items: tuple[Any, ...] = (value,)
     if isinstance(value, Iterable) and not isinstance(value, str):
-        found = tuple(value)
-    if not all(isinstance(pattern, str) and pattern for pattern in found):
+        items = tuple(value)
+    if not all(isinstance(pattern, str) and pattern for pattern in items):
         raise invalid(name, value, "a name pattern or several, as non-empty strings")
-    return found
+    return items
 
 
 def store(frozen: object, **checked: object) -> None:
@@ -115,12 +120,12 @@ def store(frozen: object, **checked: object) -> None:
         object.__setattr__(frozen, name, value)
 
 
-def source(value: object) -> str:
-    """A setting as Python text, which `repr` does not give for inf or a function."""
+def to_source(value: object) -> str:
+    """Return a setting as Python source text, which `repr` does not give for inf or a function."""
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     if inspect.isfunction(value) and value.__name__.isidentifier():
         return value.__name__
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key!r}: {source(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key!r}: {to_source(item)}" for key, item in value.items()) + "}"
     return repr(value)

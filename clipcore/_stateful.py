@@ -1,4 +1,8 @@
-"""What the adapters that hold their own state share: the rule, metrics, saving and loading."""
+"""`StatefulClipper`, the base of every adapter's clipper that holds its own state.
+
+It keeps the rule resolved for the present tensors, and provides metrics, saving and loading. A
+subclass runs the steps, and says where the state lives.
+"""
 
 import abc
 import itertools
@@ -10,54 +14,42 @@ from typing import Any, ClassVar
 import numpy as np
 
 from clipcore import _settings
+from clipcore._engine._diagnostics import STEPS_PER_CHECK, Recording
 from clipcore._engine._layout import UNKNOWN, Layout
-from clipcore._engine._metrics import metrics
-from clipcore._engine._notices import STEPS_PER_CHECK
-from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW, Policy, choose_policy
-from clipcore._engine._recording import Recording
 from clipcore._engine._resolved_rule import Needs, ResolvedRule
-from clipcore._engine._rows import with_absent_rows
-from clipcore._engine._state import State, cast_state
+from clipcore._engine._saved import add_absent_rows
+from clipcore._engine._state import State, cast_state, state_metrics
+from clipcore._engine._step import MAX_SKIPPED_IN_A_ROW, NonfinitePolicy
 from clipcore._numerics import NUMPY
 from clipcore._report._reporter import Reporter
-from clipcore._rules._rule import Rule, checked_rule
-from clipcore._rules._schedules import refuse_schedules
+from clipcore._rules._rule import Rule, check_rule, choose_policy, refuse_schedules, resolve_rule
 from clipcore._types import Array
 
 
 class StatefulClipper(abc.ABC):
-    """State is in NumPy until the first step shows the tensors, and in the framework after."""
+    """A rule with its state, which is in NumPy until the first step and in the framework after."""
 
     _way_to_skip: ClassVar[str | None] = None
-    """Where the adapter does not have the optimizer, what to use instead."""
+    """If the adapter does not have the optimizer, this advises what to use instead."""
 
     def __init__(self, rule: Rule) -> None:
-        self._rule = checked_rule(rule)
+        self._rule = check_rule(rule)
         self._check_rule(rule)
         self._layout = UNKNOWN
-        self._bound = rule._resolve(UNKNOWN)
+        self._bound = resolve_rule(rule)
         self._needs = self._bound.needs
         self._policy = self._choose_policy(rule, self._needs)
         self._state_before_first_step: State | None = self._bound.init()
-        self._with_absent: State | None = None
-        """Has the histories of tensors that have left the run, in case they come back."""
+        self._state_with_absent: State | None = None
+        """This also has the histories of tensors that have left the run, in case they return."""
         self._identities = _Identities()
         self._unfinished_write: Callable[[], None] | None = None
         self._reporter = Reporter()
-        self._last_read: Mapping[str, Any] = {}
+        self._last_metrics: Mapping[str, Any] = {}
         self._lock = threading.RLock()
-        """Held while the state is written or copied, since another thread may be saving it."""
+        """This is held while the state is written or copied, since another thread may save it."""
 
-    @abc.abstractmethod
-    def _native_state(self) -> State: ...
-
-    @abc.abstractmethod
-    def _store(self, state: State) -> None:
-        """Make `state`, which is in NumPy, the native state, or raise and change nothing."""
-
-    def _to_numpy(self, array: Any) -> Array:
-        converted: Array = array
-        return converted
+    # The public interface
 
     @property
     def rule(self) -> Rule:
@@ -71,7 +63,7 @@ class StatefulClipper(abc.ABC):
     @rule.setter
     def rule(self, rule: Rule) -> None:
         with self._lock:
-            self._change_rule(checked_rule(rule))
+            self._change_rule(check_rule(rule))
 
     @property
     def max_skipped_steps(self) -> int | None:
@@ -84,26 +76,23 @@ class StatefulClipper(abc.ABC):
         self._reporter.max_skipped = checked
 
     def metrics(self) -> dict[str, Any]:
-        """The last step's `norm`, `clipped_norm` and `limit`, and the counts of steps so far."""
+        """Return the last step's `norm`, `clipped_norm` and `limit`, and the counts of steps."""
         with self._lock:
-            names = self._bound.metric_names
             if self._state_before_first_step is not None:
-                arrays = metrics(NUMPY, names, self._state_before_first_step)
-                return {name: value.item() for name, value in arrays.items()}
+                return self._read_metrics(self._state_before_first_step)
             self._finish_write()
-            arrays = metrics(NUMPY, names, self._native_state(), self._to_numpy)
-            found = {name: value.item() for name, value in arrays.items()}
-        self._look_for_trouble(found)
-        return dict(found)
+            metrics = self._read_metrics(self._native_state(), self._to_numpy)
+        self._check_metrics(metrics)
+        return dict(metrics)
 
     def events(self) -> list[dict[str, Any]]:
-        """What the rule's `monitor` has kept, oldest first. It raises if there is no monitor."""
+        """Return the events that the rule's `monitor` has kept, oldest first, or raise if none."""
         return self._recording().events()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of what was observed, as plain JSON data that every adapter can load."""
-        bound, state = self._snapshot()
-        return bound.dump(state)
+        """Return a copy of what was observed, as plain JSON data that every adapter can load."""
+        resolved, state = self._copy_state()
+        return resolved.dump(state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from saved state, or raise `StateError` and change nothing.
@@ -122,7 +111,7 @@ class StatefulClipper(abc.ABC):
         return f"{type(self).__name__}({self._rule!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Through the saved format, so that pickles outlive changes to the attributes.
+        # A pickle holds the saved format, so that it outlives changes to the attributes.
         return type(self), (self._rule,), (self.state_dict(), self._other_attributes())
 
     def __setstate__(self, pickled: dict[str, Any] | tuple[dict[str, Any], dict[str, Any]]) -> None:
@@ -131,59 +120,39 @@ class StatefulClipper(abc.ABC):
         for name, value in attributes.items():
             setattr(self, name, value)
 
-    def _recording(self) -> Recording:
-        bound, state = self._snapshot()
-        return bound.recording(state)
+    # What a subclass provides or may override
 
-    def _snapshot(self) -> tuple[ResolvedRule, State]:
-        with self._lock:
-            return self._bound, self._state_in_numpy()
+    @abc.abstractmethod
+    def _native_state(self) -> State:
+        """Return the state in the framework's arrays."""
 
-    def _look_for_trouble(self, now: Mapping[str, Any]) -> None:
-        """Compiled steps show the host nothing, so the metrics are all that it can go by."""
-        before = self._last_read
-        self._last_read = now
-        steps_before = before.get("steps", 0)
-        reporter = self._reporter
-        if now["steps"] != steps_before and not reporter.sees_every_step:
-            advice = self._needs.steady_norms
-            reporter.notices.observe(now["norm"], is_missing=False, advice_on_near_zero=advice)
-            reporter.diagnosis.count_from_metrics(before, now)
-        if now["steps"] // STEPS_PER_CHECK != steps_before // STEPS_PER_CHECK:
-            for tensors, shares in self._bound.shares_far_over(self._native_state()):
-                reporter.diagnosis.check_bound(tensors, np.asarray(self._to_numpy(shares)).tolist())
+    @abc.abstractmethod
+    def _store(self, state: State) -> None:
+        """Make `state`, which is in NumPy, the native state, or raise and change nothing."""
 
-    def _key(self) -> tuple[object, ...]:
-        return self._bound.key()
+    def _to_numpy(self, array: Any) -> Array:
+        """Convert one of the native state's arrays."""
+        converted: Array = array
+        return converted
 
     def _other_attributes(self) -> dict[str, Any]:
-        """What a pickle holds besides the rule and the state."""
+        """Return the attributes that a pickle holds besides the rule and the state."""
         is_default = self.max_skipped_steps == MAX_SKIPPED_IN_A_ROW
         return {} if is_default else {"max_skipped_steps": self.max_skipped_steps}
 
     def _check_rule(self, rule: Rule) -> None:
-        """A subclass that only reads an optax state overrides it, as optax follows schedules."""
+        """Refuse a rule with schedules. A subclass that only reads an optax state allows them."""
         refuse_schedules(rule)
 
-    def _choose_policy(self, rule: Rule, needs: Needs) -> Policy:
-        return choose_policy(rule.nonfinite, needs, self._way_to_skip)
+    def _choose_policy(self, rule: Rule, needs: Needs) -> NonfinitePolicy:
+        return choose_policy(rule, needs, self._way_to_skip)
 
-    def _change_rule(self, rule: Rule) -> None:
-        self._check_rule(rule)
-        self._adopt(rule, self.state_dict())
-
-    def _adopt(self, rule: Rule, saved: Mapping[str, Any]) -> None:
-        bound = rule._resolve(self._layout._replace(identities=self._identities.current))
-        policy = self._choose_policy(rule, bound.needs)
-        state = bound.load(saved)
-        if self._state_before_first_step is None:
-            self._store(bound.fit(state))
-        else:
-            self._state_before_first_step = state
-        self._with_absent = None
-        self._rule, self._bound, self._needs, self._policy = rule, bound, bound.needs, policy
+    def _fitted(self, resolved: ResolvedRule, loaded: State) -> State:
+        """Return a loaded state with its per-tensor histories matched to the rule's tensors."""
+        return resolved.fit(loaded)
 
     def _rule_alone(self) -> Rule:
+        """Return the rule, for use as a part of another, unless a history would be lost."""
         if self.metrics()["steps"]:
             raise ValueError(
                 f"{self!r} has a history, which a rule made of it would not have: pass its .rule, "
@@ -191,30 +160,78 @@ class StatefulClipper(abc.ABC):
             )
         return self._rule
 
+    # Reading the state
+
+    def _key(self) -> tuple[object, ...]:
+        return self._bound.key()
+
+    def _recording(self) -> Recording:
+        resolved, state = self._copy_state()
+        return resolved.recording(state)
+
+    def _copy_state(self) -> tuple[ResolvedRule, State]:
+        """Return the state in NumPy, with the rule that it belongs to."""
+        with self._lock:
+            return self._bound, self._state_in_numpy()
+
     def _state_in_numpy(self) -> State:
         if self._state_before_first_step is not None:
             return self._state_before_first_step
         self._finish_write()
         return cast_state(self._native_state().map(self._to_numpy))
 
+    def _read_metrics(
+        self, state: State, read: Callable[[Any], Array] = np.asarray
+    ) -> dict[str, Any]:
+        arrays = state_metrics(NUMPY, self._bound.metric_names, state, read)
+        return {name: value.item() for name, value in arrays.items()}
+
+    def _check_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Give the warnings that the metrics allow, since compiled steps show the host no more."""
+        before, self._last_metrics = self._last_metrics, metrics
+        steps_before = before.get("steps", 0)
+        reporter = self._reporter
+        if metrics["steps"] != steps_before and not reporter.sees_every_step:
+            advice = self._needs.steady_norms
+            reporter.notices.observe(metrics["norm"], is_missing=False, advice_on_near_zero=advice)
+            reporter.diagnosis.count_from_metrics(before, metrics)
+        if metrics["steps"] // STEPS_PER_CHECK != steps_before // STEPS_PER_CHECK:
+            for tensors, shares in self._bound.shares_far_over(self._native_state()):
+                reporter.diagnosis.check_bound(tensors, np.asarray(self._to_numpy(shares)).tolist())
+
+    # Changing the rule, the state or the tensors
+
+    def _change_rule(self, rule: Rule) -> None:
+        self._check_rule(rule)
+        self._adopt(rule, self.state_dict())
+
+    def _adopt(self, rule: Rule, saved: Mapping[str, Any]) -> None:
+        """Switch to `rule` with this saved state, or raise and change nothing."""
+        resolved = resolve_rule(rule, self._layout._replace(identities=self._identities.current))
+        policy = self._choose_policy(rule, resolved.needs)
+        state = resolved.load(saved)
+        if self._state_before_first_step is None:
+            self._store(resolved.fit(state))
+        else:
+            self._state_before_first_step = state
+        self._state_with_absent = None
+        self._rule, self._bound, self._needs, self._policy = rule, resolved, resolved.needs, policy
+
     def _continue_from(self, state: State) -> None:
+        """Replace the state by one in NumPy that the present rule has loaded or built."""
         with self._lock:
             self._finish_write()
             if self._state_before_first_step is None:
                 self._store(self._fitted(self._bound, state))
             else:
                 self._state_before_first_step = state
-        self._with_absent = None
+        self._state_with_absent = None
+        self._last_metrics = self._read_metrics(state)
         self._reporter.skipped_in_a_row = 0
-        counted = metrics(NUMPY, self._bound.metric_names, state)
-        self._last_read = {name: value.item() for name, value in counted.items()}
-        self._reporter.diagnosis.step = self._last_read["steps"]
-
-    def _fitted(self, bound: ResolvedRule, loaded: State) -> State:
-        return bound.fit(loaded)
+        self._reporter.diagnosis.step = self._last_metrics["steps"]
 
     def _resolve(self, layout: Layout, tensors: Sequence[object] | None = None) -> None:
-        """Get ready for this layout. Nothing changes if it does not fit.
+        """Get ready for a step with this layout. If the state does not fit it, nothing changes.
 
         `tensors` lets per-tensor histories follow the objects themselves, if names cannot.
         """
@@ -225,17 +242,20 @@ class StatefulClipper(abc.ABC):
             self._bind_anew(layout, tensors)
 
     def _bind_anew(self, layout: Layout, tensors: Sequence[object] | None) -> None:
-        identities = None if tensors is None else self._identities.of(tensors)
+        """Resolve the rule for other tensors, and carry their histories over."""
+        identities = None if tensors is None else self._identities.assign(tensors)
+        # Patterns are checked against the first tensors only, since theirs may leave the run.
         unmatched = "ignore" if self._layout.shapes else layout.unmatched
-        bound = self._rule._resolve(layout._replace(identities=identities, unmatched=unmatched))
+        identified = layout._replace(identities=identities, unmatched=unmatched)
+        resolved = resolve_rule(self._rule, identified)
         if self._state_before_first_step is not None:
-            self._store(self._fitted(bound, self._state_before_first_step))
-        elif bound.has_tensor_histories:
-            every = with_absent_rows(self._state_in_numpy(), self._with_absent)
-            self._store(bound.fit(every, is_loaded=False))
-            self._with_absent = every
+            self._store(self._fitted(resolved, self._state_before_first_step))
+        elif resolved.has_tensor_histories:
+            state = add_absent_rows(self._state_in_numpy(), self._state_with_absent)
+            self._store(resolved.fit(state, is_loaded=False))
+            self._state_with_absent = state
         self._identities.make_current(tensors, identities)
-        self._layout, self._bound, self._state_before_first_step = layout, bound, None
+        self._layout, self._bound, self._state_before_first_step = layout, resolved, None
 
     def _write_whole(self, write: Callable[[], None]) -> None:
         """Run `write`, which overwrites the native state's arrays one by one.
@@ -253,26 +273,31 @@ class StatefulClipper(abc.ABC):
 
 
 class _Identities:
-    """Numbers objects for as long as they live. An `id` alone may pass to a new object."""
+    """Gives each object a number for as long as it lives. An `id` may pass to a new object.
+
+    Attributes:
+        current: The numbers of the tensors that the rule is resolved for.
+    """
 
     def __init__(self) -> None:
         self.current: tuple[int, ...] | None = None
-        self._ids: list[int] | None = None
+        self._current_ids: list[int] | None = None
         self._known: dict[int, tuple[weakref.ref[object], int]] = {}
         self._numbers = itertools.count()
 
     def are_current(self, objects: Sequence[object]) -> bool:
-        return list(map(id, objects)) == self._ids
+        return list(map(id, objects)) == self._current_ids
 
-    def of(self, objects: Sequence[object]) -> tuple[int, ...]:
+    def assign(self, objects: Sequence[object]) -> tuple[int, ...]:
+        """Return each object's number, with a new one for an object that has none."""
         self._known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
-        for each in objects:
-            if id(each) not in self._known:
-                self._known[id(each)] = weakref.ref(each), next(self._numbers)
-        return tuple(self._known[id(each)][1] for each in objects)
+        for item in objects:
+            if id(item) not in self._known:
+                self._known[id(item)] = weakref.ref(item), next(self._numbers)
+        return tuple(self._known[id(item)][1] for item in objects)
 
     def make_current(
         self, objects: Sequence[object] | None, numbers: tuple[int, ...] | None
     ) -> None:
-        self._ids = None if objects is None else list(map(id, objects))
+        self._current_ids = None if objects is None else list(map(id, objects))
         self.current = numbers

@@ -1,8 +1,10 @@
 """Types for values whose class belongs to whichever framework is in use."""
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
 
 Tensor: TypeAlias = Any
 """A gradient or parameter as the framework holds it, possibly sparse. A missing one is None."""
@@ -16,7 +18,7 @@ Nonfinite: TypeAlias = Literal["auto", "skip", "zero", "keep", "raise"]
 class Array(Protocol):
     """A dense array of the framework in use, with the operators that all frameworks share.
 
-    It is for annotations. Use `Namespace`'s functions for anything else.
+    This class is for annotations. Use `Namespace`'s functions for any other operation.
     """
 
     @property
@@ -50,18 +52,12 @@ class Array(Protocol):
 
 
 History: TypeAlias = dict[str, Array]
-"""What a rule has learned. Every array has a leading axis, with a row for each group."""
+"""A history is what a rule has learned. Every array's first axis has a row for each group."""
 
 _Value: TypeAlias = Array | float
 _Shape: TypeAlias = int | Sequence[int]
-
-
-class _Unary(Protocol):
-    def __call__(self, x: Array, /) -> Array: ...
-
-
-class _Binary(Protocol):
-    def __call__(self, a: _Value, b: _Value, /) -> Array: ...
+_Unary: TypeAlias = Callable[[Array], Array]
+_Binary: TypeAlias = Callable[[_Value, _Value], Array]
 
 
 class _Reduction(Protocol):
@@ -70,16 +66,10 @@ class _Reduction(Protocol):
     ) -> Array: ...
 
 
-class _FloatInfo(Protocol):
-    bits: int
-    max: float
-    smallest_normal: float
-
-
 class Namespace(Protocol):
     """The array functions that work in every framework: the type of a criterion's `xp`.
 
-    It is a subset of the array API standard, and is for annotations.
+    They are a subset of the array API standard. This class is for annotations.
     """
 
     inf: float
@@ -122,12 +112,12 @@ class Namespace(Protocol):
     min: _Reduction
     sum: _Reduction
 
-    def finfo(self, dtype: DType, /) -> _FloatInfo: ...
+    def finfo(self, dtype: DType, /) -> "np.finfo[Any]": ...
     def zeros(self, shape: _Shape, /, *, dtype: DType = None) -> Array: ...
     def ones(self, shape: _Shape, /, *, dtype: DType = None) -> Array: ...
     def full(self, shape: _Shape, value: float, /, *, dtype: DType = None) -> Array: ...
     def full_like(self, x: Array, value: float, /) -> Array: ...
-    def arange(self, *bounds: int, dtype: DType = None) -> Array: ...
+    def arange(self, *start_stop: int, dtype: DType = None) -> Array: ...
     def asarray(self, x: _Value | Sequence[float], /, *, dtype: DType = None) -> Array: ...
     def astype(self, x: Array, dtype: DType, /) -> Array: ...
     def where(self, condition: Array | builtins.bool, a: _Value, b: _Value, /) -> Array: ...

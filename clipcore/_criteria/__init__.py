@@ -1,1 +1,1 @@
-"""Criteria: norms in, limits out. They know nothing of gradients, rules or frameworks."""
+"""Criteria, which turn a stream of norms into limits. They know no gradient, rule or framework."""

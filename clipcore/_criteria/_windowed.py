@@ -1,4 +1,4 @@
-"""Criteria that keep the last `window` norms."""
+"""Criteria that keep the last `window` norms: `Percentile`, and the one behind `skip_spikes`."""
 
 import math
 from collections.abc import Mapping
@@ -10,38 +10,45 @@ import numpy as np
 from clipcore import _settings
 from clipcore._criteria._criterion import Criterion, HostHistory, parse_array, require_keys
 from clipcore._errors import StateError, warn
-from clipcore._numerics import NUMPY, count_up, vector_norm
+from clipcore._numerics import NUMPY, increment, vector_norm
 from clipcore._types import Array, History, Namespace
 
 MAX_CELLS = 100_000_000
 
 
-class Windowed(Criterion):
-    """`recent` holds the norms oldest first, after leading zeros: no observed norm is 0."""
+def init_window(xp: Namespace, groups: int, window: int) -> History:
+    """Return an empty window for each group.
+
+    `recent` holds the values oldest first, after leading zeros. `filled` is how many it holds, and
+    `seen` how many were ever added.
+    """
+    if window * groups > MAX_CELLS:
+        raise ValueError(
+            f"window x groups must be at most {MAX_CELLS:,}, got window={window:,} for "
+            f"{groups:,} tensors: use a window of at most {MAX_CELLS // groups:,}"
+        )
+    counts = {key: xp.zeros(groups, dtype=xp.int32) for key in ("seen", "filled")}
+    return {**counts, "recent": xp.zeros((groups, window))}
+
+
+def append_to_window(xp: Namespace, state: History, x: Array, window: int) -> History:
+    return {
+        "seen": increment(xp, state["seen"]),
+        "filled": xp.minimum(state["filled"] + 1, window),
+        "recent": xp.concat([state["recent"][:, 1:], x[:, None]], axis=1),
+    }
+
+
+class _Windowed(Criterion):
+    """A criterion with a window of norms. No observed norm is 0, so zeros mark the empty places."""
 
     window: int
 
     def init(self, xp: Namespace, groups: int) -> History:
-        if self.window * groups > MAX_CELLS:
-            raise ValueError(
-                f"window x groups must be at most {MAX_CELLS:,}, got window={self.window:,} for "
-                f"{groups:,} tensors: use a window of at most {MAX_CELLS // groups:,}"
-            )
-        return {
-            "seen": xp.zeros(groups, dtype=xp.int32),
-            "filled": xp.zeros(groups, dtype=xp.int32),
-            "recent": xp.zeros((groups, self.window)),
-        }
+        return init_window(xp, groups, self.window)
 
-    def _needs_guards(self) -> bool:
+    def _needs_checks(self) -> bool:
         return False
-
-    def _appended(self, xp: Namespace, state: History, x: Array) -> History:
-        return {
-            "seen": count_up(xp, state["seen"]),
-            "filled": xp.minimum(state["filled"] + 1, self.window),
-            "recent": xp.concat([state["recent"][:, 1:], x[:, None]], axis=1),
-        }
 
     def _to_saved(self, history: HostHistory) -> dict[str, Any]:
         rows = zip(history["recent"], history["filled"], strict=True)
@@ -53,7 +60,7 @@ class Windowed(Criterion):
         rows = saved["norms"]
         if not isinstance(rows, list) or [type(row) for row in rows] != [list] * groups:
             raise StateError(f"damaged state: 'norms' must be {groups} list(s) of norms")
-        history = {key: np.asarray(a) for key, a in Windowed.init(self, NUMPY, groups).items()}
+        history = {key: np.asarray(a) for key, a in init_window(NUMPY, groups, self.window).items()}
         history["seen"] = parse_array("seen", saved["seen"], (groups,), "i")
         for group, row in enumerate(rows):
             norms = parse_array("norms", row, (len(row),), "f")
@@ -68,7 +75,7 @@ class Windowed(Criterion):
 
 
 @dataclass(frozen=True, repr=False)
-class Percentile(Windowed):
+class Percentile(_Windowed):
     """Limits the norm to a percentile of the recent raw norms.
 
     From Seetharaman et al. 2020, "AutoClip: Adaptive Gradient Clipping for Source Separation
@@ -109,18 +116,19 @@ class Percentile(Windowed):
             )
 
     def init(self, xp: Namespace, groups: int) -> History:
+        # `ordered` is a sorted copy of the window, so that no step has to sort.
         return {**super().init(xp, groups), "ordered": xp.zeros((groups, self.window))}
 
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
-        learned = self._appended(xp, state, x)
-        learned["ordered"] = _swap_sorted(xp, state["ordered"], state["recent"][:, :1], x[:, None])
-        ranked = learned if self.include_current else state
+        history = append_to_window(xp, state, x, self.window)
+        history["ordered"] = _swap_sorted(xp, state["ordered"], state["recent"][:, :1], x[:, None])
+        ranked = history if self.include_current else state
         ready = (state["seen"] >= self.warmup_steps) & (ranked["filled"] > 0)
-        value = self._value(xp, ranked["ordered"], ranked["filled"][:, None])
-        boundary = xp.where(ready, value[:, 0], math.inf)
-        return boundary, boundary, learned
+        value = self._read_percentile(xp, ranked["ordered"], ranked["filled"][:, None])
+        limit = xp.where(ready, value[:, 0], math.inf)
+        return limit, limit, history
 
-    def _value(self, xp: Namespace, ordered: Array, filled: Array) -> Array:
+    def _read_percentile(self, xp: Namespace, ordered: Array, filled: Array) -> Array:
         # Ranks are counted in hundredths, where a whole percentile's halves are exact.
         hundredths = xp.astype(filled - 1, ordered.dtype) * self.percentile
         rank = xp.round(hundredths / 100)
@@ -128,8 +136,7 @@ class Percentile(Windowed):
         ranks = xp.astype(xp.concat([rank, rank + xp.sign(offset)], axis=1), xp.int32)
         columns = xp.minimum(xp.maximum(ranks, 0) + (self.window - filled), self.window - 1)
         pair = xp.take_along_axis(ordered, columns, axis=1)
-        near = pair[:, :1]
-        far = pair[:, 1:]
+        near, far = pair[:, :1], pair[:, 1:]
         if self.interpolation == "linear":
             return near + (far - near) * (xp.abs(offset) / 100)
         return xp.where((xp.abs(offset) == 50) & (ranks[:, :1] % 2 == 1), far, near)
@@ -150,8 +157,8 @@ def _swap_sorted(xp: Namespace, ordered: Array, old: Array, new: Array) -> Array
 
 
 @dataclass(frozen=True)
-class SpikeWindow(Windowed):
-    """The mean plus `z_thresh` sample deviations of the last norms. Saved state has its name."""
+class SpikeWindow(_Windowed):
+    """Limits the norm to the window's mean plus `z_thresh` sample standard deviations."""
 
     z_thresh: float
     window: int
@@ -159,22 +166,25 @@ class SpikeWindow(Windowed):
     learn_from: Literal["raw", "boundary"] = "raw"
 
     def step(self, xp: Namespace, state: History, x: Array) -> tuple[Array, Array, History]:
-        boundary = spike_boundary(xp, self, state, state["recent"] > 0)
+        limit, history = self.step_window(xp, state, x, state["recent"] > 0)
+        return limit, limit, history
+
+    def step_window(
+        self, xp: Namespace, state: History, x: Array, is_filled: Array
+    ) -> tuple[Array, History]:
+        """Return the limit and the new window, whose values at `is_filled` may have any sign."""
+        recent = state["recent"]
+        count = xp.astype(xp.maximum(state["filled"], 2), recent.dtype)[:, None]
+        # Measured from the newest entry, constant ones have a deviation of exactly 0.
+        offsets = xp.where(is_filled, recent - recent[:, -1:], 0.0)
+        mean = recent[:, -1:] + xp.sum(offsets / count, axis=1, keepdims=True)
+        deviations = xp.where(is_filled, recent - mean, 0.0)
+        std = vector_norm(xp, deviations, 2.0, recent.dtype, (1,)) / xp.sqrt(count - 1)
+        ready = (state["seen"] >= self.warmup_steps) & (state["filled"] >= 2)
+        limit = xp.where(ready, (mean + self.z_thresh * std)[:, 0], math.inf)
         # A spike enters the window in some form, or a lasting rise would stop training for good.
-        sample = x if self.learn_from == "raw" else xp.minimum(x, boundary)
-        return boundary, boundary, self._appended(xp, state, sample)
+        sample = x if self.learn_from == "raw" else xp.minimum(x, limit)
+        return limit, append_to_window(xp, state, sample, self.window)
 
     def _raw_window(self) -> int | None:
         return self.window if self.learn_from == "raw" else None
-
-
-def spike_boundary(xp: Namespace, settings: SpikeWindow, state: History, is_filled: Array) -> Array:
-    recent = state["recent"]
-    count = xp.astype(xp.maximum(state["filled"], 2), recent.dtype)[:, None]
-    # Measured from the newest entry, constant ones have a deviation of exactly 0.
-    offsets = xp.where(is_filled, recent - recent[:, -1:], 0.0)
-    mean = recent[:, -1:] + xp.sum(offsets / count, axis=1, keepdims=True)
-    deviations = xp.where(is_filled, recent - mean, 0.0)
-    std = vector_norm(xp, deviations, 2.0, recent.dtype, (1,)) / xp.sqrt(count - 1)
-    ready = (state["seen"] >= settings.warmup_steps) & (state["filled"] >= 2)
-    return xp.where(ready, (mean + settings.z_thresh * std)[:, 0], math.inf)

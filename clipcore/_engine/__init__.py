@@ -1,1 +1,1 @@
-"""What all rules share: one step, the policy for bad steps, layouts, state and its saved form."""
+"""What all rules share: one step, the policy for NaN and inf, layouts, state and its saved form."""

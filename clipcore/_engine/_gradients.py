@@ -1,29 +1,30 @@
-"""One step's gradients, shared by all the rules that work on them."""
+"""One step's gradients, which all the rules of the step share."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from clipcore._numerics import is_same, shrink_factors
+from clipcore._numerics import is_known_equal, shrink_factors
 from clipcore._ops import Ops
 from clipcore._types import Array, Axes, Tensor
 
 Mask: TypeAlias = tuple[bool, ...] | None
-"""Which tensors are meant. None means all, and costs nothing."""
+"""A mask selects tensors, with a flag for each. None selects all of them, and costs nothing."""
 
 
-class _Reading(NamedTuple):
-    """The norms of one order that have been taken so far, of the tensors in `valid`."""
-
-    p: float
-    norms: Array
-    """Of the tensors as they are stored, without the factors that are still to be applied."""
-    valid: Mask
+def where_masked(ops: Ops, mask: Mask, values: Array, others: Array | float) -> Array:
+    """Return `values` for the tensors that `mask` selects, and `others` for the rest."""
+    if mask is None:
+        return values
+    return ops.xp.where(ops.arrays.constant(mask, ops.xp.bool), values, others)
 
 
 class Gradients:
-    """Remembers norms and puts off scaling, so that rules share one read and one write.
+    """Caches norms and defers scaling, so that several rules share one read and one write.
 
-    Vectors keep an entry for every tensor, and lists a place, whichever tensors are chosen.
+    Vectors have an entry for every tensor, and lists a place, whichever tensors a mask selects.
+
+    Args:
+        checked: The tensors whose updates are measured and bounded in this step.
     """
 
     def __init__(
@@ -34,125 +35,115 @@ class Gradients:
         loss: Array | None = None,
         checked: Mask = None,
     ) -> None:
-        """`checked` marks the tensors whose updates are measured and bounded in this step."""
-        self.are_all_unchecked = checked is not None and not any(checked)
-        self._checked = checked
         self.ops = ops
         self.weights = weights
         self.loss = loss
+        self.are_all_unchecked = checked is not None and not any(checked)
+        self._checked = checked
         self._tensors = tensors
-        self._readings: list[_Reading] = []
+        self._cache: list[tuple[float, Array, Mask]] = []
+        """For each p, the p-norms before the pending factors, and which of them were measured."""
         self._factors: Array | None = None
+        """The factors that are pending for the tensors in `_scaled`."""
         self._scaled: Mask = None
-        """The tensors that `_factors` are for."""
-        self._units: tuple[Sequence[Axes], Array] | None = None
+        self._unit_cache: tuple[Sequence[Axes], Array] | None = None
 
-    def norms(self, chosen: Mask, p: float) -> Array:
-        """The chosen tensors' p-norms, as all scaling so far leaves them. The others have 0."""
-        found = [i for i, reading in enumerate(self._readings) if is_same(reading.p, p)]
-        if not found:
-            norms = self._measured(chosen, p)
-            self._readings.append(_Reading(p, norms, chosen))
+    def norms(self, mask: Mask, p: float) -> Array:
+        """Return the selected tensors' p-norms after all scaling so far, and 0 for the others."""
+        hits = [i for i, cached in enumerate(self._cache) if is_known_equal(cached[0], p)]
+        if not hits:
+            norms = self._measure(mask, p)
+            self._cache.append((p, norms, mask))
             return self._after_scaling(norms)
-        _, norms, valid = self._readings[found[0]]
-        missing = () if valid is None else self._without(chosen, valid)
+        _, norms, measured = self._cache[hits[0]]
+        missing = () if measured is None else self._difference(mask, measured)
         if any(missing):
-            norms = self._where(missing, self._measured(missing, p), norms)
-            self._readings[found[0]] = _Reading(p, norms, _union(valid, missing))
-        return self._where(chosen, self._after_scaling(norms), 0.0)
+            norms = where_masked(self.ops, missing, self._measure(missing, p), norms)
+            self._cache[hits[0]] = (p, norms, _union(measured, missing))
+        return where_masked(self.ops, mask, self._after_scaling(norms), 0.0)
 
-    def take_norms(self, norms: Array) -> None:
+    def total(self, mask: Mask, p: float) -> Array:
+        """Return the p-norm of all selected tensors together."""
+        return self.ops.total(self.norms(mask, p), p)
+
+    def cache_norms(self, norms: Array) -> None:
         """Use these 2-norms of all tensors in place of a first read."""
-        self._readings = [_Reading(2.0, norms, None)]
+        self._cache = [(2.0, norms, None)]
 
-    def read_with_units(self, chosen: Mask, reduced: Sequence[Axes]) -> None:
-        """Before anything is read, let one read serve both `norms` and `known_units`."""
-        if self._readings or self._factors is not None or self.ops.ranks.has_shards:
+    def cache_unit_norms(self, mask: Mask, reduced: Sequence[Axes]) -> None:
+        """Take the tensors' and the units' norms in one read, if nothing has been read yet."""
+        if self._cache or self._factors is not None or self.ops.ranks.has_shards:
             return
-        both = self.ops.kernels.norms_with_units(_only(chosen, self._tensors), reduced)
+        both = self.ops.kernels.norms_with_units(_select(mask, self._tensors), reduced)
         if both is not None:
-            self._readings = [_Reading(2.0, both[0], chosen)]
-            self._units = (reduced, both[1])
+            self._cache = [(2.0, both[0], mask)]
+            self._unit_cache = (reduced, both[1])
 
-    def known_units(self, reduced: Sequence[Axes]) -> Array | None:
-        """For the caller of `read_with_units`, unless a gradient has changed since."""
-        return self._units[1] if self._units is not None and self._units[0] is reduced else None
+    def cached_unit_norms(self, reduced: Sequence[Axes]) -> Array | None:
+        """Return what `cache_unit_norms` took for `reduced`, unless a gradient has changed."""
+        cached = self._unit_cache
+        return cached[1] if cached is not None and cached[0] is reduced else None
 
-    def total(self, chosen: Mask, p: float) -> Array:
-        return self.ops.total(self.norms(chosen, p), p)
-
-    def products_with_weights(self, chosen: Mask, wanted: Array) -> Array:
-        """Each gradient's dot product with its weights. Those not `wanted` may be left at 0."""
+    def products_with_weights(self, mask: Mask, wanted: Array) -> Array:
+        """Return each gradient's dot product with its weights, or maybe 0 if it is not `wanted`."""
         assert self.weights is not None
         ranks = self.ops.ranks
-        tensors = _only(self._checked, _only(chosen, self._tensors))
-        own = self.ops.kernels.dot_products(tensors, self.weights, wanted)
-        return self._after_scaling(ranks.agree(ranks.reduce_shards(own, "sum")))
+        tensors = _select(self._checked, _select(mask, self._tensors))
+        local = self.ops.kernels.dot_products(tensors, self.weights, wanted)
+        return self._after_scaling(ranks.agree(ranks.reduce_shards(local, "sum")))
 
-    def scale(self, chosen: Mask, factors: Array) -> None:
-        """Multiply the chosen tensors by one factor, or by one each. Nothing is written yet."""
-        self._units = None
+    def scale(self, mask: Mask, factors: Array) -> None:
+        """Multiply the selected tensors by one factor, or by one each. Nothing is written yet."""
+        self._unit_cache = None
         if self._factors is None:
-            self._factors = factors
-            self._scaled = chosen
-        elif chosen == self._scaled:
+            self._factors, self._scaled = factors, mask
+        elif mask == self._scaled:
             self._factors = self._factors * factors
         else:
-            self._factors = self._all_factors(self._factors) * self._where(chosen, factors, 1.0)
-            self._scaled = _union(self._scaled, chosen)
+            self._factors = self._after_scaling(where_masked(self.ops, mask, factors, 1.0))
+            self._scaled = _union(self._scaled, mask)
 
-    def shrink(self, chosen: Mask, norms: Array, ceilings: Array, over: Array) -> None:
+    def shrink(self, mask: Mask, norms: Array, ceilings: Array, over: Array) -> None:
         """Scale whatever is `over` from `norms` down to `ceilings`."""
         if self.ops.may_be_any(over):
-            self.scale(chosen, shrink_factors(self.ops.xp, norms, ceilings, over))
+            self.scale(mask, shrink_factors(self.ops.xp, norms, ceilings, over))
 
-    def elements(self, chosen: Mask) -> list[Tensor]:
-        """The chosen tensors, for a rule that needs more than their norms."""
+    def elements(self, mask: Mask) -> list[Tensor]:
+        """Apply any pending factors and return the selected tensors, with None for the others."""
         if self._factors is not None:
             self._tensors = self.written()
-            self._readings = [
-                _Reading(p, self._after_scaling(norms), valid) for p, norms, valid in self._readings
-            ]
+            self._cache = [(p, self._after_scaling(norms), at) for p, norms, at in self._cache]
             self._factors = None
-        return _only(chosen, self._tensors)
+        return _select(mask, self._tensors)
 
-    def replace(self, chosen: Mask, tensors: Sequence[Tensor]) -> None:
-        """Take back what became of `elements(chosen)`. If one rank calls it, all must."""
-        self._tensors = _merged(chosen, tensors, self._tensors)
-        self._units = None
-        self._readings = [
-            _Reading(p, norms, self._without(valid, chosen))
-            for p, norms, valid in self._readings
-            if chosen is not None
-        ]
+    def replace(self, mask: Mask, tensors: Sequence[Tensor]) -> None:
+        """Take back the changed result of `elements(mask)`. If one rank calls this, all must."""
+        self._tensors = _merge(mask, tensors, self._tensors)
+        self._unit_cache = None
+        if mask is None:
+            self._cache = []
+        else:
+            self._cache = [(p, norms, self._difference(at, mask)) for p, norms, at in self._cache]
 
     def written(self) -> list[Tensor]:
-        """All tensors, scaled. Call it once, at the end: some frameworks write in place."""
+        """Return all tensors, scaled. Call this once, at the end, since it may write in place."""
         if self._factors is None:
             return list(self._tensors)
-        scaled = self.ops.kernels.scale(_only(self._scaled, self._tensors), self._factors)
-        return _merged(self._scaled, scaled, self._tensors)
+        scaled = self.ops.kernels.scale(_select(self._scaled, self._tensors), self._factors)
+        return _merge(self._scaled, scaled, self._tensors)
 
-    def _measured(self, chosen: Mask, p: float) -> Array:
-        kernels = self.ops.kernels
-        ranks = self.ops.ranks
-        return ranks.agree(ranks.join_shards(kernels.norms(_only(chosen, self._tensors), p), p))
+    def _measure(self, mask: Mask, p: float) -> Array:
+        local = self.ops.kernels.norms(_select(mask, self._tensors), p)
+        return self.ops.ranks.agree(self.ops.ranks.join_shards(local, p))
 
-    def _after_scaling(self, norms: Array) -> Array:
-        return norms if self._factors is None else norms * self._all_factors(self._factors)
-
-    def _all_factors(self, factors: Array) -> Array:
-        return self._where(self._scaled, factors, 1.0)
-
-    def _where(self, chosen: Mask, values: Array, others: Array | float) -> Array:
-        if chosen is None:
+    def _after_scaling(self, values: Array) -> Array:
+        if self._factors is None:
             return values
-        arrays = self.ops.arrays
-        return arrays.xp.where(arrays.constant(chosen, arrays.xp.bool), values, others)
+        return values * where_masked(self.ops, self._scaled, self._factors, 1.0)
 
-    def _without(self, chosen: Mask, removed: tuple[bool, ...]) -> tuple[bool, ...]:
-        kept = (True,) * len(self._tensors) if chosen is None else chosen
-        return tuple([a and not b for a, b in zip(kept, removed, strict=True)])
+    def _difference(self, mask: Mask, removed: tuple[bool, ...]) -> tuple[bool, ...]:
+        flags = (True,) * len(self._tensors) if mask is None else mask
+        return tuple([a and not b for a, b in zip(flags, removed, strict=True)])
 
 
 def _union(first: Mask, second: Mask) -> Mask:
@@ -161,13 +152,13 @@ def _union(first: Mask, second: Mask) -> Mask:
     return tuple([a or b for a, b in zip(first, second, strict=True)])
 
 
-def _only(chosen: Mask, tensors: Sequence[Tensor]) -> list[Tensor]:
-    if chosen is None:
+def _select(mask: Mask, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if mask is None:
         return list(tensors)
-    return [tensor if is_in else None for is_in, tensor in zip(chosen, tensors, strict=True)]
+    return [tensor if selected else None for selected, tensor in zip(mask, tensors, strict=True)]
 
 
-def _merged(chosen: Mask, new: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensor]:
-    if chosen is None:
+def _merge(mask: Mask, new: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensor]:
+    if mask is None:
         return list(new)
-    return [a if is_in else b for is_in, a, b in zip(chosen, new, old, strict=True)]
+    return [a if selected else b for selected, a, b in zip(mask, new, old, strict=True)]

@@ -1,23 +1,60 @@
-"""One clipping step, the same for every rule and adapter, and for replay."""
+"""One clipping step, which is the same for every rule and adapter, and for replay.
+
+`clip_step` measures the gradients, lets the rule judge and change them, and updates the metrics.
+A `NonfinitePolicy` says what becomes of a step with NaN or inf.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from clipcore._engine._gradients import Gradients, Mask
-from clipcore._engine._metrics import counted, encoded
-from clipcore._engine._policy import Policy
-from clipcore._engine._resolved_rule import Applied, Measured, Recorded, ResolvedRule
-from clipcore._engine._state import WRAPPED, State
+from clipcore._engine._resolved_rule import MonitoredStep, ResolvedRule, RuleInput, RuleResult
+from clipcore._engine._state import WRAPPED, MetricNames, State, encode_gauges, increment_where
 from clipcore._numerics import MAX_COUNT
 from clipcore._ops import Ops
-from clipcore._types import Array, History, Tensor
+from clipcore._types import Array, Nonfinite, Tensor
+
+MAX_SKIPPED_IN_A_ROW = 100
+NONFINITE_MESSAGE = "a gradient holds NaN or inf"
+
+_RuleMetrics: TypeAlias = tuple[MetricNames, State, dict[str, Array]]
+"""One rule's metric names, its state before the step, and the step's value for each name."""
+
+
+class NonfinitePolicy(NamedTuple):
+    """What a rule's `nonfinite` setting means in one adapter.
+
+    Attributes:
+        on_bad_step: What becomes of a non-finite step. It is never "auto".
+        may_skip: True if the adapter has to read each step's `skip` flag.
+        steady_norms: The advice to give if many norms are near zero, from the rule's `Needs`.
+        raises: True if a non-finite step raises an error.
+        may_stop: True if anything can keep the optimizer from stepping.
+    """
+
+    on_bad_step: Nonfinite
+    may_skip: bool
+    steady_norms: str
+    raises: bool
+    may_stop: bool
 
 
 class Outcome(NamedTuple):
-    """The arrays have shape (1,). Replay passes a whole log as one step, and gets its length."""
+    """The result of `clip_step`. Arrays have shape (1,), or in a replay an entry for each step.
+
+    Attributes:
+        gradients: The adapter finishes the step with `gradients.written()`.
+        state: The new state.
+        norm: The global norm before clipping.
+        clipped_norm: The norm that reaches the optimizer.
+        limit: The rule's limit, if it has one.
+        clipped: True if the rule changed a gradient.
+        bad: True if a gradient holds NaN or inf.
+        skip: True if the optimizer's step is to be skipped.
+        is_event: True if a monitor has recorded the step as an event.
+    """
 
     gradients: Gradients
-    """The adapter finishes the step with `gradients.written()`."""
     state: State
     norm: Array
     clipped_norm: Array
@@ -26,164 +63,157 @@ class Outcome(NamedTuple):
     bad: Array
     skip: Array
     is_event: Array | None = None
-    """Whether a monitor has recorded the step as one."""
 
 
 def clip_step(
     ops: Ops,
     rule: ResolvedRule,
-    policy: Policy,
+    policy: NonfinitePolicy,
     state: State,
     grads: Sequence[Tensor],
     weights: Sequence[Tensor] | None,
     loss: Array | None = None,
     checked: Mask = None,
-    record_later: Callable[[Recorded], None] | None = None,
+    record_later: Callable[[MonitoredStep], None] | None = None,
     norms: Array | None = None,
 ) -> Outcome:
     """Clip `grads`. Raising and skipping, if the outcome asks for them, are left to the caller.
 
     Args:
-        checked: As in `Gradients`.
-        record_later: It takes what a monitor would record, for an adapter that does so elsewhere.
+        checked: The tensors whose updates are measured and bounded in this step.
+        record_later: Receives what a monitor would record, for an adapter that records elsewhere.
         norms: Each gradient's 2-norm, if the caller has taken those already.
     """
     if weights is None and rule.needs.weights:
         raise ValueError(f"{rule.needs.weights} needs the weights: pass params as well")
     gradients = Gradients(ops, grads, weights, loss, checked)
     if norms is not None:
-        gradients.take_norms(norms)
+        gradients.cache_norms(norms)
     if not rule.is_monitor:
-        return _step(gradients, rule, policy, state)
+        return _run_rule(gradients, rule, policy, state)
+
     norms = gradients.norms(None, rule.norm_type)  # The rule inside then needs no read of its own.
-    done = _step(gradients, rule.parts[WRAPPED], policy, state.parts[WRAPPED])
-    changed = done.clipped | done.bad if policy.on_bad_step == "zero" else done.clipped
-    step = Recorded(norms, done.norm, done.limit, changed, done.skip, done.state)
+    inner = _run_rule(gradients, rule.parts[WRAPPED], policy, state.parts[WRAPPED])
+    changed = inner.clipped | inner.bad if policy.on_bad_step == "zero" else inner.clipped
+    step = MonitoredStep(norms, inner.norm, inner.limit, changed, inner.skip, inner.state)
     is_event = None
     if record_later is None:
         state, is_event = rule.record(ops, state, step)
     else:
         record_later(step)
-        parts = {**state.parts, WRAPPED: done.state}
-        state = State(done.state.counts, done.state.readings, state.history, parts)
+        parts = {**state.parts, WRAPPED: inner.state}
+        state = State(inner.state.counts, inner.state.readings, state.history, parts)
     # PyTorch 2.8 cannot compile `_replace`.
-    readings = done.norm, done.clipped_norm, done.limit
-    return Outcome(gradients, state, *readings, done.clipped, done.bad, done.skip, is_event)
+    gauges = inner.norm, inner.clipped_norm, inner.limit
+    return Outcome(gradients, state, *gauges, inner.clipped, inner.bad, inner.skip, is_event)
 
 
-def _step(gradients: Gradients, rule: ResolvedRule, policy: Policy, state: State) -> Outcome:
+def _run_rule(
+    gradients: Gradients, rule: ResolvedRule, policy: NonfinitePolicy, state: State
+) -> Outcome:
     ops = gradients.ops
-    seen = rule.measure(gradients)
-    bad = seen.is_bad
-    spike = None
+    inputs = rule.measure(gradients)
+    is_spike = None
     if rule.needs.skip:
-        verdict = rule.judge(seen, state)
-        spike = verdict.skip
-        assert spike is not None
-        seen = seen._replace(active=seen.active & ~spike, verdict=verdict)
-    applied = rule.apply(seen, state)
-    may_be_bad = ops.may_be_any(bad)
-    if may_be_bad and policy.on_bad_step == "zero":
-        gradients.replace(None, ops.kernels.zero(gradients.elements(None), bad))
-    tally = _tally(rule, policy, seen, applied, bad if may_be_bad else None, spike)
-    new = _after(ops, state, tally)
-    readings = seen.reported, tally.clipped_norm, applied.limit
-    return Outcome(gradients, new, *readings, tally.clipped, bad, tally.skip)
+        verdict = rule.judge(inputs, state)
+        is_spike = verdict.skip
+        assert is_spike is not None
+        inputs = inputs._replace(active=inputs.active & ~is_spike, verdict=verdict)
+    result = rule.apply(inputs, state)
+    is_nonfinite = inputs.is_nonfinite if ops.may_be_any(inputs.is_nonfinite) else None
+    if is_nonfinite is not None and policy.on_bad_step == "zero":
+        gradients.replace(None, ops.kernels.zero(gradients.elements(None), is_nonfinite))
+
+    metrics = _collect_metrics(rule, policy, state, inputs, result, is_nonfinite, is_spike)
+    new_state, _ = _build_state(rule, state, result, *_accumulate_metrics(ops, metrics))
+    values = metrics[0][2]
+    gauges = inputs.reported, values["clipped_norm"], result.limit
+    flags = values["clipped_steps"], inputs.is_nonfinite, values["skipped_steps"]
+    return Outcome(gradients, new_state, *gauges, *flags)
 
 
-class _Tally(NamedTuple):
-    """What one rule did in a step. The lists are in the order of its `MetricNames`."""
-
-    flags: list[Array]
-    readings: list[Array]
-    history: History | None
-    parts: dict[str, "_Tally"]
-    clipped_norm: Array
-    clipped: Array
-    skip: Array
-
-
-def _tally(
+def _collect_metrics(
     rule: ResolvedRule,
-    policy: Policy,
-    seen: Measured,
-    applied: Applied,
-    step_is_bad: Array | None,
-    step_is_spike: Array | None,
-) -> _Tally:
-    """Count what one rule and its parts did. The step's fate may be another part's doing."""
-    ops = seen.ops
-    xp = ops.xp
-    bad = seen.is_bad
-    no = ops.arrays.flags_like(bad, False)
-    yes = ops.arrays.flags_like(bad, True)
+    policy: NonfinitePolicy,
+    state: State,
+    inputs: RuleInput,
+    result: RuleResult,
+    is_nonfinite: Array | None,
+    is_spike: Array | None,
+) -> list[_RuleMetrics]:
+    """List this step's metrics for `rule`, and then for each of its parts, depth first.
 
-    skip = bad if policy.on_bad_step == "skip" else no
-    if applied.skip is not None:
-        skip = skip | applied.skip
-    clipped = no if applied.changed is None else ops.any(applied.changed)
-    after = applied.total
-    if step_is_spike is not None:
-        after = xp.where(step_is_spike, 0.0, after)
-    if step_is_bad is not None:
+    The last two flags are for the whole step, so another part may have set them. Each is None if
+    it is known to be clear.
+    """
+    ops, xp, names = inputs.ops, inputs.ops.xp, rule.metric_names
+    false = ops.arrays.flags_like(inputs.is_nonfinite, False)
+    skip = inputs.is_nonfinite if policy.on_bad_step == "skip" else false
+    clipped_norm = result.total
+    if is_spike is not None:
+        clipped_norm = xp.where(is_spike, 0.0, clipped_norm)
+    if is_nonfinite is not None:
         is_dropped = policy.on_bad_step in ("zero", "skip")
-        after = xp.where(step_is_bad, 0.0 if is_dropped else seen.reported, after)
-
-    found = {
-        "steps": yes,
-        "clipped_steps": clipped,
-        "nonfinite_steps": bad,
-        "skipped_steps": skip,
-        "norm": seen.reported,
-        "clipped_norm": after,
-        **({} if applied.limit is None else {"limit": applied.limit}),
-        **applied.metrics,
+        clipped_norm = xp.where(is_nonfinite, 0.0 if is_dropped else inputs.reported, clipped_norm)
+    # A metric that gets no value here is filled in after the update, or stays at 0 in this step.
+    values = {
+        **dict.fromkeys(names.counts, false),
+        "steps": ops.arrays.flags_like(inputs.is_nonfinite, True),
+        "clipped_steps": false if result.changed is None else ops.any(result.changed),
+        "nonfinite_steps": inputs.is_nonfinite,
+        "skipped_steps": skip if result.skip is None else skip | result.skip,
+        "norm": inputs.reported,
+        "clipped_norm": clipped_norm,
+        **({} if result.limit is None else {"limit": result.limit}),
+        **result.metrics,
     }
-    # What is missing is filled in later in the step, or does not happen in it.
-    names = rule.metric_names
-    flags = [found.get(name, no) for name in names.counts]
-    readings = [found[n] if n in found else ops.arrays.zeros_like(after) for n in names.readings]
-    parts = {
-        name: _tally(rule.parts[name], policy, *part, step_is_bad, step_is_spike)
-        for name, part in applied.parts.items()
-    }
-    return _Tally(flags, readings, applied.history, parts, after, clipped, skip)
+    for name in names.readings:
+        if name not in values:
+            values[name] = ops.arrays.zeros_like(clipped_norm)
+
+    metrics = [(names, state, values)]
+    for name, part_step in result.parts.items():
+        part, part_state = rule.parts[name], state.parts[name]
+        metrics += _collect_metrics(part, policy, part_state, *part_step, is_nonfinite, is_spike)
+    return metrics
 
 
-def _after(ops: Ops, state: State, tally: _Tally) -> State:
-    """The counts and readings of all parts are worked on together, as each call has its cost."""
+def _accumulate_metrics(ops: Ops, metrics: list[_RuleMetrics]) -> tuple[Array, Array]:
+    """Return the new counters and gauges of all rules, in one vector each, to save operations."""
     xp = ops.xp
-    pairs = _with_parts(state, tally)
-    flags = [flag for _, own in pairs for flag in own.flags]
-    readings = [reading for _, own in pairs for reading in own.readings]
-    before = xp.concat([old.counts for old, _ in pairs]) if tally.parts else state.counts
-    events = xp.concat(flags)
+    flags = [values[name] for names, _, values in metrics for name in names.counts]
+    gauges = [values[name] for names, _, values in metrics for name in names.readings]
+    counts = metrics[0][1].counts
+    if len(metrics) > 1:
+        counts = xp.concat([state.counts for _, state, _ in metrics])
     if flags[0].shape[0] == 1:
-        counts = counted(xp, before, events)
-    else:
-        sums = xp.sum(xp.reshape(xp.astype(events, before.dtype), (len(flags), -1)), axis=1)
-        counts = before + xp.minimum(sums, MAX_COUNT - before)
-        readings = [reading[-1:] for reading in readings]
-    return _shared_out(state, tally, counts, encoded(ops.arrays, xp.concat(readings)))[0]
+        counts = increment_where(xp, xp.concat(flags), counts)
+    else:  # A replay passes many steps at once.
+        by_counter = xp.reshape(xp.astype(xp.concat(flags), counts.dtype), (len(flags), -1))
+        counts = counts + xp.minimum(xp.sum(by_counter, axis=1), MAX_COUNT - counts)
+        gauges = [gauge[-1:] for gauge in gauges]
+    return counts, encode_gauges(ops.arrays, xp.concat(gauges))
 
 
-def _with_parts(state: State, tally: _Tally) -> list[tuple[State, _Tally]]:
-    pairs = [(state, tally)]
-    for name, part in tally.parts.items():
-        pairs += _with_parts(state.parts[name], part)
-    return pairs
-
-
-def _shared_out(
-    old: State, tally: _Tally, counts: Array, readings: Array, start: tuple[int, int] = (0, 0)
+def _build_state(
+    rule: ResolvedRule,
+    old: State,
+    result: RuleResult,
+    counts: Array,
+    gauges: Array,
+    start: tuple[int, int] = (0, 0),
 ) -> tuple[State, tuple[int, int]]:
-    """Takes a rule's entries from `start` on, and then its parts'. Returns where those end."""
-    own = counts, readings
-    stop = start[0] + len(tally.flags), start[1] + len(tally.readings)
-    if tally.parts or start[0]:
-        own = counts[start[0] : stop[0]], readings[start[1] : stop[1]]
+    """Build the new state from the entries of the two vectors that begin at `start`.
+
+    The second result is where the entries of the rule and of all its parts end.
+    """
+    stop = start[0] + len(rule.metric_names.counts), start[1] + len(rule.metric_names.readings)
+    metrics = counts, gauges
+    if result.parts or start[0]:  # A single rule has the whole vectors, and needs no slices.
+        metrics = counts[start[0] : stop[0]], gauges[start[1] : stop[1]]
     parts = {}
-    for name, part in tally.parts.items():
-        parts[name], stop = _shared_out(old.parts[name], part, counts, readings, stop)
-    history = old.history if tally.history is None else tally.history
-    return State(*own, history, parts, old.tensors), stop
+    for name, (_, part_result) in result.parts.items():
+        part, part_state = rule.parts[name], old.parts[name]
+        parts[name], stop = _build_state(part, part_state, part_result, counts, gauges, stop)
+    history = old.history if result.history is None else result.history
+    return State(*metrics, history, parts, old.tensors), stop

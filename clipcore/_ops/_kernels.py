@@ -1,4 +1,4 @@
-"""The second interface: every pass over the gradients' elements.
+"""`Kernels`: every pass over the gradients' elements.
 
 The formulas here work in any framework. A subclass replaces those that it can do faster.
 """
@@ -9,14 +9,21 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._numerics import NUMPY, filled_like, is_same, root, shrink_factors, vector_norm
+from clipcore._numerics import (
+    NUMPY,
+    filled_like,
+    is_known_equal,
+    safe_root,
+    shrink_factors,
+    vector_norm,
+)
 from clipcore._ops._arrays import Arrays
-from clipcore._ops._storage import Storage, careful_norm, is_empty, product, split_units
+from clipcore._ops._storage import Storage, is_empty, multiply, safe_norm, split_units
 from clipcore._types import Array, Axes, Namespace, Tensor
 
 T = TypeVar("T")
 Formula: TypeAlias = Callable[[int, Array], Array]
-"""From a tensor's position and some of its elements, to those elements' new values."""
+"""A formula takes a tensor's position and some of its elements, and returns their new values."""
 
 # A 2-norm between these came from squares that fit float32.
 _SMALLEST_SAFE = 1e-15
@@ -24,48 +31,58 @@ _LARGEST_SAFE = 1e19
 
 
 def entry(vector: Array, position: int) -> Array:
-    """A tensor's entry in a vector that has one for each tensor, or one for all."""
+    """Return a tensor's entry in a vector that has one for each tensor, or one for all."""
     return vector[0 if vector.shape[0] == 1 else position]
 
 
 def is_unsafe(xp: Namespace, norms: Array) -> Array:
-    """Where float32 squares may have overflowed or vanished on the way to these 2-norms."""
-    # A zero beside ordinary norms is believed, or one unused tensor would slow every step.
+    """Flag the 2-norms whose float32 squares may have overflowed or vanished."""
+    # A zero beside ordinary norms is trusted, or one unused tensor would slow every step.
     is_tiny: Array = (norms < _SMALLEST_SAFE) & ((norms > 0) | (xp.max(norms) == 0))
     is_huge: Array = ~(norms < _LARGEST_SAFE)
     return is_tiny | is_huge
 
 
 def unsafe_positions(norms: NDArray[Any]) -> list[int]:
-    """The same for kernels that read the norms: which ones to measure again, with care."""
+    """Return the positions that `is_unsafe` flags, for kernels that can read the norms."""
     if norms.min() > _SMALLEST_SAFE and norms.max() < _LARGEST_SAFE:
         return []
     return np.flatnonzero(np.asarray(is_unsafe(NUMPY, norms))).tolist()
 
 
 class Kernels:
-    """Lists of gradients keep a place for every tensor, with None where there is nothing to do.
+    """Measures and rewrites lists of tensors.
 
-    A method that changes gradients returns them, and may have changed them in place.
+    A list has a place for every tensor, with None where there is nothing to do. A method that
+    changes gradients returns them, and may have changed them in place.
     """
 
     def __init__(self, arrays: Arrays, storage: Storage) -> None:
         self.arrays = arrays
         self.storage = storage
 
+    # Measuring gradients
+
     def norms(self, grads: Sequence[Tensor], p: float) -> Array:
-        """Each tensor's p-norm: non-finite if an element is, and 0 for None."""
+        """Return each tensor's p-norm. It is non-finite if an element is, and 0 for None."""
         storage = self.storage
         stored = [None if grad is None else storage.stored(grad) for grad in grads]
-        if not is_same(p, 2.0):
-            return self._each(stored, lambda _, a: careful_norm(storage, storage.pieces(a), p))
-        xp = storage.xp
+        if not is_known_equal(p, 2.0):
+            return self._each(stored, lambda _, a: safe_norm(storage, storage.pieces(a), p))
         norms = self.rough_norms(stored)
-        flag = xp.any(is_unsafe(xp, norms))
+        flag = storage.xp.any(is_unsafe(storage.xp, norms))
         return self.arrays.branch(flag, lambda: self._rescaled(stored, norms), lambda: norms)
 
+    def rough_norms(self, tensors: Sequence[Tensor]) -> Array:
+        """Return the 2-norms of dense tensors, which may be inf above 1e19 and 0 below 1e-19.
+
+        Unlike `norms` this never reads twice, so a compiler need not keep the tensors in memory.
+        """
+        sums = self._each(tensors, lambda _, values: self._sum_of_squares(values))
+        return safe_root(self.storage.xp, sums, 2.0)
+
     def unit_norms(self, tensors: Sequence[Tensor], reduced: Sequence[Axes]) -> Array:
-        """The 2-norms over each tensor's `reduced` axes, all in one flat vector.
+        """Return the 2-norms over each tensor's `reduced` axes, all in one flat vector.
 
         There is at least one tensor, and each has elements. Its units are in row-major order.
         """
@@ -75,13 +92,13 @@ class Kernels:
     def norms_with_units(
         self, tensors: Sequence[Tensor], reduced: Sequence[Axes]
     ) -> tuple[Array, Array] | None:
-        """The 2-norms, and `unit_norms` of the tensors with elements, if one read gives both."""
+        """Return the 2-norms and the non-empty tensors' `unit_norms`, if one read gives both."""
         return None
 
     def dot_products(
         self, grads: Sequence[Tensor], weights: Sequence[Tensor], wanted: Array
     ) -> Array:
-        """Of each gradient and its dense weights. Those not `wanted` may be left at 0."""
+        """Return each gradient's dot product with its dense weights, or maybe 0 if not `wanted`."""
         storage = self.storage
         may_be_any = self.arrays.may_be_any
         stored = [
@@ -93,21 +110,23 @@ class Kernels:
         )
 
     def measure_each(self, measure: Callable[[Sequence[Tensor]], T], grads: Sequence[Tensor]) -> T:
-        """`measure(grads)`, for a rule's own formula that gives an entry for each tensor."""
+        """Return `measure(grads)`, where `measure` is a rule's formula with an entry per tensor."""
         return measure(grads)
 
     def batches(self, tensors: Sequence[Tensor], kinds: dict[int, Hashable]) -> list[list[int]]:
-        """The positions in `kinds`, with those together that are of one kind and in one array."""
+        """Group the positions in `kinds` that are of one kind and lie in one array."""
         return [[position] for position in kinds]
 
     def vector(self, scalars: Sequence[Array]) -> Array:
-        """A vector for the statistics, from numbers that were computed on the elements."""
+        """Stack numbers that were computed on the elements into a vector for the statistics."""
         return self.storage.xp.stack(scalars)
+
+    # Changing gradients
 
     def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
         """Multiply by one factor, or by one for each tensor."""
         return [
-            None if grad is None else self._multiplied(grad, entry(factors, position))
+            None if grad is None else self._scale_one(grad, entry(factors, position))
             for position, grad in enumerate(grads)
         ]
 
@@ -115,8 +134,8 @@ class Kernels:
         self, grads: Sequence[Tensor], reduced: Sequence[Axes], factors: Array
     ) -> list[Tensor]:
         """Multiply each unit by its factor. The arguments are laid out as for `unit_norms`."""
-        each = split_units(self.arrays.xp, factors, [grad.shape for grad in grads], reduced)
-        return [self._scale_units_of(*pair) for pair in zip(grads, each, strict=True)]
+        by_tensor = split_units(self.arrays.xp, factors, [grad.shape for grad in grads], reduced)
+        return [self._scale_units_of(*pair) for pair in zip(grads, by_tensor, strict=True)]
 
     def rewrite(self, grads: Sequence[Tensor], active: Array, formula: Formula) -> list[Tensor]:
         """Apply `formula` to the elements of the `active` tensors."""
@@ -125,70 +144,66 @@ class Kernels:
         for position, grad in enumerate(grads):
             if not is_empty(grad) and self.arrays.may_be_any(entry(active, position)):
                 values = formula(position, storage.widened(storage.stored(grad)))
-                rewritten[position] = self._replaced(grad, entry(active, position), values)
+                rewritten[position] = self._replace_where(grad, entry(active, position), values)
         return rewritten
 
     def zero(self, grads: Sequence[Tensor], flag: Array) -> list[Tensor]:
         return self.rewrite(grads, flag, lambda _, values: self.storage.xp.zeros_like(values))
 
     def clamp(self, grads: Sequence[Tensor], limit: float, active: Array) -> list[Tensor]:
-        """Hold every element's magnitude to `limit`."""
+        """Clip every element's magnitude to `limit`. A complex element keeps its phase."""
         xp = self.storage.xp
 
-        def clamped(_: int, values: Array) -> Array:
+        def clamp_values(_: int, values: Array) -> Array:
             sizes = xp.abs(values)
-            bound = filled_like(xp, sizes, limit)
+            limits = filled_like(xp, sizes, limit)
+            over = sizes > limits
             if sizes.dtype == values.dtype:
-                return xp.where(sizes > bound, xp.sign(values) * bound, values)
-            return values * xp.astype(shrink_factors(xp, sizes, bound, sizes > bound), values.dtype)
+                return xp.where(over, xp.sign(values) * limits, values)
+            return values * xp.astype(shrink_factors(xp, sizes, limits, over), values.dtype)
 
-        return self.rewrite(grads, active, clamped)
+        return self.rewrite(grads, active, clamp_values)
 
-    def rough_norms(self, tensors: Sequence[Tensor]) -> Array:
-        """The 2-norms of dense tensors, which may be inf above 1e19 and 0 below 1e-19.
-
-        Without the second try of `norms`, a compiler need not keep the tensors in memory.
-        """
-        return root(self.storage.xp, self._each(tensors, lambda _, a: self._sum_of_squares(a)), 2.0)
+    # Bounding updates
 
     def norms_of_temporaries(self, tensors: Sequence[Tensor]) -> Array:
-        """`rough_norms`, for tensors that are computed only to be measured."""
+        """Return `rough_norms` of tensors that are computed only to be measured."""
         return self.rough_norms(tensors)
 
     def change_norms(self, new: Sequence[Tensor], old: Sequence[Tensor]) -> Array:
-        """The 2-norm of how far each dense tensor has moved, and 0 where `old` has None."""
-        wide = self.storage.widened
+        """Return the 2-norm of how far each dense tensor has moved, and 0 where `old` has None."""
+        widen = self.storage.widened
         pairs = zip(new, old, strict=True)
-        return self.norms_of_temporaries(
-            [None if b is None else wide(a) - wide(b) for a, b in pairs]
-        )
+        changes = [None if b is None else widen(a) - widen(b) for a, b in pairs]
+        return self.norms_of_temporaries(changes)
 
     def shrink_changes(
         self, new: Sequence[Tensor], old: Sequence[Tensor], factors: Array
     ) -> list[Tensor]:
         """Keep a share of each tensor's move. A factor of 1 or 0 gives `new` or `old` exactly."""
         storage = self.storage
-        held = list(new)
-        for position, start in enumerate(old):
-            if not is_empty(start):
+        result = list(new)
+        for position, tensor in enumerate(old):
+            if not is_empty(tensor):
                 factor = entry(factors, position)
-                wide = storage.widened(start)
-                moved = wide + product(storage, storage.widened(new[position]) - wide, factor)
-                values = storage.xp.where(factor > 0, moved, wide)
-                held[position] = self._replaced(new[position], factor != 1, values)
-        return held
+                start = storage.widened(tensor)
+                moved = start + multiply(storage, storage.widened(new[position]) - start, factor)
+                values = storage.xp.where(factor > 0, moved, start)
+                result[position] = self._replace_where(new[position], factor != 1, values)
+        return result
 
     def shares_of(self, changes: Sequence[Tensor], factors: Array) -> list[Tensor]:
-        """Like `scale`, but a factor of 0 also clears a NaN, and each change is read only once."""
-        storage = self.storage
-        xp = self.storage.xp
+        """Scale each change, reading it only once. Unlike in `scale`, a factor of 0 clears NaN."""
+        storage, xp = self.storage, self.storage.xp
 
-        def share(change: Array, factor: Array) -> Array:
-            scaled = product(storage, storage.widened(change), factor)
+        def scale(change: Array, factor: Array) -> Array:
+            scaled = multiply(storage, storage.widened(change), factor)
             # Adding -0.0 changes no bit of a weight.
             return xp.astype(xp.where(factor > 0, scaled, -xp.zeros_like(scaled)), change.dtype)
 
-        return [None if a is None else share(a, entry(factors, i)) for i, a in enumerate(changes)]
+        return [None if a is None else scale(a, entry(factors, i)) for i, a in enumerate(changes)]
+
+    # The parts of the formulas above, which subclasses call and override too
 
     def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
         storage = self.storage
@@ -196,10 +211,11 @@ class Kernels:
         return storage.collected(vector_norm(storage.xp, values, 2.0, storage.dtype, reduced))
 
     def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
-        """The factors broadcast against the dense gradient."""
-        return self._multiplied(grad, self.storage.at_stored(grad, factors))
+        """Multiply one gradient by factors that broadcast against its dense form."""
+        return self._scale_one(grad, self.storage.at_stored(grad, factors))
 
     def _each(self, stored: Sequence[Tensor], measure: Formula) -> Array:
+        """Return a vector with `measure` of each tensor, and 0 for the empty ones."""
         storage = self.storage
         zero = storage.xp.zeros((), dtype=storage.dtype)
         return self.vector(
@@ -211,10 +227,9 @@ class Kernels:
         return self.storage.xp.sum(sizes * sizes)
 
     def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> Array:
-        """The 2-norms again, after a power of two has brought the squares into range."""
-        storage = self.storage
-        xp = storage.xp
-        info = storage.xp.finfo(storage.dtype)
+        """Take the 2-norms again, after a power of two has brought the squares into range."""
+        storage, xp = self.storage, self.storage.xp
+        info = xp.finfo(storage.dtype)
 
         def is_double(values: Tensor) -> bool:
             return values is not None and xp.finfo(storage.widened(values).dtype).bits > 32
@@ -226,19 +241,18 @@ class Kernels:
         factors = xp.where(is_tiny, power, xp.where(is_huge, 1 / power, 1.0))
         sums = self._each(
             stored,
-            lambda i, a: self._sum_of_squares(product(storage, storage.widened(a), factors[i])),
+            lambda i, a: self._sum_of_squares(multiply(storage, storage.widened(a), factors[i])),
         )
-        norms = xp.minimum(root(xp, sums, 2.0) / factors, float(info.max))
+        norms = xp.minimum(safe_root(xp, sums, 2.0) / factors, float(info.max))
         return xp.where(xp.isfinite(sums), norms, sums)
 
-    def _multiplied(self, grad: Tensor, factors: Array) -> Tensor:
-        values = product(self.storage, self.storage.widened(self.storage.stored(grad)), factors)
+    def _scale_one(self, grad: Tensor, factors: Array) -> Tensor:
+        values = multiply(self.storage, self.storage.widened(self.storage.stored(grad)), factors)
         # Multiplying by 1 is not enough to leave a gradient alone: XLA flushes subnormals.
-        return self._replaced(grad, factors != 1, values)
+        return self._replace_where(grad, factors != 1, values)
 
-    def _replaced(self, grad: Tensor, flags: Array, values: Array) -> Tensor:
-        storage = self.storage
-        xp = storage.xp
+    def _replace_where(self, grad: Tensor, flags: Array, values: Array) -> Tensor:
+        storage, xp = self.storage, self.storage.xp
         old = storage.stored(grad)
         new = xp.where(storage.beside(flags, old), xp.astype(values, old.dtype), old)
         return storage.with_stored(grad, new)

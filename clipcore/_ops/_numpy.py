@@ -1,4 +1,7 @@
-"""The interfaces in NumPy, where values are free to read and each call is the main cost."""
+"""The interfaces in NumPy, where values are free to read and the number of calls sets the cost.
+
+To save calls, a criterion with one group runs on scalars, through `SCALARS` or `FLOATS`.
+"""
 
 import math
 import operator
@@ -8,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from clipcore._criteria._criterion import Criterion, guarded_step
+from clipcore._criteria._criterion import Criterion, step_criterion
 from clipcore._numerics import NUMPY
 from clipcore._ops import Ops
 from clipcore._ops._arrays import Arrays
@@ -19,21 +22,14 @@ from clipcore._types import Array, History, Namespace
 
 
 def _where(flag: bool, if_set: float, if_clear: float) -> float:
-    chosen = if_set if flag else if_clear
-    return np.float64(chosen) if type(chosen) is float else chosen
+    value = if_set if flag else if_clear
+    return np.float64(value) if type(value) is float else value
 
 
-def _minimum(a: Any, b: float) -> Any:
-    return a if a <= b or a != a else type(a)(b)
-
-
-def _maximum(a: Any, b: float) -> Any:
-    return a if a >= b or a != a else type(a)(b)
-
-
-_FOR_SCALARS = {
-    "minimum": _minimum,
-    "maximum": _maximum,
+_SCALAR_FUNCTIONS = {
+    # Like NumPy's, these two keep the type of `a` and carry its NaN along.
+    "minimum": lambda a, b: a if a <= b or a != a else type(a)(b),
+    "maximum": lambda a, b: a if a >= b or a != a else type(a)(b),
     "where": _where,
     "astype": lambda x, dtype: dtype.type(x),
     "asarray": lambda x, dtype: dtype.type(x),
@@ -41,41 +37,37 @@ _FOR_SCALARS = {
     "isfinite": math.isfinite,
     "isnan": math.isnan,
 }
-SCALARS = cast(Namespace, SimpleNamespace(**(vars(np) | _FOR_SCALARS)))
-"""`xp` for NumPy's scalars, which round as its arrays do, at a tenth of the cost for each call."""
+SCALARS = cast(Namespace, SimpleNamespace(**(vars(np) | _SCALAR_FUNCTIONS)))
+"""The `xp` for NumPy's scalars, which round as its arrays do, at a tenth of the cost per call."""
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
-_FOR_FLOATS = {
-    "log": math.log,
-    "exp": lambda x: math.exp(x) if x < _LARGEST_EXPONENT else math.inf,
-    "sqrt": math.sqrt,
-    "minimum": min,
-    "maximum": max,
-    "where": lambda flag, if_set, if_clear: if_set if flag else if_clear,
-    "logical_not": operator.not_,
-    "astype": lambda x, dtype: float(x),
-    "zeros_like": lambda x: 0,
-    "ones_like": lambda x: 1,
-    "full_like": lambda x, value: value,
-    "finfo": np.finfo,
-}
-FLOATS = cast(Namespace, SimpleNamespace(**_FOR_FLOATS))
-"""`xp` for Python's own numbers, which are quicker still. No formula may give it NaN."""
+FLOATS: Any = SimpleNamespace(
+    log=math.log,
+    exp=lambda x: math.exp(x) if x < _LARGEST_EXPONENT else math.inf,
+    sqrt=math.sqrt,
+    minimum=min,
+    maximum=max,
+    where=lambda flag, if_set, if_clear: if_set if flag else if_clear,
+    logical_not=operator.not_,
+    astype=lambda x, dtype: float(x),
+    zeros_like=lambda x: 0,
+    ones_like=lambda x: 1,
+    full_like=lambda x, value: value,
+    finfo=np.finfo,
+)
+"""The `xp` for Python's floats, which are quicker still. No formula may give it NaN."""
 
 
-def step_of_one_group(criterion: Criterion, history: History, x: Any) -> tuple[Any, Any, History]:
-    """Run a criterion that `_runs_on_scalars`, on a NumPy scalar. It returns scalars too."""
+def step_on_scalar(criterion: Criterion, history: Any, x: Any) -> tuple[Any, Any, History]:
+    """Run a criterion that `_runs_on_scalars` on a NumPy scalar, and return scalars too."""
     if criterion._runs_on_floats() and type(x) is np.float64:
-        arrays: Any = history
-        return criterion.step(
-            FLOATS, {key: array.item() for key, array in arrays.items()}, cast(Any, x)
-        )
-    return guarded_step(criterion, SCALARS, {key: array[0] for key, array in history.items()}, x)
+        floats = {key: array.item() for key, array in history.items()}
+        return criterion.step(FLOATS, floats, cast(Any, x))
+    return step_criterion(criterion, SCALARS, {key: array[0] for key, array in history.items()}, x)
 
 
 class NumPyArrays(Arrays):
-    def __init__(self) -> None:
-        super().__init__(NUMPY, np.float64)
+    """Reads values to skip whatever work would change nothing."""
 
     def may_be_any(self, flags: Any) -> bool:
         return bool(flags if flags.size == 1 else np.count_nonzero(flags))
@@ -87,7 +79,7 @@ class NumPyArrays(Arrays):
         return flags if flags.shape == (1,) else np.array([self.may_be_any(flags)])
 
     def total(self, norms: Any, p: float) -> Array:
-        # One call in the usual case, where the general form takes twenty.
+        # The usual case takes one call, where the general form takes twenty.
         if p == 2 and 1e-200 < (squares := norms.dot(norms)) < 1e200:
             return np.array([math.sqrt(squares)])
         return super().total(norms, p)
@@ -101,16 +93,15 @@ class NumPyArrays(Arrays):
     ) -> tuple[Array, Array, History]:
         if x.shape != (1,) or x[0] == 0 or not criterion._runs_on_scalars():
             return super().observe(criterion, history, x, last_limit)
-        boundary, target, scalars = step_of_one_group(criterion, history, x[0])
-        learned = {key: np.array([value], history[key].dtype) for key, value in scalars.items()}
-        return np.array([boundary], x.dtype), np.array([target], x.dtype), cast(History, learned)
+        limit, target, scalars = step_on_scalar(criterion, history, x[0])
+        learned: Any = {key: np.array([new], history[key].dtype) for key, new in scalars.items()}
+        return np.array([limit], x.dtype), np.array([target], x.dtype), learned
 
 
-class _DoublePrecision(Storage):
+class _Float64Storage(Storage):
     def widened(self, values: Array) -> Array:
-        wide = np.complex128 if values.dtype.kind == "c" else np.float64
-        return np.asarray(values, wide)
+        return np.asarray(values, np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
-NUMPY_ARRAYS = NumPyArrays()
-NUMPY_OPS = Ops(NUMPY_ARRAYS, Kernels(NUMPY_ARRAYS, _DoublePrecision(NUMPY, np.float64)), Ranks())
+NUMPY_ARRAYS = NumPyArrays(NUMPY, np.float64)
+NUMPY_OPS = Ops(NUMPY_ARRAYS, Kernels(NUMPY_ARRAYS, _Float64Storage(NUMPY, np.float64)), Ranks())

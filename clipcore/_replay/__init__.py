@@ -1,27 +1,41 @@
-"""Running a rule over logged norms, through the same step as training."""
+"""`replay`, which runs a rule over logged norms through the same `clip_step` as training.
+
+For speed, a block of global norms passes through `clip_step` as one step, whose vectors have an
+entry for each logged step. `_LogArrays` and `_LogKernels` make that work. Only a criterion then has
+to take the steps in turn.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from clipcore._engine._layout import UNKNOWN, Layout
-from clipcore._engine._notices import STEPS_PER_CHECK, Notices
-from clipcore._engine._policy import NONFINITE_MESSAGE, Policy, choose_policy
+from clipcore._criteria._criterion import Criterion, step_criterion
+from clipcore._engine._diagnostics import STEPS_PER_CHECK, NormWarnings
+from clipcore._engine._layout import Layout
 from clipcore._engine._resolved_rule import Needs, ResolvedRule
 from clipcore._engine._state import State, cast_state
-from clipcore._engine._step import Outcome, clip_step
-from clipcore._ops._numpy import NUMPY_OPS
-from clipcore._replay._whole_log import Progress, whole_log_ops
-from clipcore._rules._rule import Rule, checked_rule
-from clipcore._rules._schedules import refuse_schedules
+from clipcore._engine._step import NONFINITE_MESSAGE, clip_step
+from clipcore._numerics import NUMPY
+from clipcore._ops import Arrays, Kernels, Ops, Ranks
+from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS, SCALARS
+from clipcore._ops._storage import Storage
+from clipcore._rules._monitor import strip_monitor
+from clipcore._rules._rule import Rule, check_rule, choose_policy, refuse_schedules, resolve_rule
+from clipcore._types import Array, History, Tensor
+
+Progress: TypeAlias = Callable[[float], None]
+"""A function that is called with the share of the work that is done."""
+_Floats: TypeAlias = NDArray[np.float64]
 
 BLOCK = 1 << 17
-"""The norms that pass through `clip_step` at once, which takes many times their memory."""
+"""How many norms pass through `clip_step` at once, which takes many times their memory."""
+_MIN_SEGMENT = 100
+_CELLS_IN_CACHE = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +43,18 @@ class Replay:
     """What a rule did at each step. Every array has one entry for each step."""
 
     limit: NDArray[np.float64]
-    """The limit under the caps, inf while there is none."""
+    """The limit under the caps, or inf while there is none."""
     clipped_norm: NDArray[np.float64]
-    """The norm that reached the optimizer: 0 on a skipped step."""
+    """The norm that reached the optimizer, which is 0 on a skipped step."""
     clipped: NDArray[np.bool_]
     skipped: NDArray[np.bool_]
-    """Spikes under a rule that skips them, and non-finite steps where the rule skips those."""
+    """True on spikes under a rule that skips them, and on non-finite steps that it skips."""
     _rule: Rule = field(repr=False)
     _state: State = field(repr=False)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state after the last norm, as plain JSON data that every adapter can load."""
-        return self._rule._resolve(UNKNOWN).dump(self._state)
+        """Return the state after the last norm, as plain JSON data that every adapter can load."""
+        return resolve_rule(self._rule).dump(self._state)
 
 
 def replay(rule: Rule, norms: ArrayLike | Mapping[str, ArrayLike]) -> Replay:
@@ -62,35 +76,31 @@ def replay(rule: Rule, norms: ArrayLike | Mapping[str, ArrayLike]) -> Replay:
     ([1.0, 2.0, 3.0], [False, True, True])
     """
     if isinstance(norms, Mapping):
-        return _replay_by_name(checked_rule(rule)._for_replay(), norms)
-    return replay_with_progress(rule, norms, lambda done: None)
+        return _replay_by_name(strip_monitor(check_rule(rule)), norms)
+    return replay_with_progress(rule, norms, lambda share: None)
 
 
 def replay_with_progress(rule: Rule, norms: ArrayLike, progress: Progress) -> Replay:
+    """Replay global norms, and report the progress along the way."""
     check_replayable(rule)
-    rule = rule._for_replay()
-    values = _checked_norms("norms", norms)
-    bound = rule._resolve(UNKNOWN)
-    policy = _policy(rule, bound, values[:, None])
-    state = bound.init()
-    _check_steadiness(values, bound.needs.steady_norms)
-    logged = _blank(len(values))
-    for start in range(0, len(values), BLOCK):
+    rule = strip_monitor(rule)
+    values = _check_norms("norms", norms)
+    resolved = resolve_rule(rule)
+
+    def make_block(start: int) -> tuple[Ops, list[_Floats]]:
         block = values[start : start + BLOCK]
-        ops = whole_log_ops(partial(_tell, progress, start, len(block), len(values)))
-        with np.errstate(all="ignore"):
-            outcome = clip_step(ops, bound, policy, state, [block], None)
-        state = outcome.state
-        _record(logged, slice(start, start + BLOCK), outcome)
-    return _result(rule, state, logged)
+        arrays = _LogArrays(lambda share: progress((start + share * len(block)) / len(values)))
+        return Ops(arrays, _LogKernels(arrays, Storage(NUMPY, np.float64)), Ranks()), [block]
 
-
-def _tell(progress: Progress, start: int, length: int, total: int, share: float) -> None:
-    progress((start + share * length) / total)
+    result = _run_blocks(rule, resolved, values[:, None], BLOCK, make_block)
+    if advice := resolved.needs.steady_norms:
+        _check_near_zero(values[np.isfinite(values) & (values > 0)], advice)
+    return result
 
 
 def check_replayable(rule: Rule) -> None:
-    needs = checked_rule(rule)._unbound().needs
+    """Raise `ValueError` unless the rule can be replayed from global norms."""
+    needs = resolve_rule(check_rule(rule)).needs
     refuse_schedules(rule)
     hint = "" if needs.elements else "; clipcore.replay also takes a dict of norms by name"
     check_norms_suffice(rule, needs, "replay", hint=hint)
@@ -105,87 +115,171 @@ def check_norms_suffice(
     has_loss: bool = False,
     hint: str = "",
 ) -> None:
-    """Refuse a rule that needs more than the global norm, or than norms `by_name`."""
+    """Refuse a rule that needs more than the global norm, or than each tensor's if `by_name`."""
     if needs.loss and not has_loss:
         raise ValueError(
             f"cannot {verb} {rule!r} from norms alone: it needs the loss, which "
             "clipcore.Clipper(rule).decide(norm, loss) takes step by step"
         )
     if reason := needs.elements or ("" if by_name else needs.tensor_norms):
-        given = "norms" if by_name else "the global norm"
-        raise ValueError(f"cannot {verb} {rule!r} from {given} alone: {reason}{hint}")
+        source = "norms" if by_name else "the global norm"
+        raise ValueError(f"cannot {verb} {rule!r} from {source} alone: {reason}{hint}")
 
 
 def _replay_by_name(rule: Rule, norms: Mapping[str, ArrayLike]) -> Replay:
-    """Each logged norm stands in for a gradient of one element."""
+    """Replay step by step, with each logged norm in place of a gradient of one element."""
     refuse_schedules(rule)
-    check_norms_suffice(rule, rule._unbound().needs, "replay", by_name=True)
-    columns = {str(name): _checked_norms(f"norms[{name!r}]", norms[name]) for name in norms}
+    check_norms_suffice(rule, resolve_rule(rule).needs, "replay", by_name=True)
+    columns = {str(name): _check_norms(f"norms[{name!r}]", norms[name]) for name in norms}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(f"norms must have sequences of one length, got the lengths {lengths}")
     steps = np.stack(list(columns.values()), axis=1)
-    bound = rule._resolve(Layout((None,) * len(columns), tuple(columns)))
-    policy = _policy(rule, bound, steps)
-    state = bound.init()
-    logged = _blank(len(steps))
-    with np.errstate(all="ignore"):
-        for i, step in enumerate(steps):
-            outcome = clip_step(NUMPY_OPS, bound, policy, state, list(step[:, None]), None)
-            state = outcome.state
-            _record(logged, slice(i, i + 1), outcome)
-    return _result(rule, state, logged)
+    resolved = resolve_rule(rule, Layout((None,) * len(columns), tuple(columns)))
+    return _run_blocks(rule, resolved, steps, 1, lambda i: (NUMPY_OPS, list(steps[i, :, None])))
 
 
-def _check_steadiness(values: NDArray[np.float64], advice: str) -> None:
-    norms = values[np.isfinite(values) & (values > 0)]
-    # A hundred stretches from all over the log are enough to tell.
-    starts = range(0, len(norms) - STEPS_PER_CHECK + 1, max(STEPS_PER_CHECK, len(norms) // 100))
-    notices = Notices()
-    for start in starts if advice else ():
-        notices.check_steadiness(norms[start : start + STEPS_PER_CHECK], advice)
+def _run_blocks(
+    rule: Rule,
+    resolved: ResolvedRule,
+    steps: _Floats,
+    block_size: int,
+    make_block: Callable[[int], tuple[Ops, list[_Floats]]],
+) -> Replay:
+    """Call `clip_step` once for every `block_size` rows of `steps`.
 
-
-def _policy(rule: Rule, bound: ResolvedRule, steps: NDArray[np.float64]) -> Policy:
-    is_finite = np.isfinite(steps).all(axis=1)
-    policy = choose_policy(rule.nonfinite, bound.needs, None)
-    if policy.raises and not is_finite.all():
+    `make_block` takes a block's first row, and returns the interfaces and the gradients for it.
+    """
+    policy = choose_policy(rule, resolved.needs, None)
+    if policy.raises and not (is_finite := np.isfinite(steps).all(axis=1)).all():
         raise FloatingPointError(
             f"{NONFINITE_MESSAGE} at position {np.argmin(is_finite)}, and the rule has "
             "nonfinite='raise'"
         )
-    return policy
+    limit, clipped_norm = np.empty(len(steps)), np.empty(len(steps))
+    clipped, skipped = np.empty(len(steps), bool), np.empty(len(steps), bool)
+    state = resolved.init()
+    with np.errstate(all="ignore"):
+        for start in range(0, len(steps), block_size):
+            ops, grads = make_block(start)
+            outcome: Any = clip_step(ops, resolved, policy, state, grads, None)
+            state = outcome.state
+            rows = slice(start, start + block_size)
+            limit[rows] = math.inf if outcome.limit is None else outcome.limit
+            clipped_norm[rows] = outcome.clipped_norm
+            clipped[rows], skipped[rows] = outcome.clipped, outcome.skip
+    return Replay(limit, clipped_norm, clipped, skipped, rule, cast_state(state))
 
 
-def _blank(count: int) -> list[NDArray[Any]]:
-    return [np.empty(count, dtype) for dtype in (float, float, bool, bool)]
+def _check_near_zero(norms: _Floats, advice: str) -> None:
+    """Warn as training would if many of these positive norms are near zero."""
+    warnings = NormWarnings()
+    stride = max(STEPS_PER_CHECK, len(norms) // 100)  # A hundred windows of the log are enough.
+    for start in range(0, len(norms) - STEPS_PER_CHECK + 1, stride):
+        warnings.check_near_zero(norms[start : start + STEPS_PER_CHECK], advice)
 
 
-def _record(logged: Sequence[NDArray[Any]], steps: slice, outcome: Outcome) -> None:
-    limit = math.inf if outcome.limit is None else outcome.limit
-    found = limit, outcome.clipped_norm, outcome.clipped, outcome.skip
-    for array, values in zip(logged, found, strict=True):
-        array[steps] = values
-
-
-def _result(rule: Rule, state: State, logged: Sequence[NDArray[Any]]) -> Replay:
-    limit, after, clipped, skipped = logged
-    return Replay(limit, after, clipped, skipped, rule, cast_state(state))
-
-
-def _checked_norms(name: str, norms: ArrayLike) -> NDArray[np.float64]:
+def _check_norms(name: str, norms: ArrayLike) -> _Floats:
     try:
-        given = np.asarray(norms)
+        array = np.asarray(norms)
     except ValueError as error:
         raise ValueError(f"{name} must be a flat sequence of numbers: {error}") from None
     # ml_dtypes' bfloat16 is a float that NumPy does not know as one.
-    if given.dtype.kind not in "fiu" and "float" not in given.dtype.name:
-        found = f"{type(norms).__name__} with dtype {given.dtype}"
-        raise TypeError(f"{name} must be a list or array of real numbers, got {found}")
-    if given.ndim != 1:
-        raise ValueError(f"{name} must have one entry for each step, got shape {given.shape}")
-    values = given.astype(np.float64, copy=False)
+    if array.dtype.kind not in "fiu" and "float" not in array.dtype.name:
+        got = f"{type(norms).__name__} with dtype {array.dtype}"
+        raise TypeError(f"{name} must be a list or array of real numbers, got {got}")
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one entry for each step, got shape {array.shape}")
+    values = array.astype(np.float64, copy=False)
     if (negative := np.flatnonzero(np.isfinite(values) & (values < 0))).size:
         first = negative[0]
         raise ValueError(f"a norm cannot be negative, got {values[first]} at position {first}")
-    return np.abs(values)  # As in training, -inf gives a norm of inf.
+    return np.abs(values)  # In training too, -inf gives a norm of inf.
+
+
+class _LogKernels(Kernels):
+    """Kernels for a block of the log, which is the only gradient. Each entry is its own p-norm."""
+
+    def norms(self, grads: Sequence[Tensor], p: float) -> Array:
+        return self.storage.stored(grads[0])
+
+    def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
+        return [grads[0] * factors]
+
+    def zero(self, grads: Sequence[Tensor], flag: Array) -> list[Tensor]:
+        return [NUMPY.where(flag, 0.0, grads[0])]
+
+
+class _LogArrays(Arrays):
+    """Statistics for a block of the log. Vectors run along the steps, so nothing is reduced."""
+
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(NUMPY, np.float64)
+        self._progress = progress
+
+    def may_be_any(self, flags: Array) -> bool:
+        return NUMPY_ARRAYS.may_be_any(flags)
+
+    def any(self, flags: Array) -> Array:
+        return flags
+
+    def total(self, norms: Array, p: float) -> Array:
+        return norms
+
+    def observe(
+        self, criterion: Criterion, history: History, x: Array, last_limit: Array | float
+    ) -> tuple[Array, Array, History]:
+        is_observed = np.asarray(x > 0)
+        norms = np.asarray(x)[is_observed]
+        window = criterion._raw_window()
+        if window is not None and len(norms) >= 2 * _MIN_SEGMENT:
+            limit, target, history = self._run_segments(criterion, window, history, norms)
+        elif criterion._runs_on_scalars():
+            scalars = {key: array[0] for key, array in history.items()}
+            limit, target, scalars = self._run_in_turn(criterion, scalars, norms)
+            history = {key: value[None] for key, value in scalars.items()}
+        else:
+            limit, target, history = self._run_in_turn(criterion, history, norms[:, None])
+        # A step without an observation repeats the last limit.
+        latest = np.cumsum(is_observed)
+        first = np.asarray(last_limit)
+        return np.append(first, limit)[latest], np.append(first, target)[latest], history
+
+    def _run_segments(
+        self, criterion: Criterion, window: int, history: History, norms: _Floats
+    ) -> tuple[_Floats, _Floats, History]:
+        """Run segments of the log side by side, as groups, so that they share each call's cost.
+
+        That is possible because a window of raw norms is known without running up to it.
+        """
+        count = max(1, min(len(norms) // _MIN_SEGMENT, _CELLS_IN_CACHE // window))
+        length = math.ceil(len(norms) / count)
+        starts = range(0, len(norms), length)
+        before = criterion._to_saved({key: np.asarray(array) for key, array in history.items()})
+        (observations,), (earlier,) = before["seen"], before["norms"]
+        known = np.append(earlier, norms)
+        saved = {
+            "seen": [observations + start for start in starts],
+            "norms": [known[: len(earlier) + start][-window:].tolist() for start in starts],
+        }
+        history = dict(criterion._from_saved(saved, len(starts)))
+        # Zeros fill the last segment, and count as no observations.
+        padded = np.pad(norms, (0, len(starts) * length - len(norms)))
+        rows = np.ascontiguousarray(padded.reshape(-1, length).T)
+        limit, target, history = self._run_in_turn(criterion, history, rows)
+        last = {key: array[-1:] for key, array in history.items()}
+        return limit.T.ravel()[: len(norms)], target.T.ravel()[: len(norms)], last
+
+    def _run_in_turn(
+        self, criterion: Criterion, history: History, rows: _Floats
+    ) -> tuple[_Floats, _Floats, History]:
+        """Step the criterion on each row, which is a scalar or has a norm for each group."""
+        step: Callable[..., Any] = partial(NUMPY_ARRAYS.observe, criterion, last_limit=math.inf)
+        if rows.ndim == 1:
+            step = partial(step_criterion, criterion, SCALARS)
+        limit, target = np.empty(rows.shape), np.empty(rows.shape)
+        for i, row in enumerate(rows):
+            if i % 256 == 0:
+                self._progress(i / len(rows))
+            limit[i], target[i], history = step(history, row)
+        return limit, target, history

@@ -1,1 +1,1 @@
-"""Rules, a family to a file: the public function, the settings, and what a step does."""
+"""The rules, a family to a file: each rule's public preset, and the class that implements it."""

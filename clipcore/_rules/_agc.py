@@ -1,21 +1,23 @@
-"""Adaptive gradient clipping: each unit is held to a share of its weights' norm."""
+"""Adaptive gradient clipping, which holds each unit's gradient to a share of its weights' norm.
+
+A unit is typically one output channel. The code describes a tensor's units by their `reduced` axes:
+those that lie within a unit, and that its norm is taken over.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from clipcore import _settings
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import Layout
-from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
+from clipcore._engine._resolved_rule import Needs, ResolvedRule, RuleInput, RuleResult, take
 from clipcore._engine._state import State
 from clipcore._errors import warn
 from clipcore._numerics import shrink_factors
 from clipcore._ops import Ops
 from clipcore._ops._ranks import UnitNorms
 from clipcore._ops._storage import is_empty, unit_count
-from clipcore._rules._rule import Patterns, Rule, common_settings, preset
-from clipcore._rules._schedules import Schedule, or_schedule
+from clipcore._rules._rule import Patterns, Rule, Schedule, make_rule, or_schedule, preset
 from clipcore._types import Array, Axes, Nonfinite, Tensor
 
 T = TypeVar("T")
@@ -45,37 +47,33 @@ def agc(
             1 is always one unit. These axes are kept, where optax's `axis` names those reduced.
             Embeddings, transposed convolutions and attention kernels need a dict to agree across
             frameworks, as in `{"embedding": 0, "*.query.kernel": (1, 2)}`.
-        exclude: As in `clip_norm`.
-        nonfinite: As in `clip_norm`.
+        exclude: See `clip_norm`.
+        nonfinite: See `clip_norm`.
 
     >>> import clipcore
     >>> clipcore.Clipper(clipcore.agc(0.1))([[[1.0, 1.0], [0.0, 0.0]]], [[[3.0, 30.0], [4.0, 0.0]]])
     [array([[0.5, 1. ],
            [0. , 0. ]])]
     """
-    return AGC(
-        or_schedule(_settings.positive, "clipping", clipping),
-        _settings.non_negative("eps", eps),
-        unit_axis=_checked_unit_axis(unit_axis),
-        **common_settings(exclude, nonfinite),
+    return make_rule(
+        "agc",
+        AGC,
+        clipping=or_schedule(_settings.positive, "clipping", clipping),
+        eps=_settings.non_negative("eps", eps),
+        unit_axis=_check_unit_axis(unit_axis),
+        exclude=exclude,
+        nonfinite=nonfinite,
     )
 
 
-@dataclass(frozen=True)
-class AxesByName:
-    """An immutable form of `unit_axis`'s mapping. The first pattern that matches counts."""
-
-    entries: tuple[tuple[str, UnitAxis], ...]
-
-
-def _checked_unit_axis(value: UnitAxis | Mapping[str, UnitAxis]) -> UnitAxis | AxesByName:
+def _check_unit_axis(value: UnitAxis | Mapping[str, UnitAxis]) -> UnitAxis | dict[str, UnitAxis]:
     if not isinstance(value, Mapping):
-        return _checked_axes(value)
+        return _check_axes(value)
     patterns = _settings.patterns("each key of unit_axis", list(value))
-    return AxesByName(tuple((pattern, _checked_axes(value[pattern])) for pattern in patterns))
+    return {pattern: _check_axes(value[pattern]) for pattern in patterns}
 
 
-def _checked_axes(value: object) -> UnitAxis:
+def _check_axes(value: object) -> UnitAxis:
     if value is None:
         return None
     if isinstance(value, str):
@@ -104,167 +102,157 @@ def _output_axis(layout: Layout, position: int) -> int:
 
 def _reduced_axes(layout: Layout, position: int, unit_axis: UnitAxis) -> Axes:
     shape = layout.shapes[position] or ()
-    rank = len(shape)
+    ndim = len(shape)
     if unit_axis is None or sum(length > 1 for length in shape) <= 1:
-        return tuple(range(rank))
+        return tuple(range(ndim))
     if unit_axis == "auto":
         unit_axis = _output_axis(layout, position)
     named = (unit_axis,) if isinstance(unit_axis, int) else unit_axis
-    kept = {axis % rank for axis in named if -rank <= axis < rank}
-    if len(kept) != len(named):
+    unit_axes = {axis % ndim for axis in named if -ndim <= axis < ndim}
+    if len(unit_axes) != len(named):
         raise ValueError(
             f"unit_axis={unit_axis!r} must name distinct axes of {layout.describe(position)}, "
             f"whose shape is {shape}; a dict sets it by name"
         )
-    return tuple(axis for axis in range(rank) if axis not in kept)
+    return tuple(axis for axis in range(ndim) if axis not in unit_axes)
 
 
-@dataclass(frozen=True, repr=False)
-class AGC(Rule):
-    clipping: float
-    eps: float
-    _: KW_ONLY
-    unit_axis: UnitAxis | AxesByName = "auto"
+class AGC(ResolvedRule):
+    def __init__(
+        self,
+        layout: Layout,
+        clipping: float,
+        eps: float,
+        unit_axis: UnitAxis | dict[str, UnitAxis],
+        exclude: tuple[str, ...],
+    ) -> None:
+        reason = "agc needs the gradient and weight norms of each unit"
+        needs = Needs(layout=True, weights="agc", elements=reason)
+        super().__init__("agc", layout, exclude, needs, saved_format=1)
+        self._clipping = clipping
+        self._eps = eps
 
-    _name: ClassVar[str] = "agc"
-
-    def _resolve(self, layout: Layout) -> ResolvedRule:
-        return _ResolvedAGC(self, layout)
-
-    def _call(self) -> tuple[str, dict[str, Any]]:
-        name, settings = super()._call()
-        if isinstance(self.unit_axis, AxesByName):
-            settings["unit_axis"] = dict(self.unit_axis.entries)
-        return name, settings
-
-
-class _ResolvedAGC(ResolvedRule):
-    saved_format = 1
-
-    def __init__(self, rule: AGC, layout: Layout) -> None:
-        elements = "agc needs the gradient and weight norms of each unit"
-        needs = Needs(layout=True, weights=rule._name, elements=elements)
-        super().__init__(rule._name, layout, rule.exclude, needs)
-        self.rule = rule
-
-        unit_axes: dict[int, UnitAxis] = {}
-        default: UnitAxis = "auto"
-        if isinstance(rule.unit_axis, AxesByName):
-            for pattern, axes in rule.unit_axis.entries:
+        by_position: dict[int, UnitAxis] = {}
+        if isinstance(unit_axis, dict):
+            for pattern, axes in unit_axis.items():
                 for position in layout.select("unit_axis", pattern):
-                    unit_axes.setdefault(position, axes)
-        else:
-            default = rule.unit_axis
-        own = {i: _reduced_axes(layout, i, unit_axes.get(i, default)) for i in self.positions}
-        self.reduced = tuple(own.get(i, ()) for i in range(len(layout.shapes)))
-        """For each tensor, the axes that lie within a unit."""
+                    by_position.setdefault(position, axes)  # The first match counts.
+            unit_axis = "auto"
+        reduced = {
+            i: _reduced_axes(layout, i, by_position.get(i, unit_axis)) for i in self.positions
+        }
+        self._reduced = tuple(reduced.get(i, ()) for i in range(len(layout.shapes)))
         for i in layout.opaque_shards:
-            if i in own and len(own[i]) < len(layout.shapes[i] or ()):
+            if i in reduced and len(reduced[i]) < len(layout.shapes[i] or ()):
                 raise ValueError(
                     f"agc cannot find the units of {layout.describe(i)} {layout.opaque_reason}"
                 )
 
     def measure(
-        self, gradients: Gradients, active: Array | None = None, verdict: Applied | None = None
-    ) -> Measured:
-        gradients.read_with_units(self.chosen, self.reduced)
+        self, gradients: Gradients, active: Array | None = None, verdict: RuleResult | None = None
+    ) -> RuleInput:
+        gradients.cache_unit_norms(self.mask, self._reduced)
         return super().measure(gradients, active, verdict)
 
-    def apply(self, seen: Measured, state: State) -> Applied:
-        ops = seen.ops
-        gradients = seen.gradients
-        weights = seen.gradients.weights
-        xp = ops.xp
-        ranks = ops.ranks
-        grads = gradients.elements(self.chosen)
+    def apply(self, inputs: RuleInput, state: State) -> RuleResult:
+        ops, xp, ranks, gradients = inputs.ops, inputs.ops.xp, inputs.ops.ranks, inputs.gradients
+        grads, weights = gradients.elements(self.mask), gradients.weights
         assert weights is not None
+        # The units of a batch of tensors share one vector, which saves small operations.
         present = [i for i in self.positions if not is_empty(grads[i])]
         batches = [present]
         if not (ranks.can_join_units and present):
-            batches = ops.kernels.batches(grads, {i: self.reduced[i] for i in present})
-        axes: Sequence[Axes] = self.reduced
+            batches = ops.kernels.batches(grads, {i: self._reduced[i] for i in present})
+
+        # `norms` holds a vector for each batch: first of the gradients, then of the weights.
+        axes: Sequence[Axes] = self._reduced
         if ranks.has_shards:
-            axes = [_local_axes(*pair) for pair in zip(weights, self.reduced, strict=True)]
+            axes = [_local_axes(*pair) for pair in zip(weights, self._reduced, strict=True)]
             whole = self._whole_unit_norms(ops, grads, weights, axes)
             norms = [[xp.concat([whole[i][side] for i in b]) for b in batches] for side in (0, 1)]
         else:
 
-            def measured(tensors: Sequence[Tensor]) -> list[Array]:
+            def measure(tensors: Sequence[Tensor]) -> list[Array]:
                 return [ops.kernels.unit_norms(_at(b, tensors), _at(b, axes)) for b in batches]
 
-            known = gradients.known_units(self.reduced)
-            norms = [measured(grads) if known is None else [known], measured(weights)]
+            cached = gradients.cached_unit_norms(self._reduced)
+            norms = [measure(grads) if cached is None else [cached], measure(weights)]
 
         totals = []
-        changed = [seen.total < 0]
-        for batch, sizes, bases in zip(batches, *map(ranks.merge_collectives, norms), strict=True):
-            active = seen.active
+        changed = [inputs.total < 0]  # This is False, and makes the list non-empty.
+        merged = map(ranks.merge_collectives, norms)
+        for batch, grad_norms, weight_norms in zip(batches, *merged, strict=True):
+            active = inputs.active
             if active.shape[0] > 1:
                 counts = {i: unit_count(grads[i].shape, axes[i]) for i in batch}
-                active = _for_each_unit(ops, active, counts)
-            ceilings = self.rule.clipping * xp.maximum(bases, self.rule.eps)
-            over = active & (sizes > ceilings)
+                active = _repeat_for_units(ops, active, counts)
+            ceilings = self._clipping * xp.maximum(weight_norms, self._eps)
+            over = active & (grad_norms > ceilings)
             if ops.arrays.may_be_any(over):
-                factors = shrink_factors(xp, sizes, ceilings, over)
+                factors = shrink_factors(xp, grad_norms, ceilings, over)
                 scaled = ops.kernels.scale_units(_at(batch, grads), _at(batch, axes), factors)
                 for i, grad in zip(batch, scaled, strict=True):
                     grads[i] = grad
             if not ranks.has_shards:
-                totals.append(ops.arrays.total(xp.where(over, ceilings, sizes), 2.0))
+                totals.append(ops.arrays.total(xp.where(over, ceilings, grad_norms), 2.0))
             changed.append(ops.arrays.any(over))
-        gradients.replace(self.chosen, grads)
+        gradients.replace(self.mask, grads)
 
         any_changed = ranks.any_shard(ops.arrays.any(xp.concat(changed)))
         if ranks.has_shards:
             # Some units are on one rank and some on several, so measuring again is the simple way.
-            return Applied(gradients.total(self.chosen, 2.0), any_changed)
-        if len(totals) == 1:
-            return Applied(totals[0], any_changed)
-        return Applied(ops.total(xp.concat([xp.zeros_like(seen.total), *totals]), 2.0), any_changed)
+            return RuleResult(gradients.total(self.mask, 2.0), any_changed)
+        if len(totals) != 1:
+            totals = [ops.total(xp.concat([xp.zeros_like(inputs.total), *totals]), 2.0)]
+        return RuleResult(totals[0], any_changed)
 
     def _whole_unit_norms(
         self, ops: Ops, grads: Sequence[Tensor], weights: Sequence[Tensor], axes: Sequence[Axes]
     ) -> UnitNorms:
+        """Return the norms of whole units, although other ranks may hold parts of them."""
         # A rank without a gradient or a shard still joins in the sums of the others.
         counts = {
             i: unit_count(weights[i].shape, axes[i])
             for i in self.positions
             if not is_empty(grads[i])
-            or (weights[i] is not None and ops.ranks.cuts_units(i, self.reduced[i]))
+            or (weights[i] is not None and ops.ranks.cuts_units(i, self._reduced[i]))
         }
-        of_grads, of_weights = (_local_norms(ops, each, axes, counts) for each in (grads, weights))
-        return ops.ranks.join_units({i: (of_grads[i], of_weights[i]) for i in counts}, self.reduced)
+        grad_norms = _local_unit_norms(ops, grads, axes, counts)
+        weight_norms = _local_unit_norms(ops, weights, axes, counts)
+        local = {i: (grad_norms[i], weight_norms[i]) for i in counts}
+        return ops.ranks.join_units(local, self._reduced)
 
 
-def _for_each_unit(ops: Ops, flags: Array, counts: dict[int, int]) -> Array:
-    """From a flag for each tensor. `counts` says how many units those at its positions have."""
+def _repeat_for_units(ops: Ops, flags: Array, counts: dict[int, int]) -> Array:
+    """Repeat each tensor's flag for its units. `counts` maps positions to numbers of units."""
     xp = ops.xp
-    count, *others = set(counts.values())
-    if others or len(counts) == 1:
+    count, *other_counts = set(counts.values())
+    if other_counts or len(counts) == 1:
         return xp.concat([xp.broadcast_to(flags[i], (n,)) for i, n in counts.items()])
-    own = xp.take_along_axis(flags, ops.arrays.constant(tuple(counts), xp.int32), axis=0)
-    return xp.reshape(xp.broadcast_to(own[:, None], (len(counts), count)), (-1,))
+    # The slices of a stack have equal counts, and take a few operations however many they are.
+    column = take(ops, flags, tuple(counts))[:, None]
+    return xp.reshape(xp.broadcast_to(column, (len(counts), count)), (-1,))
 
 
-def _local_norms(
+def _local_unit_norms(
     ops: Ops, tensors: Sequence[Tensor], axes: Sequence[Axes], counts: dict[int, int]
 ) -> dict[int, Array]:
-    """By position, the norms of this rank's parts of the units, of which there are `counts`."""
+    """Return the norms of this rank's parts of the units, for each position in `counts`."""
     dtype = ops.arrays.dtype
-    start = 0
     norms = {i: ops.xp.zeros(n, dtype=dtype) for i, n in counts.items() if is_empty(tensors[i])}
-    if held := [i for i in counts if i not in norms]:
-        joined = ops.kernels.unit_norms(_at(held, tensors), _at(held, axes))
-        for i in held:
+    if present := [i for i in counts if i not in norms]:
+        joined = ops.kernels.unit_norms(_at(present, tensors), _at(present, axes))
+        start = 0
+        for i in present:
             norms[i] = joined[start : start + counts[i]]
-            start = start + counts[i]
+            start += counts[i]
     return norms
 
 
 def _local_axes(weight: Tensor, reduced: Axes) -> Axes:
-    """A tensor that is one unit may have been flattened for sharding, and have fewer axes."""
-    rank = 0 if weight is None else len(weight.shape)
-    return tuple(range(rank)) if len(reduced) >= rank else reduced
+    """Return a shard's reduced axes. A tensor that is one unit may have been flattened."""
+    ndim = 0 if weight is None else len(weight.shape)
+    return tuple(range(ndim)) if len(reduced) >= ndim else reduced
 
 
 def _at(positions: Sequence[int], items: Sequence[T]) -> list[T]:

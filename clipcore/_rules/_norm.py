@@ -1,21 +1,28 @@
-"""`clip_norm` and its presets: a norm over a limit is scaled down."""
+"""`clip_norm`, which scales a norm over a limit down, and the presets that give it a criterion."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from clipcore import _settings
 from clipcore._criteria._criterion import Criterion
-from clipcore._criteria._log_norms import LogZStat, UpperLogZStat
-from clipcore._criteria._moving import EMA, LearnFrom, Response, ZStat
+from clipcore._criteria._moving import EMA, LearnFrom, LogZStat, Response, UpperLogZStat, ZStat
 from clipcore._criteria._windowed import Percentile
 from clipcore._engine._layout import Layout
-from clipcore._engine._resolved_rule import Applied, Measured, Needs, ResolvedRule
+from clipcore._engine._resolved_rule import Needs, ResolvedRule, RuleInput, RuleResult, merge_needs
 from clipcore._engine._state import State
-from clipcore._numerics import filled_like, is_same
-from clipcore._ops._numpy import FLOATS, step_of_one_group
-from clipcore._rules._rule import NormType, Patterns, Rule, common_settings, preset
-from clipcore._rules._schedules import Schedule, checked_limit_or_schedule, or_schedule
+from clipcore._numerics import filled_like, is_known_equal
+from clipcore._ops._numpy import FLOATS, step_on_scalar
+from clipcore._rules._rule import (
+    NormType,
+    Patterns,
+    Rule,
+    Schedule,
+    check_limit,
+    make_rule,
+    or_schedule,
+    preset,
+    resolve_rule,
+)
 from clipcore._types import Array, History, Namespace, Nonfinite, Scope
 
 
@@ -55,7 +62,9 @@ def clip_norm(
     >>> clipcore.clip_norm(1.0, scope="tensor", exclude="*.bias")
     clip_norm(1.0, scope='tensor', exclude=('*.bias',))
     """
-    return _norm_rule(limit, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    checked = or_schedule(check_limit, "limit", limit)
+    options = _check_options(scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    return make_rule("clip_norm", ClipNorm, limit=checked, **options)
 
 
 @preset
@@ -82,16 +91,21 @@ def spike_guard(
         near_zero_steps: Set it if many steps have a norm near zero, as batches without advantage
             do in reinforcement learning. Norms under a thirtieth of the usual are then ignored,
             until 40 in a row show a lasting fall.
-        scope: This and the other keywords are as in `clip_norm`.
+        scope: See `clip_norm` for this and the remaining keywords.
 
     >>> import clipcore
     >>> clipper = clipcore.Clipper(clipcore.spike_guard())
     >>> [round(clipper([[norm]])[0].item(), 1) for norm in (1.0, 1.0, 100.0, 1.1)]
     [1.0, 1.0, 1.0, 1.1]
     """
-    kind = UpperLogZStat if _settings.flag("near_zero_steps", near_zero_steps) else LogZStat
-    criterion = kind(_settings.decay("alpha", alpha), _settings.positive("z_thresh", z_thresh))
-    return _norm_rule(criterion, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    return make_rule(
+        "spike_guard",
+        _resolve_spike_guard,
+        alpha=_settings.decay("alpha", alpha),
+        z_thresh=_settings.positive("z_thresh", z_thresh),
+        near_zero_steps=_settings.flag("near_zero_steps", near_zero_steps),
+        **_check_options(scope, norm_type, max_norm, warmup_clip, exclude, nonfinite),
+    )
 
 
 @preset
@@ -126,7 +140,8 @@ def autoclip(
         include_current=include_current,
         interpolation=interpolation,
     )
-    return _norm_rule(criterion, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    options = _check_options(scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    return make_rule("clip_norm", ClipNorm, limit=criterion, **options)
 
 
 @preset
@@ -156,7 +171,8 @@ def ema_clip(
     criterion = EMA(
         alpha, r_thresh, response=response, warmup_steps=warmup_steps, learn_from=learn_from
     )
-    return _norm_rule(criterion, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    options = _check_options(scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    return make_rule("clip_norm", ClipNorm, limit=criterion, **options)
 
 
 @preset
@@ -195,161 +211,146 @@ def zclip(
         estimator=estimator,
         eps=eps,
     )
-    return _norm_rule(criterion, scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    options = _check_options(scope, norm_type, max_norm, warmup_clip, exclude, nonfinite)
+    return make_rule("clip_norm", ClipNorm, limit=criterion, **options)
 
 
-def _norm_rule(
-    limit: float | Criterion | Schedule,
+def _check_options(
     scope: Scope,
     norm_type: NormType,
     max_norm: float | Schedule | None,
     warmup_clip: float | Rule | None,
     exclude: Patterns,
     nonfinite: Nonfinite,
-) -> Rule:
-    return NormRule(
-        checked_limit_or_schedule(limit),
-        scope=_settings.choice("scope", scope, ("global", "tensor", "shared")),
-        norm_type=_settings.norm_type(norm_type),
-        max_norm=None if max_norm is None else or_schedule(_settings.limit, "max_norm", max_norm),
-        warmup_clip=None if warmup_clip is None else _checked_warmup(warmup_clip),
-        **common_settings(exclude, nonfinite),
-    )
+) -> dict[str, Any]:
+    """Check the keywords that all presets in this file share."""
+    cap = None if max_norm is None else or_schedule(_settings.limit, "max_norm", max_norm)
+    return {
+        "scope": _settings.choice("scope", scope, ("global", "tensor", "shared")),
+        "norm_type": _settings.norm_type(norm_type),
+        "max_norm": cap,
+        "warmup_clip": None if warmup_clip is None else _check_warmup_clip(warmup_clip),
+        "exclude": exclude,
+        "nonfinite": nonfinite,
+    }
 
 
-def _checked_warmup(value: float | Rule) -> float | Rule:
+def _check_warmup_clip(value: float | Rule) -> float | Rule:
     if not isinstance(value, Rule):
         expected = "a number above 0, None, or a stateless rule from clipcore (not an adapter)"
         return _settings.limit("warmup_clip", value, expected)
-    bound = value._unbound()
-    if bound.has_history or bound.needs.skip:
+    resolved = resolve_rule(value)
+    if resolved.has_history or resolved.needs.skip:
         raise _settings.invalid("warmup_clip", value, "a stateless rule that skips no step")
     if value.nonfinite != "auto":
         raise _settings.invalid("warmup_clip", value, "a rule that leaves nonfinite to its owner")
     return value
 
 
-@dataclass(frozen=True, repr=False)
-class NormRule(Rule):
-    limit: float | Criterion
-    _: KW_ONLY
-    scope: Scope = "global"
-    norm_type: float = 2.0
-    max_norm: float | None = None
-    warmup_clip: float | Rule | None = None
-
-    _name: ClassVar[str] = "clip_norm"
-
-    def _resolve(self, layout: Layout) -> ResolvedRule:
-        return _ResolvedNormRule(self, layout)
-
-    def _call(self) -> tuple[str, dict[str, Any]]:
-        name, settings = super()._call()
-        if not isinstance(self.limit, LogZStat):
-            return name, settings
-        # That criterion is private, and only its preset builds it.
-        del settings["limit"]
-        if self.warmup_clip is None:  # So that earlier releases can read a Keras file.
-            del settings["warmup_clip"]
-        if isinstance(self.limit, UpperLogZStat):
-            settings = {"near_zero_steps": True, **settings}
-        return "spike_guard", {**vars(self.limit), **settings}
+def _resolve_spike_guard(
+    layout: Layout, alpha: float, z_thresh: float, near_zero_steps: bool, **options: Any
+) -> ResolvedRule:
+    criterion = UpperLogZStat if near_zero_steps else LogZStat
+    return ClipNorm(layout, criterion(alpha, z_thresh), **options)
 
 
-class _ResolvedNormRule(ResolvedRule):
-    def __init__(self, rule: NormRule, layout: Layout) -> None:
-        self.saved_format = 2 if isinstance(rule.limit, UpperLogZStat) else 1
-        needs = Needs()
-        if type(rule.limit) is LogZStat:
-            needs = Needs(steady_norms="use spike_guard(near_zero_steps=True)")
-        if rule.scope != "global":
-            needs = needs._replace(
-                tensor_norms=f"scope={rule.scope!r} needs the norm of each tensor"
-            )
+class ClipNorm(ResolvedRule):
+    """Scales the gradients down to the target wherever their norm is over the limit."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        limit: float | Criterion,
+        scope: Scope,
+        norm_type: float,
+        max_norm: float | None,
+        warmup_clip: float | Rule | None,
+        exclude: tuple[str, ...],
+    ) -> None:
+        advice = "use spike_guard(near_zero_steps=True)" if type(limit) is LogZStat else ""
+        reason = "" if scope == "global" else f"scope={scope!r} needs the norm of each tensor"
         super().__init__(
-            rule._call()[0],
+            "spike_guard" if isinstance(limit, LogZStat) else "clip_norm",
             layout,
-            rule.exclude,
-            needs,
-            memory=rule.limit if isinstance(rule.limit, Criterion) else None,
-            scope=rule.scope,
-            norm_type=rule.norm_type,
-            readings=() if rule.scope == "tensor" else ("limit",),
+            exclude,
+            Needs(steady_norms=advice, tensor_norms=reason),
+            memory=limit if isinstance(limit, Criterion) else None,
+            scope=scope,
+            norm_type=norm_type,
+            gauges=() if scope == "tensor" else ("limit",),
+            saved_format=2 if isinstance(limit, UpperLogZStat) else 1,
         )
-        self.rule = rule
-        self.warmup = None
-        is_scalar = not isinstance(rule.limit, Criterion) or rule.limit._runs_on_scalars()
-        is_whole = rule.scope == "global" and self.chosen is None and is_same(rule.norm_type, 2.0)
-        self.is_one_limit = is_scalar and is_whole and not isinstance(rule.warmup_clip, Rule)
-        if isinstance(rule.warmup_clip, Rule):
-            inner = layout._replace(left_out=self.left_out) if rule.exclude else layout
-            self.warmup = rule.warmup_clip._resolve(inner)
-            self.warmup_state = self.warmup.init()  # It has no history, so this never changes.
-            self.needs = self.needs.with_those_of([_warmup_needs(self.warmup, rule.norm_type)])
+        self._limit = limit
+        self._max_norm = max_norm
+        self._warmup_cap = None if isinstance(warmup_clip, Rule) else warmup_clip
+        self._warmup_rule = None
+        if isinstance(warmup_clip, Rule):
+            inner_layout = layout._replace(left_out=self.left_out) if exclude else layout
+            self._warmup_rule = resolve_rule(warmup_clip, inner_layout)
+            self._warmup_state = self._warmup_rule.init()  # Without a history, it never changes.
+            self.needs = merge_needs([self.needs, _warmup_needs(self._warmup_rule, norm_type)])
+        is_scalar = not isinstance(limit, Criterion) or limit._runs_on_scalars()
+        is_global = scope == "global" and self.mask is None and is_known_equal(norm_type, 2.0)
+        self.has_single_limit = is_scalar and is_global and self._warmup_rule is None
 
-    def apply(self, seen: Measured, state: State) -> Applied:
-        ops = seen.ops
-        rule = self.rule
+    def apply(self, inputs: RuleInput, state: State) -> RuleResult:
+        ops, xp = inputs.ops, inputs.ops.xp
+        x = inputs.norms if self.scope == "tensor" else inputs.total
         history = None
-        xp = ops.xp
-        x = seen.norms if rule.scope == "tensor" else seen.total
-        if isinstance(rule.limit, Criterion):
-            boundary, target, history = self.observe(seen, rule.limit, state)
+        if isinstance(self._limit, Criterion):
+            limit, target, history = self.observe(inputs, self._limit, state)
         else:
-            boundary = target = filled_like(xp, x, rule.limit)
-        ceiling, limit = self._capped(xp, x, boundary, target)
+            limit = target = filled_like(xp, x, self._limit)
+        ceiling, capped_limit = self._apply_caps(xp, x, limit, target)
 
         changed_in_warmup = None
-        if self.warmup is not None:
-            has_no_limit = seen.active & (boundary == math.inf)
+        if self._warmup_rule is not None:
+            has_no_limit = inputs.active & (limit == math.inf)
             if ops.may_be_any(has_no_limit):
-                warming = self.warmup.measure(seen.gradients, has_no_limit)
-                changed_in_warmup = self.warmup.apply(warming, self.warmup_state).changed
-                seen = self.measure(seen.gradients, seen.active)
+                warmup = self._warmup_rule.measure(inputs.gradients, has_no_limit)
+                changed_in_warmup = self._warmup_rule.apply(warmup, self._warmup_state).changed
+                inputs = self.measure(inputs.gradients, inputs.active)
 
-        norms = seen.total if rule.scope == "global" else seen.norms
+        norms = inputs.total if self.scope == "global" else inputs.norms
         over = norms > ceiling
-        total = seen.total
-        # One flag for all has already made the norms 0 if it is clear.
-        if seen.active.shape[0] > 1 or ops.ranks.has_stages:
-            over = seen.active & over
-        seen.gradients.shrink(self.chosen, norms, ceiling, over)
+        # A single `active` flag that is clear has already made the norms 0.
+        if inputs.active.shape[0] > 1 or ops.ranks.has_stages:
+            over = inputs.active & over
+        inputs.gradients.shrink(self.mask, norms, ceiling, over)
+        total = inputs.total
         if ops.may_be_any(over):
-            after = xp.where(over, ceiling, norms)
-            total = after if rule.scope == "global" else ops.total(after, rule.norm_type)
+            clipped = xp.where(over, ceiling, norms)
+            total = clipped if self.scope == "global" else ops.total(clipped, self.norm_type)
         changed = over if changed_in_warmup is None else over | changed_in_warmup
-        return Applied(total, changed, history, limit if self.has_limit else None)
+        return RuleResult(total, changed, history, capped_limit if self.has_limit else None)
 
-    def limit_on_floats(self, norm: Any, state: State) -> tuple[float, float, History]:
-        limit: Any = self.rule.limit
-        found = limit, limit, state.history
+    def step_on_floats(self, norm: Any, state: State) -> tuple[float, float, History]:
+        limit: Any = self._limit
+        target, history = limit, state.history
         if self.memory is not None:
-            found = step_of_one_group(limit, state.history, norm)
-        capped: Any = self._capped(FLOATS, norm, found[0], found[1])
-        return capped[0], capped[1], found[2]
+            limit, target, history = step_on_scalar(limit, history, norm)
+        capped: Any = self._apply_caps(FLOATS, norm, limit, target)
+        return capped[0], capped[1], history
 
-    def _capped(
-        self, xp: Namespace, x: Array, boundary: Array, target: Array
+    def _apply_caps(
+        self, xp: Namespace, x: Array, limit: Array, target: Array
     ) -> tuple[Array, Array]:
-        """The most that a norm may be after this step, and the boundary under the caps."""
-        rule = self.rule
-        ceiling = xp.where(x > boundary, target, math.inf)
-        limit = boundary
-        if rule.warmup_clip is not None and not isinstance(rule.warmup_clip, Rule):
-            cap = xp.where(boundary == math.inf, filled_like(xp, x, rule.warmup_clip), math.inf)
-            ceiling = xp.minimum(ceiling, cap)
-            limit = xp.minimum(limit, cap)
-        if rule.max_norm is not None:
-            cap = filled_like(xp, x, rule.max_norm)
-            ceiling = xp.minimum(ceiling, cap)
-            limit = xp.minimum(limit, cap)
+        """Return the most that a norm may be after this step, and the limit under the caps."""
+        ceiling = xp.where(x > limit, target, math.inf)
+        if self._warmup_cap is not None:
+            cap = xp.where(limit == math.inf, filled_like(xp, x, self._warmup_cap), math.inf)
+            ceiling, limit = xp.minimum(ceiling, cap), xp.minimum(limit, cap)
+        if self._max_norm is not None:
+            cap = filled_like(xp, x, self._max_norm)
+            ceiling, limit = xp.minimum(ceiling, cap), xp.minimum(limit, cap)
         return ceiling, limit
 
 
 def _warmup_needs(warmup: ResolvedRule, norm_type: float) -> Needs:
+    """Return the needs of a `warmup_clip` rule, with reasons that say where they come from."""
     needs = warmup.needs
     elements = needs.elements and f"in warmup_clip, {needs.elements}"
-    if not elements and warmup.has_limit and not is_same(warmup.norm_type, norm_type):
+    if not elements and warmup.has_limit and not is_known_equal(warmup.norm_type, norm_type):
         elements = "warmup_clip has another norm_type, and so needs a second norm"
     tensor_norms = needs.tensor_norms and f"in warmup_clip, {needs.tensor_norms}"
     return needs._replace(tensor_norms=tensor_norms, elements=elements)

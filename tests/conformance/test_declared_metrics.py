@@ -1,30 +1,25 @@
-"""A rule's own counters and readings, which it declares by name."""
-
-from dataclasses import dataclass
+"""A rule can declare counters and gauges of its own, by name."""
 
 import drivers
-from clipcore._engine._resolved_rule import Applied, Needs, ResolvedRule
-from clipcore._rules._rule import Rule
+from clipcore._engine._resolved_rule import Needs, ResolvedRule, RuleResult
+from clipcore._rules._rule import make_rule
 
 
-@dataclass(frozen=True, repr=False)
-class CountsLargeSteps(Rule):
-    _name = "counts_large_steps"
+class CountsLargeSteps(ResolvedRule):
+    def __init__(self, layout):
+        declared = {"counters": ("large_steps",), "gauges": ("twice",)}
+        super().__init__("counts_large_steps", layout, (), Needs(), scope="global", **declared)
 
-    def _resolve(self, layout):
-        own = {"counts": ("large_steps",), "readings": ("twice",)}
-        return Bound(self._name, layout, (), Needs(), scope="global", **own)
-
-
-class Bound(ResolvedRule):
-    def apply(self, seen, state):
-        return Applied(seen.total, metrics={"large_steps": seen.total > 2, "twice": 2 * seen.total})
+    def apply(self, inputs, state):
+        norm = inputs.total
+        return RuleResult(norm, metrics={"large_steps": norm > 2, "twice": 2 * norm})
 
 
 @drivers.only([drivers.NumPy, drivers.Torch, drivers.TorchAccelerator])
-def test_they_are_counted_read_and_saved(make):
-    clip, resumed = make(CountsLargeSteps()), make(CountsLargeSteps())
+def test_declared_metrics_are_counted_read_and_saved(make):
+    rule = make_rule("counts_large_steps", CountsLargeSteps, nonfinite="auto")
+    clip, resumed = make(rule), make(rule)
     clip.feed([1, 3, 4])
     resumed.load_state_dict(clip.state_dict())
-    for each in (clip, resumed):
-        assert (each.metrics()["large_steps"], each.metrics()["twice"]) == (2, 8)
+    for clipper in (clip, resumed):
+        assert (clipper.metrics()["large_steps"], clipper.metrics()["twice"]) == (2, 8)

@@ -18,7 +18,7 @@ def f32(*values):
 
 
 class Sparse(NamedTuple):
-    """Rows of a gradient. Drivers return one with every row present."""
+    """A gradient with only some rows. Drivers return one with every row present."""
 
     indices: list
     values: np.ndarray
@@ -26,28 +26,38 @@ class Sparse(NamedTuple):
 
 
 class Driver:
+    """Clips NumPy gradients through one adapter. A subclass provides `name` and `step`.
+
+    Attributes:
+        is_slow: The driver compiles, or is slow to call. CI runs each case on one such driver, and
+            on all the others.
+        outputs_first: Weights have their output axis first.
+        sparse: The driver takes `Sparse` gradients.
+        sees_decisions: The host reads every step's result, and so can warn and raise at once.
+        matches_names: Saved per-tensor state is matched by name.
+        has_optimizer: The driver can skip, and `skipped` says if it skipped the last step.
+    """
+
     is_slow = False
-    """It compiles, or is slow to call. CI runs each case on one such driver, and on all others."""
     outputs_first = False
     sparse = False
     sees_decisions = False
     matches_names = True
     has_optimizer = False
-    """If so, `skipped` says whether the optimizer was kept from its last step."""
 
     def __call__(self, grads, params=None):
         self.is_dict = isinstance(grads, dict)
         keys = list(grads) if self.is_dict else list(range(len(grads)))
-        self.known = getattr(self, "known", {})
+        self.last_weights = getattr(self, "last_weights", {})
         for key in keys:
             grad = grads[key]
             if params is not None:
-                self.known[key] = params[key]
+                self.last_weights[key] = params[key]
             elif isinstance(grad, Sparse):
-                self.known[key] = np.zeros(grad.shape, grad.values.dtype)
+                self.last_weights[key] = np.zeros(grad.shape, grad.values.dtype)
             elif grad is not None:
-                self.known[key] = np.zeros_like(grad)
-        weights = [self.known.get(key, f32(0)) for key in keys]
+                self.last_weights[key] = np.zeros_like(grad)
+        weights = [self.last_weights.get(key, f32(0)) for key in keys]
         clipped = self.step(keys, [grads[key] for key in keys], weights)
         return dict(zip(keys, clipped, strict=True)) if self.is_dict else clipped
 
@@ -131,7 +141,7 @@ class Torch(Driver):
 
 
 class TorchAccelerator(Torch):
-    """The code that runs on an accelerator, given CPU tensors."""
+    """Runs the code for an accelerator on CPU tensors."""
 
     name = "torch-accelerator"
 
@@ -160,7 +170,7 @@ class TorchAttached(Torch):
 
 
 class TorchCompiled(Torch):
-    """Traced as `torch.compile` traces. test_torch_compile.py adds Inductor's code generation."""
+    """Traces as `torch.compile` does. PyTorch's own tests add Inductor's code generation."""
 
     name = "torch-compile"
     is_slow = True
@@ -277,12 +287,12 @@ class TensorFlow(Driver):
     def step(self, keys, grads, weights):
         import tensorflow as tf
 
-        def given(grad):
+        def to_tensorflow(grad):
             if isinstance(grad, Sparse):
                 return tf.IndexedSlices(*map(tf.constant, (grad.values, grad.indices, grad.shape)))
             return None if grad is None else tf.constant(grad)
 
-        def returned(grad):
+        def from_tensorflow(grad):
             if isinstance(grad, tf.IndexedSlices):
                 rows = tf.convert_to_tensor(grad).numpy()
                 return Sparse(list(range(len(rows))), rows, rows.shape)
@@ -293,8 +303,10 @@ class TensorFlow(Driver):
                 self.variables[key].assign(weight)
             else:
                 self.variables[key] = tf.Variable(weight, name=str(key).replace(".", "/"))
-        clipped = self.call([given(g) for g in grads], [self.variables[key] for key in keys])
-        return [returned(grad) for grad in clipped]
+        clipped = self.call(
+            [to_tensorflow(g) for g in grads], [self.variables[key] for key in keys]
+        )
+        return [from_tensorflow(grad) for grad in clipped]
 
 
 class TensorFlowGraph(TensorFlow):
@@ -313,7 +325,7 @@ class TensorFlowXla(TensorFlowGraph):
 
 
 class Keras(Driver):
-    """On whichever back end Keras has. A skipped step returns the gradients as they came."""
+    """Runs on whichever back end Keras has. A skipped step returns the gradients as they came."""
 
     name = "keras"
     is_slow = True
@@ -333,19 +345,21 @@ class Keras(Driver):
 
         import clipcore_keras
 
-        class KeepsGradients(keras.optimizers.Optimizer):
+        class StoresGradients(keras.optimizers.Optimizer):
             def build(self, variables):
                 super().build(variables)
-                self.kept = [self.add_variable_from_reference(v, "kept") for v in variables]
+                self.gradients = [
+                    self.add_variable_from_reference(v, "gradient") for v in variables
+                ]
 
             def update_step(self, gradient, variable, learning_rate):
-                self.assign(self.kept[self._get_variable_index(variable)], gradient)
+                self.assign(self.gradients[self._get_variable_index(variable)], gradient)
 
         self.variables = {
             key: keras.Variable("zeros", weight.shape, weight.dtype.name, name=str(key))
             for key, weight in zip(keys, weights, strict=True)
         }
-        optimizer = clipcore_keras.ClippedOptimizer(KeepsGradients(0.0), [self.clipper])
+        optimizer = clipcore_keras.ClippedOptimizer(StoresGradients(0.0), [self.clipper])
         optimizer.build(self.variables.values())
         self.optimizer = optimizer
         if self.backend != "torch":
@@ -367,9 +381,9 @@ class Keras(Driver):
             return self.optimizer.apply(grads, variables)
         if self.backend == "tensorflow":
             return self.traced(grads)
-        own = self.optimizer.variables
-        weights, values = self.traced([v.value for v in own], grads, [v.value for v in variables])
-        for variable, value in zip([*own, *variables], [*values, *weights], strict=True):
+        slots = self.optimizer.variables
+        weights, values = self.traced([v.value for v in slots], grads, [v.value for v in variables])
+        for variable, value in zip([*slots, *variables], [*values, *weights], strict=True):
             variable.assign(value)
 
     def step(self, keys, grads, weights):
@@ -391,8 +405,8 @@ class Keras(Driver):
         self.skipped = int(inner.iterations.numpy()) == before
         if self.skipped:
             return grads
-        kept = dict(zip(self.variables, inner.kept, strict=True))
-        values = (keras.ops.stop_gradient(kept[key].value) for key in keys)
+        stored = dict(zip(self.variables, inner.gradients, strict=True))
+        values = (keras.ops.stop_gradient(stored[key].value) for key in keys)
         return [g if g is None else read(v).copy() for g, v in zip(grads, values, strict=True)]
 
 
@@ -414,7 +428,7 @@ SPARSE = [driver for driver in ALL if driver.sparse]
 
 
 def installed():
-    """Of `ONE_EACH`, those that can run: Keras's other back ends are tested on their own."""
+    """Return the drivers of `ONE_EACH` that can run. Keras's other back ends are tested apart."""
     needs = {Torch: "torch", JaxJit: "optax", TensorFlowGraph: "tensorflow"}
     return [d for d in ONE_EACH if d not in needs or importlib.util.find_spec(needs[d])]
 
@@ -423,8 +437,8 @@ def all_but(*left_out, among=ALL):
     return only([driver for driver in among if driver not in left_out])
 
 
-def only(chosen):
+def only(selected):
     """Run a test that takes `make` on these drivers alone."""
     import pytest
 
-    return pytest.mark.parametrize("make", chosen, ids=lambda driver: driver.name)
+    return pytest.mark.parametrize("make", selected, ids=lambda driver: driver.name)

@@ -24,7 +24,7 @@ def clip_norm(limit):
 
 
 def on(positions, clip):
-    """`clip` for some of the tensors."""
+    """Apply `clip` to the tensors at these positions, and leave the others."""
 
     def partly(grads, weights):
         clipped = clip([grads[i] for i in positions], [weights[i] for i in positions])
@@ -108,8 +108,8 @@ def spike_guard():
 
 def agc(clipping, summed_axes):
     def clip_one(grad, weight, axis):
-        size, own = (np.sqrt(np.sum(a**2, axis, keepdims=True)) for a in (grad, weight))
-        return grad * np.minimum(clipping * np.maximum(own, 1e-3) / size, 1)
+        size, weight_size = (np.sqrt(np.sum(a**2, axis, keepdims=True)) for a in (grad, weight))
+        return grad * np.minimum(clipping * np.maximum(weight_size, 1e-3) / size, 1)
 
     return lambda grads, weights: list(map(clip_one, grads, weights, summed_axes))
 
@@ -137,7 +137,7 @@ def skip_spikes(z_thresh=6, window=128, warmup_steps=64, learn_from="raw"):
 
 
 def adagc(beta, lambda_rel, warmup_steps, lambda_abs):
-    """As in lishuai-97/AdaGC, for which a gradient of zeros stands in for a missing one."""
+    """Follow lishuai-97/AdaGC, in which a gradient of zeros stands in for a missing one."""
     steps, averages = 0, {}
 
     def clip(grads, weights):

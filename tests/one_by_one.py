@@ -25,16 +25,16 @@ def build(spec):
 
 
 def leaves(spec, names, prefix=""):
-    """Each plain rule in the order in which it runs, with its tensors and its metrics' prefix."""
+    """Yield each plain rule in running order, with its tensors and its metrics' prefix."""
     match spec:
         case ("chain", parts):
             for index, part in enumerate(parts):
                 yield from leaves(part, names, f"{prefix}{index}/")
         case ("partition", parts, default):
             for pattern, part in parts.items():
-                own = [name for name in names if f"{name}.".startswith(f"{pattern}.")]
-                names = [name for name in names if name not in own]
-                yield from leaves(part, own, f"{prefix}{pattern}/")
+                matched = [name for name in names if f"{name}.".startswith(f"{pattern}.")]
+                names = [name for name in names if name not in matched]
+                yield from leaves(part, matched, f"{prefix}{pattern}/")
             if default:
                 yield from leaves(default, names, f"{prefix}default/")
         case _:
@@ -42,25 +42,29 @@ def leaves(spec, names, prefix=""):
 
 
 class OneAfterAnother:
-    """Returns the clipped gradients, or None where the step is skipped."""
+    """Runs a spec's parts in turn. A call returns the gradients, or None for a skipped step."""
 
     def __init__(self, spec, names):
         self.judges, self.clippers = [], {}
-        for text, own, prefix in leaves(spec, list(names)):
+        for text, matched, prefix in leaves(spec, list(names)):
             if text.startswith("skip"):
-                self.judges.append((eval(text, vars(formulas).copy()), own))
-            elif own:
-                self.clippers[prefix] = clipcore.Clipper(build(text)), own
+                self.judges.append((eval(text, vars(formulas).copy()), matched))
+            elif matched:
+                self.clippers[prefix] = clipcore.Clipper(build(text)), matched
 
     def __call__(self, grads, weights):
         if not np.isfinite(norm(grads.values())):
             return None
-        verdicts = [judge([grads[name] for name in own], None) for judge, own in self.judges]
+        verdicts = [
+            judge([grads[name] for name in matched], None) for judge, matched in self.judges
+        ]
         if None in verdicts:
             return None
         grads = dict(grads)
-        for clipper, own in self.clippers.values():
-            grads |= clipper({name: grads[name] for name in own}, {n: weights[n] for n in own})
+        for clipper, matched in self.clippers.values():
+            grads |= clipper(
+                {name: grads[name] for name in matched}, {n: weights[n] for n in matched}
+            )
         return grads
 
 
@@ -93,11 +97,11 @@ def needs_only_the_global_norm(text):
 
 @st.composite
 def nestings(draw, rules, names=tuple(SHAPES), depth=3, partitions=True):
-    """A spec whose outermost rule has parts, and in which every pattern gets a tensor."""
+    """Draw a spec whose outermost rule has parts, and in which every pattern gets a tensor."""
 
-    def part(own):
+    def part(matched):
         plain = st.sampled_from(rules)
-        return draw(plain | nestings(rules, own, depth - 1, partitions) if depth > 1 else plain)
+        return draw(plain | nestings(rules, matched, depth - 1, partitions) if depth > 1 else plain)
 
     if not partitions or draw(st.booleans()):
         return "chain", [part(names) for _ in range(draw(st.integers(1, 3)))]
@@ -105,17 +109,17 @@ def nestings(draw, rules, names=tuple(SHAPES), depth=3, partitions=True):
     while names and (not parts or draw(st.booleans())):
         pieces = draw(st.sampled_from(names)).split(".")
         pattern = ".".join(pieces[: draw(st.integers(1, len(pieces)))])
-        own = tuple(name for name in names if f"{name}.".startswith(f"{pattern}."))
-        names = tuple(name for name in names if name not in own)
-        parts[pattern] = part(own)
+        matched = tuple(name for name in names if f"{name}.".startswith(f"{pattern}."))
+        names = tuple(name for name in names if name not in matched)
+        parts[pattern] = part(matched)
     return "partition", parts, part(names) if names and draw(st.booleans()) else None
 
 
 def scales(rng, steps=12):
-    """Calm steps, with a mild spike, a huge one, a NaN and a zero among them."""
-    found = np.ones(steps)
-    found[rng.choice(steps, 4, replace=False)] = [4, 60, np.nan, 0]
-    return found
+    """Return the sizes of calm steps, with a mild spike, a huge one, a NaN and a zero."""
+    sizes = np.ones(steps)
+    sizes[rng.choice(steps, 4, replace=False)] = [4, 60, np.nan, 0]
+    return sizes
 
 
 def check(make, spec, seed, rtol=1e-4, dtype=np.float32):
@@ -131,11 +135,11 @@ def check(make, spec, seed, rtol=1e-4, dtype=np.float32):
             saved = json.loads(json.dumps(clip.state_dict(), allow_nan=False, sort_keys=True))
             clip(weights, weights)
             clip.load_state_dict(saved)
-        found, expected = clip(grads, weights), parts(grads, weights)
+        actual, expected = clip(grads, weights), parts(grads, weights)
         if make.has_optimizer:
             assert clip.skipped == (expected is None), step
         for name in expected or ():
-            assert_allclose(found[name], expected[name], rtol=rtol, atol=rtol / 10, err_msg=name)
+            assert_allclose(actual[name], expected[name], rtol=rtol, atol=rtol / 10, err_msg=name)
         metrics = clip.metrics()
         for prefix, (clipper, _) in parts.clippers.items() if expected else ():
             for key in {"norm", "clipped_norm", "limit"} & set(clipper.metrics()):

@@ -1,4 +1,4 @@
-"""Where the same case runs in many slow forms, CI takes some, and `python dev.py -s sweeps` all."""
+"""Sampling of cases with many slow forms. CI runs some, and `python dev.py -s sweeps` all."""
 
 import collections
 import os
@@ -8,11 +8,12 @@ EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
 
 
 def sampled(every, some):
+    """Return `every` in the sweeps, and otherwise `some`."""
     return every if EVERY_CASE else some
 
 
 def turn_of(name, count):
-    """A number below `count`, which stays the same when other tests come and go."""
+    """Return a number below `count` for a test, which does not depend on the other tests."""
     return zlib.crc32(name.encode()) % count
 
 
@@ -22,7 +23,7 @@ def driver_of(item):
 
 
 def repeats_on_slow_drivers(items):
-    """Each case keeps all of its quick drivers, and one of its slow ones. These are the rest."""
+    """Return the tests to leave out, so that each case keeps only one of its slow drivers."""
     by_case = collections.defaultdict(list)
     for item in items:
         if getattr(driver := driver_of(item), "is_slow", False):

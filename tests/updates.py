@@ -8,7 +8,7 @@ from drivers import Keras, from_torch, to_torch
 
 
 class ByHand:
-    """Call it with the weights before and after a step. It returns those that should result."""
+    """The bound in NumPy. A call takes the weights before and after a step, and bounds them."""
 
     def __init__(self, ratio="auto", exclude=(), adaptive=False):
         self.ratio, self.exclude, self.adaptive = ratio, exclude, adaptive
@@ -17,32 +17,32 @@ class ByHand:
         self.bounded_steps = 0
 
     def __call__(self, before, after):
-        held, self.update_ratio, is_bounded = dict(after), 0, False
+        bounded, self.update_ratio, is_bounded = dict(after), 0, False
         for name in set(before).difference(self.exclude):
             weight = np.asarray(before[name], float)
             change = np.asarray(after[name], float) - weight
             size, moved = (np.sqrt(np.mean(a**2)) for a in (weight, change))
             if not 0 < moved < np.inf:
-                held[name] = weight
+                bounded[name] = weight
                 continue
             if size < 1e-4:
                 self.was_zero.add(name)
             is_free = name in self.was_zero or weight.squeeze().ndim < 2
-            found = moved / max(size, 0.1 if is_free else 0.01)
+            update_ratio = moved / max(size, 0.1 if is_free else 0.01)
             far = self.far_over.get(name, 0)
             allowed = 0.02 * 0.5**far if self.ratio == "auto" else self.ratio
             slack = self._slack(name, weight, -change) if self.adaptive else 1
             allowed *= slack
-            self.far_over[name] = 0.98 * far + 0.02 * (found > 0.06 * slack)
-            self.update_ratio = max(self.update_ratio, found)
-            if found > allowed:
-                held[name], is_bounded = weight + change * allowed / found, True
-                self.cut_steps[name] = held[name] - weight
+            self.far_over[name] = 0.98 * far + 0.02 * (update_ratio > 0.06 * slack)
+            self.update_ratio = max(self.update_ratio, update_ratio)
+            if update_ratio > allowed:
+                bounded[name], is_bounded = weight + change * allowed / update_ratio, True
+                self.cut_steps[name] = bounded[name] - weight
         self.bounded_steps += is_bounded
-        return held
+        return bounded
 
     def _slack(self, name, weight, gradient):
-        """For plain SGD, whose change shows the gradient."""
+        """Update a tensor's slack. This assumes plain SGD, whose change shows the gradient."""
         factor = 0.98
         if (step := self.cut_steps.pop(name, None)) is not None:
             agrees = np.vdot(step, weight) * np.vdot(gradient, weight) < 0
@@ -60,16 +60,18 @@ def bound_by_hand(optimizer, model, ratio="auto"):
     def weights():
         return {name: p.detach().numpy().copy() for name, p in model.named_parameters()}
 
-    def hold(*_):
+    def apply_bound(*_):
         for name, value in by_hand(before, weights()).items():
             model.get_parameter(name).data.copy_(torch.as_tensor(value))
 
     optimizer.register_step_pre_hook(lambda *_: before.update(weights()))
-    optimizer.register_step_post_hook(hold)
+    optimizer.register_step_post_hook(apply_bound)
     return optimizer
 
 
-class Trains:
+class Run:
+    """Trains some weights with SGD in one adapter. `step` returns the new weights."""
+
     sees_decisions = False
 
     def metrics(self):
@@ -82,17 +84,17 @@ class Trains:
         self.clipper.load_state_dict(saved)
 
 
-class Torch(Trains):
+class Torch(Run):
     name = "torch"
     sees_decisions = True
 
-    def __init__(self, rule, weights, rate=1.0):
+    def __init__(self, rule, weights, lr=1.0):
         import torch
 
         import clipcore_torch
 
         self.model = torch.nn.ParameterDict({name: to_torch(w) for name, w in weights.items()})
-        self.optimizer = torch.optim.SGD(self.model.parameters(), rate)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr)
         self.clipper = clipcore_torch.Clipper(rule)
         self.clipper.attach(self.optimizer, self.model)
 
@@ -104,7 +106,7 @@ class Torch(Trains):
 
 
 class TorchInBatches(Torch):
-    """As for a large model, and with the code that runs on an accelerator."""
+    """Bounds a few tensors at a time, as for a large model, with the code for an accelerator."""
 
     name = "torch-accelerator"
 
@@ -122,14 +124,14 @@ class Jax:
     name = "jax-jit"
     sees_decisions = False
 
-    def __init__(self, rule, weights, rate=1.0):
+    def __init__(self, rule, weights, lr=1.0):
         import jax
         import optax
 
         import clipcore_jax
 
         self.rule, self.weights = rule, weights
-        tx = clipcore_jax.wrap(optax.sgd(rate), rule)
+        tx = clipcore_jax.wrap(optax.sgd(lr), rule)
         self.state = tx.init(weights)
 
         @jax.jit
@@ -160,11 +162,11 @@ class Jax:
         self.state = clipcore_jax.load_state_dict(self.rule, self.state, saved, self.weights)
 
 
-class KerasSgd(Trains):
+class KerasSgd(Run):
     name = "keras"
     sees_decisions = Keras.sees_decisions
 
-    def __init__(self, rule, weights, rate=1.0):
+    def __init__(self, rule, weights, lr=1.0):
         import keras
 
         import clipcore_keras
@@ -176,9 +178,7 @@ class KerasSgd(Trains):
             name: keras.Variable(self.convert(weight), dtype=weight.dtype.name, name=name)
             for name, weight in weights.items()
         }
-        driver.optimizer = clipcore_keras.ClippedOptimizer(
-            keras.optimizers.SGD(rate), [self.clipper]
-        )
+        driver.optimizer = clipcore_keras.ClippedOptimizer(keras.optimizers.SGD(lr), [self.clipper])
         driver.optimizer.build(driver.variables.values())
         if Keras.backend != "torch":
             driver.trace_anew()
@@ -187,8 +187,8 @@ class KerasSgd(Trains):
         import keras
 
         variables = self.driver.variables
-        given = [None if grads[name] is None else self.convert(grads[name]) for name in variables]
-        self.driver.apply(given, list(variables.values()))
+        tensors = [None if grads[name] is None else self.convert(grads[name]) for name in variables]
+        self.driver.apply(tensors, list(variables.values()))
         read = from_torch if Keras.backend == "torch" else np.asarray
         return {n: read(keras.ops.stop_gradient(v.value)).copy() for n, v in variables.items()}
 

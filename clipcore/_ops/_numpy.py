@@ -15,9 +15,8 @@ from clipcore._criteria._criterion import Criterion, step_criterion
 from clipcore._numerics import NUMPY
 from clipcore._ops import Ops
 from clipcore._ops._arrays import Arrays
-from clipcore._ops._kernels import Kernels
+from clipcore._ops._kernels import Kernels, Storage
 from clipcore._ops._ranks import Ranks
-from clipcore._ops._storage import Storage
 from clipcore._types import Array, History, Namespace
 
 

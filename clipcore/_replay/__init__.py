@@ -22,8 +22,8 @@ from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import NONFINITE_MESSAGE, clip_step
 from clipcore._numerics import NUMPY
 from clipcore._ops import Arrays, Kernels, Ops, Ranks
+from clipcore._ops._kernels import Storage
 from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS, SCALARS
-from clipcore._ops._storage import Storage
 from clipcore._rules._monitor import strip_monitor
 from clipcore._rules._rule import Rule, check_rule, choose_policy, refuse_schedules, resolve_rule
 from clipcore._types import Array, History, Tensor

@@ -15,8 +15,8 @@ from clipcore._engine._state import State
 from clipcore._errors import warn
 from clipcore._numerics import shrink_factors
 from clipcore._ops import Ops
+from clipcore._ops._kernels import is_empty, unit_count
 from clipcore._ops._ranks import UnitNorms
-from clipcore._ops._storage import is_empty, unit_count
 from clipcore._rules._rule import Patterns, Rule, Schedule, make_rule, or_schedule, preset
 from clipcore._types import Array, Axes, Nonfinite, Tensor
 

@@ -262,11 +262,10 @@ class Monitor(ResolvedRule):
         assert layout is not None
         usual, at_events = arrays
         sums = usual + at_events.reshape(len(usual), -1).clip(0, 1e30).sum(axis=1)
-        activity = np.where(self._inner.mask or True, sums, math.nan).tolist()
-        rows = zip(
-            layout.names or map(str, range(len(usual))), layout.shapes, activity, strict=False
-        )
-        return [(name, shape or (), value) for name, shape, value in rows]
+        names = layout.names or map(str, range(len(usual)))
+        mask = self._inner.mask or (True,) * len(usual)
+        rows = zip(names, layout.shapes, sums.tolist(), mask, strict=False)
+        return [(name, shape or (), x if is_in else math.nan) for name, shape, x, is_in in rows]
 
     def key(self) -> tuple[object, ...]:
         return self._inner.key()  # A run can then gain or lose its monitor when it resumes.

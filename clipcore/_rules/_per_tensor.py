@@ -12,7 +12,7 @@ from clipcore._engine._resolved_rule import Needs, ResolvedRule, RuleInput, Rule
 from clipcore._engine._state import State
 from clipcore._numerics import filled_like, increment, shrink_factors
 from clipcore._ops import Ops
-from clipcore._ops._storage import is_empty, multiply, safe_norm
+from clipcore._ops._kernels import is_empty, multiply, safe_norm
 from clipcore._rules._rule import Patterns, Rule, Schedule, make_rule, or_schedule, preset
 from clipcore._types import Array, History, Namespace, Nonfinite, Tensor
 

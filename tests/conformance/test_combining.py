@@ -1,4 +1,4 @@
-"""`chain`, `partition`, `adagc` and skipping in every adapter. tests/core/ has what they mean."""
+"""`chain`, `partition`, `adagc` and skipping in every adapter. See also tests/core/rules/."""
 
 import importlib
 
@@ -22,44 +22,42 @@ PER_TENSOR = "autoclip(60, window=3, scope='tensor', include_current=False)"
 BY_NAME = {"a.x": ("chain", ["agc(0.8, unit_axis=0)", PER_TENSOR]), "b": "adagc(warmup_steps=3)"}
 DEEP = ("chain", ["clip_norm(6)", ("partition", BY_NAME, None), "spike_guard()"])
 # Each example is compiled anew, so there are few, and a failure is not shrunk.
-few = settings(max_examples=4, phases=[Phase.generate])
+few_examples = settings(max_examples=4, phases=[Phase.generate])
 
 
 def test_a_nesting_equals_its_parts_run_one_after_another(make):
     one_by_one.check(make, DEEP, seed=0)
 
 
-@few
+@few_examples
 @given(spec=nestings(RESCALING + NEEDS_ELEMENTS, depth=2), seed=st.integers(0, 100))
-def test_random_nestings(make_each, spec, seed):
+def test_random_nestings_equal_their_parts(make_each, spec, seed):
     one_by_one.check(make_each, spec, seed)
 
 
 @only(drivers.WITH_OPTIMIZER)
-@few
+@few_examples
 @given(
     spec=nestings(RESCALING + NEEDS_ELEMENTS + SKIPPING * 4, depth=2),
     skipper=st.sampled_from(SKIPPING),
     seed=st.integers(0, 100),
 )
-def test_random_nestings_that_skip(make, spec, skipper, seed):
+def test_random_nestings_that_skip_equal_their_parts(make, spec, skipper, seed):
     one_by_one.check(make, ("chain", [spec, ("partition", {"b": skipper}, None)]), seed)
 
 
 @only([drivers.TorchAttached])
 @settings(max_examples=sampled(100, 40))
 @given(spec=nestings(RESCALING + NEEDS_ELEMENTS + SKIPPING * 2), seed=st.integers(0, 100))
-def test_many_random_nestings_where_nothing_is_compiled(make, spec, seed):
+def test_many_random_nestings_equal_their_parts_in_eager_pytorch(make, spec, seed):
     one_by_one.check(make, spec, seed)
 
 
 @only(drivers.WITH_OPTIMIZER)
 @pytest.mark.parametrize("order", [1, -1], ids=["skip first", "skip last"])
 def test_a_skip_fires_in_either_order(make, order):
-    clip, steps = (
-        make(clipcore.chain(*[clipcore.skip_above(10), clipcore.clip_norm(2)][::order])),
-        [],
-    )
+    clip = make(clipcore.chain(*[clipcore.skip_above(10), clipcore.clip_norm(2)][::order]))
+    steps = []
     for norm in (1, 50, 8):
         steps.append((clip.feed([norm])[0], clip.skipped))
     assert [None if skipped else norm for norm, skipped in steps] == [1, None, 2]
@@ -77,7 +75,7 @@ def test_adagc_equals_its_authors_algorithm(make):
 
 
 @only(drivers.SPARSE)
-def test_a_sparse_gradient_in_a_combination(make):
+def test_a_combination_clips_a_sparse_gradient(make):
     rule = clipcore.partition({"table": clipcore.clip_value(7)}, clipcore.standardize())
     grads = {"table": Sparse([1, 1], f32([6, 8], [6, 8]), (3, 2)), "w": f32(0, 0)}
     out = make(clipcore.chain(clipcore.clip_norm(10), rule))(grads)

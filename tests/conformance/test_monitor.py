@@ -1,4 +1,4 @@
-"""`monitor` in every adapter. tests/core/test_monitor.py has what NumPy alone can show."""
+"""`monitor` in every adapter. tests/core/rules/test_monitor.py has the cases for NumPy."""
 
 import json
 import math
@@ -29,13 +29,13 @@ def tensor(name, norm):
     }
 
 
-def test_it_does_what_the_rule_does_and_says_which_step_and_tensor_spiked(make):
+def test_a_monitor_clips_as_its_rule_does_and_records_the_step_and_tensor_that_spiked(make):
     rule = clipcore.chain(clipcore.clip_norm(50), clipcore.clip_value(40))
     watched, plain = make(clipcore.monitor(rule, window=6)), make(rule)
     for changed in STEPS:
         np.testing.assert_equal(watched(grads(**changed)), plain(grads(**changed)))
         np.testing.assert_equal(watched.metrics(), plain.metrics())
-    spike, bad = watched.events()
+    spike, nonfinite = watched.events()
     assert spike == {
         "step": 5,
         "action": "clipped",
@@ -44,8 +44,11 @@ def test_it_does_what_the_rule_does_and_says_which_step_and_tensor_spiked(make):
         "limit": 50,
         "tensors": [tensor("head", 400)],
     }
-    assert (bad["step"], bad["action"]) == (7, "skipped" if make.has_optimizer else "none")
-    assert [each["name"] for each in bad["tensors"]] == ["body", "neck"]
+    assert (nonfinite["step"], nonfinite["action"]) == (
+        7,
+        "skipped" if make.has_optimizer else "none",
+    )
+    assert [blamed["name"] for blamed in nonfinite["tensors"]] == ["body", "neck"]
     history = json.loads(json.dumps(watched.state_dict(), allow_nan=False))["history"]
     assert history["norms"][:4] == pytest.approx([13, 13, spike["norm"], 13])
     assert history["norms"][4] in ("nan", "inf")
@@ -72,12 +75,10 @@ def test_a_run_resumes_with_its_events_in_another_adapter(make_each):
     back.load_state_dict(resumed.state_dict())
     for clipper in (back, whole):
         clipper(grads(body=300))
-    for found, expected in zip(back.events(), whole.events(), strict=True):
-        assert (found["step"], found["usual"]) == (
-            expected["step"],
-            pytest.approx(expected["usual"]),
-        )
-        assert [t["name"] for t in found["tensors"]] == [t["name"] for t in expected["tensors"]]
+    for actual, expected in zip(back.events(), whole.events(), strict=True):
+        assert actual["step"] == expected["step"]
+        assert actual["usual"] == pytest.approx(expected["usual"])
+        assert [t["name"] for t in actual["tensors"]] == [t["name"] for t in expected["tensors"]]
     assert [event["step"] for event in back.events()] == [7, 9]
 
 

@@ -29,7 +29,7 @@ def test_a_factor_below_float16s_range_still_scales(make, scope):
 
 @only(NEVER_OVERFLOW)
 @pytest.mark.parametrize(("value", "limit"), [(1e20, 1), (1e37, 1e10), (1e-25, 1e-30)])
-def test_squares_that_overflow_or_vanish(make, value, limit):
+def test_the_norm_is_right_where_squares_overflow_or_vanish(make, value, limit):
     clip = make(clipcore.clip_norm(limit))
     (out,) = clip([np.full(100, value, np.float32)])
     assert_allclose(out, limit / 10, rtol=1e-5)
@@ -43,7 +43,7 @@ def test_the_largest_finite_gradients_are_never_let_through(make):
 
 @only([drivers.TorchAccelerator])
 @pytest.mark.filterwarnings("ignore:a gradient holds")
-def test_on_an_accelerator_overflowing_squares_count_as_a_bad_step(make):
+def test_on_an_accelerator_overflowing_squares_make_a_step_nonfinite(make):
     clip = make(clipcore.clip_norm(1, nonfinite="zero"))
     (out,) = clip([np.full(100, 1e20, np.float32)])
     assert not out.any()
@@ -76,7 +76,7 @@ def test_mixed_dtypes_are_kept(make):
     assert_allclose(out[1], [0.8], rtol=1e-6)
 
 
-def test_tensor_scope(make):
+def test_tensor_scope_clips_each_tensor_alone(make):
     assert_allclose(make(clipcore.clip_norm(1, scope="tensor"))([f32(3), f32(4)]), 1, rtol=1e-6)
 
 
@@ -98,7 +98,7 @@ def test_an_unclipped_gradient_comes_back_bit_for_bit(make, rule, grad):
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 3, 50, "inf"])
-def test_norm_types(make, p):
+def test_every_norm_type_equals_numpys(make, p):
     grads = [f32([1e-3, -2e-3], [0, 4e-3]), f32(-3e-3), None]
     norm = np.linalg.norm([1e-3, 2e-3, 4e-3, 3e-3], float(p))
     clip = make(clipcore.clip_norm(1e-3, norm_type=p))
@@ -165,7 +165,7 @@ def test_sparse_rows_are_summed_first_and_stay_sparse(make, rule, row):
 
 
 @only(drivers.SPARSE)
-def test_a_sparse_gradient_without_rows(make):
+def test_a_sparse_gradient_without_rows_counts_as_zero(make):
     empty = Sparse(np.zeros(0, np.int64), np.zeros((0, 2), np.float32), (3, 2))
     out = make(clipcore.clip_norm(1, norm_type="inf"))([empty, f32(4)])
     assert not out[0].values.any()

@@ -30,15 +30,15 @@ def streams(elements, min_size=1):
 
 
 @functools.cache
-def _built(make, rule):
+def _build_and_trace(make, rule):
     clip = make(rule)
     clip([np.zeros(3, np.float32), np.zeros(3, np.float32)])
     return clip
 
 
 def fresh(make, rule):
-    """A clipper without history that has been traced already, which keeps examples quick."""
-    clip = _built(make, rule)
+    """Return a clipper without history that is traced already, which keeps examples quick."""
+    clip = _build_and_trace(make, rule)
     clip.load_state_dict(clipcore.Clipper(rule).state_dict())
     return clip
 
@@ -82,9 +82,9 @@ def test_state_stays_finite_and_loadable(make_each, rule, steps):
 
 
 def check_percentile(clip, criterion, norms):
-    for seen, norm in enumerate(norms):
+    for index, norm in enumerate(norms):
         clip([np.array([norm, 0, 0], np.float32), np.zeros(3, np.float32)])
-        window = norms[: seen + criterion.include_current][-criterion.window :]
+        window = norms[: index + criterion.include_current][-criterion.window :]
         expected = np.inf
         if window:
             expected = np.percentile(window, criterion.percentile, method=criterion.interpolation)

@@ -1,4 +1,4 @@
-"""What the original implementations did. Each case names its source."""
+"""The rules reproduce the outputs of the original implementations, which each case names."""
 
 import json
 from pathlib import Path
@@ -24,8 +24,8 @@ def case_id(case):
     return f"{case['source']}: {case['rule']}"
 
 
-def runs(cases):
-    """The first case of each source runs in every mode. Other settings concern the core alone."""
+def parametrize_streams(cases):
+    """Run the first case of each source in every mode, and the others in NumPy alone."""
     one_each = {case["source"]: case for case in reversed(cases)}.values()
     return pytest.mark.parametrize(
         ("make", "case"),
@@ -37,18 +37,18 @@ def runs(cases):
     )
 
 
-@runs(VECTORS["streams"])
-def test_stream(make, case):
+@parametrize_streams(VECTORS["streams"])
+def test_a_stream_of_steps_equals_the_original_implementation(make, case):
     clip = make(build(case["rule"]))
     norms = [[np.linalg.norm(g) for g in clip(arrays(step))] for step in VECTORS["gradients"]]
     np.testing.assert_allclose(norms, case["tensor_norms_after"], rtol=1e-4)
 
 
 @pytest.mark.parametrize("case", VECTORS["single_steps"], ids=case_id)
-def test_single_step(make, case):
+def test_a_single_step_equals_the_original_implementation(make, case):
     rule = case["rule"]
     if case["layout"] == ("outputs last" if make.outputs_first else "outputs first"):
         rule = f"{rule[:-1]}, unit_axis={-1 if make.outputs_first else 0})"
     clipped = make(build(rule))(arrays(case["grads"]), arrays(case["params"]))
-    for found, expected in zip(clipped, case["grads_after"], strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-4)
+    for actual, expected in zip(clipped, case["grads_after"], strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4)

@@ -44,8 +44,8 @@ def test_limit_is_reported_only_where_there_is_one(make_each):
 @pytest.mark.parametrize(
     ("learn_from", "mean"), [("raw", 9), ("clipped", 1.5), ("boundary", 3), ("inliers", 2)]
 )
-def test_learn_from(make_each, learn_from, mean):
-    # Mean 2 and boundary 4; a norm of 16 scores 8, and is clipped to 2 * 2² / 8 = 1.
+def test_learn_from_sets_what_a_spike_adds_to_the_mean(make_each, learn_from, mean):
+    # The mean is 2 and the limit 4. A norm of 16 scores 8, and is clipped to 2 * 2² / 8 = 1.
     rule = clipcore.ema_clip(0.5, 2, warmup_steps=2, response="reciprocal", learn_from=learn_from)
     clip = make_each(rule)
     assert clip.feed([1, 3, 16]) == [1, 3, 1]
@@ -60,7 +60,7 @@ def halfway(score, threshold):
 @pytest.mark.parametrize(
     ("response", "target"), [("mean", 2), (clipcore.max_clipping, 4), (halfway, 10)]
 )
-def test_responses(make, response, target):
+def test_the_response_sets_the_target_of_a_spike(make, response, target):
     clip = make(clipcore.ema_clip(0.5, 2, warmup_steps=1, response=response))
     assert clip.feed([2, 16]) == [2, target]
 
@@ -103,7 +103,7 @@ def test_max_norm_caps_what_a_warm_up_rule_leaves(make):
 
 
 @pytest.mark.parametrize(("grad", "expected"), [(0.001, 0.001), (1, 0.01)])
-def test_agc_of_one_weight(make, grad, expected):
+def test_agc_clips_a_single_weight(make, grad, expected):
     assert_allclose(make(clipcore.agc(0.01))([f32(grad)], [f32(1)]), [[expected]], rtol=1e-6)
 
 
@@ -117,7 +117,7 @@ def test_agc_finds_the_four_units_of_a_3d_convolution(make):
     assert_allclose(clip.metrics()["clipped_norm"], np.linalg.norm(out), rtol=1e-5)
 
 
-def test_agc_axes_by_name(make):
+def test_agc_takes_unit_axes_by_name(make):
     axes = {"rows": 0, "columns": -1, "each": (0, 1), "*": None}
     names = ["rows", "columns", "each", "whole"]
     out = make(clipcore.agc(1, eps=1, unit_axis=axes))({n: f32([3, 4], [0, 0]) for n in names})
@@ -156,7 +156,7 @@ def test_excluding_everything_warns(make_each):
 
 def test_clip_rms_counts_every_element_of_each_tensor(make):
     clip = make(clipcore.clip_rms(2.5, exclude="c"))
-    found = clip({"a": f32(1, 7), "b": f32(2, 2, 2, 2), "c": f32(9)})
-    assert_allclose(found["a"], [0.5, 3.5], rtol=1e-6)
-    assert (found["b"].tolist(), found["c"].tolist()) == ([2] * 4, [9])
+    clipped = clip({"a": f32(1, 7), "b": f32(2, 2, 2, 2), "c": f32(9)})
+    assert_allclose(clipped["a"], [0.5, 3.5], rtol=1e-6)
+    assert (clipped["b"].tolist(), clipped["c"].tolist()) == ([2] * 4, [9])
     assert_allclose(clip.metrics()["clipped_norm"], math.sqrt(12.5 + 16), rtol=1e-6)

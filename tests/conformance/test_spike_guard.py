@@ -36,7 +36,7 @@ STREAMS = {
 }
 
 
-def check(out):
+def check_promises(out):
     clipped = {name: out[name] < norms * 0.99999 for name, norms in STREAMS.items()}
     for step in (2, 3, 10, 19):
         assert 0.5 < out[f"early {step}"][step] <= 5
@@ -50,11 +50,9 @@ def check(out):
 
 
 def run(make, scope, scale=1.0, **settings):
-    """Per tensor, all streams run side by side. Otherwise one after the other."""
-    rule, norms = (
-        clipcore.spike_guard(scope=scope, **settings),
-        np.array(list(STREAMS.values())) * scale,
-    )
+    """Clip all streams: side by side in the tensor scope, and otherwise one after the other."""
+    rule = clipcore.spike_guard(scope=scope, **settings)
+    norms = np.array(list(STREAMS.values())) * scale
     clip = make(rule)
     if scope == "tensor":
         rows = [clip(list(step[:, None].astype("f"))) for step in norms.T]
@@ -67,21 +65,21 @@ def run(make, scope, scale=1.0, **settings):
 
 
 @drivers.only([d for d in drivers.ALL if d not in (drivers.Jax, drivers.TensorFlow)])
-def test_promises_per_tensor(make):
-    check(run(make, "tensor"))
+def test_spike_guard_keeps_its_promises_per_tensor(make):
+    check_promises(run(make, "tensor"))
 
 
 @pytest.mark.parametrize("scope", ["global", "shared"])
-def test_promises_in_the_other_scopes(make_each, scope):
-    check(run(make_each, scope))
+def test_spike_guard_keeps_its_promises_on_the_global_norm(make_each, scope):
+    check_promises(run(make_each, scope))
 
 
-def test_the_form_for_near_zero_steps_keeps_the_promises(make_each):
-    check(run(make_each, "tensor", near_zero_steps=True))
+def test_spike_guard_keeps_its_promises_with_near_zero_steps_set(make_each):
+    check_promises(run(make_each, "tensor", near_zero_steps=True))
 
 
 def with_near_zero_steps(share, level, noise, seed, steps=2000):
-    """The norms, which of them are ordinary, and which of those are spikes."""
+    """Return norms, with flags for the ordinary ones and for the spikes."""
     rng = np.random.default_rng(seed)
     is_low = rng.random(steps) < share
     is_spike = ~is_low & (rng.random(steps) < 0.01) & (np.arange(steps) > 100)
@@ -109,7 +107,7 @@ def test_every_adapter_finds_the_upper_level_after_a_start_near_zero(make_each):
     assert 0.7 < clipped[-1] < 1.4
 
 
-def test_the_plain_form_says_when_the_other_is_needed():
+def test_spike_guard_warns_when_near_zero_steps_should_be_set():
     norms = with_near_zero_steps(0.5, 1e-4, 0.15, seed=0, steps=200)[0]
     for run_on_them in (
         drivers.NumPy(clipcore.spike_guard()).feed,
@@ -134,7 +132,7 @@ def test_long_calm_runs_are_rarely_clipped(noise):
 
 
 def test_norms_that_range_over_decades_keep_most_of_their_sum():
-    """These are a classifier's on single examples, most of which it knows well already."""
+    """A classifier has such norms on single examples, most of which it knows well already."""
     norms = 1 / (1 + np.exp(np.random.default_rng(0).normal(4, 3, 3000)))
     assert clipcore.replay(clipcore.spike_guard(), norms).clipped_norm.sum() > 0.7 * norms.sum()
 
@@ -161,7 +159,7 @@ def test_one_near_zero_norm_at_the_start_does_not_set_the_level():
     assert not clipcore.replay(clipcore.spike_guard(), norms).clipped.any()
 
 
-def test_the_first_steps_by_hand(make_each):
+def test_the_first_steps_equal_a_calculation_by_hand(make_each):
     # After one norm the variance is 2/3 of the prior's 0.5², and after two equal ones 1/2.
     margin = 2.5 * (0.25 / 2) ** 0.5
     out = make_each(clipcore.spike_guard()).feed([1, 1, np.exp(1.5 * margin)])

@@ -59,7 +59,7 @@ def test_loading_into_a_running_clipper_rewinds_it(make):
     assert saved == untouched
 
 
-def test_the_constructors_settings_win():
+def test_loading_keeps_the_settings_of_the_new_rule():
     first = NumPy(clipcore.autoclip(50, window=5, max_norm=100))
     first.feed([9, 8, 1, 2, 3])
     shorter = NumPy(clipcore.autoclip(100, window=2, include_current=False))
@@ -127,7 +127,7 @@ def test_state_of_other_tensors_is_refused(make_each, saved_grads, cause):
 
 
 @only([NumPy, drivers.JaxJit])
-def test_another_number_of_tensors_is_refused_if_nothing_tells_them_apart(make):
+def test_another_number_of_tensors_is_refused_if_nothing_identifies_them(make):
     clip = make(PER_TENSOR)
     clip([f32(1), f32(2)])
     with pytest.raises(StateError, match="2 tensors, not 1"):
@@ -164,7 +164,7 @@ def test_a_checkpoint_from_before_a_layer_was_thawed_loads_with_a_warning(make):
 @only([NumPy, drivers.Torch, drivers.TorchAccelerator, drivers.TensorFlow, drivers.Keras])
 def test_an_interrupt_at_any_line_leaves_a_whole_state(make):
     """A signal's handler may save at once, or raise and leave that to the program."""
-    clip, seen = make(clipcore.autoclip(50, window=3)), []
+    clip, states = make(clipcore.autoclip(50, window=3)), []
     clip.feed([1])
     before = clip.state_dict()
 
@@ -182,7 +182,7 @@ def test_an_interrupt_at_any_line_leaves_a_whole_state(make):
         try:
             clip.feed([2])
         except KeyboardInterrupt:
-            seen.append(clip.state_dict())
+            states.append(clip.state_dict())
         finally:
             sys.settrace(outer)
 
@@ -190,8 +190,8 @@ def test_an_interrupt_at_any_line_leaves_a_whole_state(make):
         interrupted_at(line)
     clip.load_state_dict(before)
     clip.feed([2])
-    assert all(state in (before, clip.state_dict()) for state in seen)
-    assert bool(seen) == (make.sees_decisions and make is not NumPy)  # The others write at once.
+    assert all(state in (before, clip.state_dict()) for state in states)
+    assert bool(states) == (make.sees_decisions and make is not NumPy)  # The others write at once.
 
 
 DAMAGE = [
@@ -247,7 +247,7 @@ def test_counters_saturate(make):
 
 
 @only([*HOLD_STATE, drivers.TorchCompiled, drivers.TensorFlowXla])
-def test_reset(make):
+def test_reset_forgets_the_history_and_the_counts(make):
     clip = make(PER_TENSOR)
     clip.feed([1])
     clip.clipper.reset()
@@ -256,7 +256,7 @@ def test_reset(make):
 
 
 @only([NumPy, drivers.Torch, drivers.TorchCompiled, drivers.TensorFlow])
-def test_after_a_reset_other_tensors_are_welcome(make):
+def test_after_a_reset_other_tensors_are_accepted(make):
     clip = make(PER_TENSOR)
     clip.feed([1])
     clip.clipper.reset()
@@ -264,7 +264,7 @@ def test_after_a_reset_other_tensors_are_welcome(make):
 
 
 @only(HOLD_STATE)
-def test_pickle_copy_and_repr(make):
+def test_a_clipper_pickles_copies_and_shows_its_rule(make):
     clip = make(PER_TENSOR)
     assert pickle.loads(pickle.dumps(clip.clipper)).metrics()["steps"] == 0
     clip.feed([1])
@@ -276,7 +276,7 @@ def test_pickle_copy_and_repr(make):
     assert "Percentile(percentile=0.0, window=10000" in repr(clip.clipper)
 
 
-def test_window_times_groups_is_bounded():
+def test_a_window_too_large_for_the_number_of_tensors_is_refused():
     clip = NumPy(clipcore.autoclip(window=1_000_000, scope="tensor"))
     with pytest.raises(ValueError, match=r"at most 100,000,000.*101 tensors"):
         clip([f32(1) for _ in range(101)])
@@ -287,7 +287,7 @@ FORMAT_1 = json.loads((Path(__file__).parents[1] / "data/format_1/state.json").r
 
 @pytest.mark.parametrize("case", FORMAT_1, ids=lambda case: case["rule"])
 def test_format_1_still_loads(make_each, case):
-    """Saved after norms of 1 and 3 in tensor "w"; `after` is what a norm of 27 then becomes."""
+    """Each state has seen norms of 1 and 3 in "w". `after` is what a norm of 27 then becomes."""
     clip = make_each(eval(case["rule"], vars(clipcore).copy()))
     clip.load_state_dict(case["state"])
     assert_allclose(clip({"w": f32(27)})["w"], case["after"], rtol=1e-5)
@@ -298,7 +298,7 @@ HAVE_A_RULE = [d for d in [*drivers.ALL, drivers.TorchAttached] if not issubclas
 
 
 def set_rule(clip, rule):
-    """Where a graph holds the old rule, follow the warning's advice."""
+    """Set the rule, and trace again if a graph holds the old one, as the warning advises."""
     is_traced = isinstance(clip, drivers.TensorFlowGraph) or hasattr(clip, "traced")
     with pytest.warns(UserWarning, match="keeps the old rule") if is_traced else nullcontext():
         clip.clipper.rule = rule
@@ -355,7 +355,7 @@ def test_a_built_keras_optimizer_keeps_its_window(make):
 
 @only([drivers.TorchAttached, drivers.Keras])
 @pytest.mark.filterwarnings("ignore:a gradient holds")
-def test_setting_the_rule_changes_what_becomes_of_a_bad_step(make):
+def test_setting_the_rule_changes_what_becomes_of_a_nonfinite_step(make):
     clip = make(clipcore.no_op(nonfinite="zero"))
     assert (clip.feed([np.nan]), clip.skipped) == ([0], False)
     set_rule(clip, clipcore.no_op())

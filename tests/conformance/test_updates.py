@@ -30,12 +30,12 @@ def stepped(weights, grads):
     return {n: w if grads[n] is None else w - grads[n] for n, w in weights.items()}
 
 
-def assert_same(found, expected):
+def assert_same(actual, expected):
     for name in expected:
-        assert_allclose(found[name], expected[name], rtol=1e-4, atol=1e-7, err_msg=name)
+        assert_allclose(actual[name], expected[name], rtol=1e-4, atol=1e-7, err_msg=name)
 
 
-def warns_if_seen(make, text):
+def warns_unless_compiled(make, text):
     return (
         pytest.warns(UserWarning, match=text) if make.sees_decisions else contextlib.nullcontext()
     )
@@ -43,7 +43,7 @@ def warns_if_seen(make, text):
 
 @every_adapter
 @pytest.mark.parametrize("settings", [{}, {"ratio": 0.3, "exclude": ("bias", "small")}], ids=str)
-def test_it_equals_the_formulas(make, settings):
+def test_the_fixed_bound_equals_the_formulas(make, settings):
     weights, by_hand = random(0, SIZES), ByHand(**settings)
     run = make(clipcore.clip_update(**settings), weights)
     for step, size in enumerate([1e-5, 1e-3, 0, *[5] * 20, 1e-2, 1e-3, 1e-5], 1):
@@ -122,19 +122,19 @@ def test_a_bound_that_keeps_acting_tightens_to_half_and_recovers(make):
 @every_adapter
 def test_a_change_under_the_bound_is_applied_bit_for_bit(make):
     weights, grads = random(0), {**random(1, 1e-3), "kernel": random(2)["kernel"]}
-    found = make(clipcore.step_guard(), weights).step(grads)
-    is_plain = {n: found[n].tobytes() == w.tobytes() for n, w in stepped(weights, grads).items()}
+    actual = make(clipcore.step_guard(), weights).step(grads)
+    is_plain = {n: actual[n].tobytes() == w.tobytes() for n, w in stepped(weights, grads).items()}
     assert is_plain == {name: name != "kernel" for name in SHAPES}
 
 
 @every_adapter
 def test_an_update_that_overflows_is_not_written_and_is_counted(make):
     weights = {"a": f32(1, -0.0), "b": f32(1, 1)}
-    run = make(clipcore.clip_update(0.5), weights, rate=1e30)
-    with warns_if_seen(make, "NaN or inf of finite gradients"):
-        found = run.step({"a": f32(1e15, 1e-32), "b": f32(1e-31, 0)})
-    assert found["a"].tobytes() == weights["a"].tobytes()
-    assert_allclose(found["b"], [0.9, 1], rtol=1e-6)
+    run = make(clipcore.clip_update(0.5), weights, lr=1e30)
+    with warns_unless_compiled(make, "NaN or inf of finite gradients"):
+        actual = run.step({"a": f32(1e15, 1e-32), "b": f32(1e-31, 0)})
+    assert actual["a"].tobytes() == weights["a"].tobytes()
+    assert_allclose(actual["b"], [0.9, 1], rtol=1e-6)
     assert [run.metrics()[k] for k in ("nonfinite_steps", "update_ratio")] == [1, np.inf]
     assert json.dumps(run.state_dict(), allow_nan=False)
     assert_allclose(run.step({"a": f32(1e-28, 0), "b": f32(0, 0)})["a"], [0.5, 0], rtol=1e-6)
@@ -142,11 +142,11 @@ def test_an_update_that_overflows_is_not_written_and_is_counted(make):
 
 @every_adapter
 @pytest.mark.parametrize("nonfinite", ["auto", "keep"])
-def test_a_bad_gradient_is_one_bad_step_and_never_reaches_the_weights(make, nonfinite):
+def test_a_nan_gradient_counts_as_one_nonfinite_step_and_never_reaches_the_weights(make, nonfinite):
     run = make(clipcore.step_guard(nonfinite=nonfinite), {"w": f32(1, 2)})
     before = run.step({"w": f32(5, 5)})
     history = run.state_dict()["parts"]["1"]["history"]
-    with warns_if_seen(make, "a gradient holds"):
+    with warns_unless_compiled(make, "a gradient holds"):
         assert run.step({"w": f32(np.nan, 5)})["w"].tobytes() == before["w"].tobytes()
     keys = ("steps", "nonfinite_steps", "skipped_steps", "bounded_steps", "update_ratio")
     wanted = [2, 1, 1, 1, 0] if nonfinite == "auto" else [2, 1, 0, 1, np.inf]
@@ -162,10 +162,14 @@ def test_step_guard_cuts_a_spike_and_then_bounds_the_update(make):
         grads = random(step, size)
         expected, weights = by_hand(weights, stepped(weights, spikes(grads))), run.step(grads)
         assert_same(weights, expected)
-    found = run.metrics()
-    assert (found["clipped_steps"], found["bounded_steps"], found["1/bounded_steps"]) == (1, 4, 4)
-    assert found["limit"] == pytest.approx(spikes.metrics()["limit"], rel=1e-5)
-    assert found["update_ratio"] == found["1/update_ratio"] > 0.02
+    actual = run.metrics()
+    assert (actual["clipped_steps"], actual["bounded_steps"], actual["1/bounded_steps"]) == (
+        1,
+        4,
+        4,
+    )
+    assert actual["limit"] == pytest.approx(spikes.metrics()["limit"], rel=1e-5)
+    assert actual["update_ratio"] == actual["1/update_ratio"] > 0.02
 
 
 @every_adapter
@@ -184,10 +188,10 @@ def test_parts_bound_their_own_tensors_after_the_optimizer_wherever_they_stand(m
 def test_16_bit_weights_move_by_the_bound_up_to_rounding(make, dtype):
     weights = {"w": random(0)["kernel"].astype(dtype)}
     grads = {"w": random(1, 1000)["kernel"].astype(dtype)}
-    found = make(clipcore.clip_update(0.25), weights).step(grads)["w"]
-    assert found.dtype == dtype
+    actual = make(clipcore.clip_update(0.25), weights).step(grads)["w"]
+    assert actual.dtype == dtype
     expected = ByHand(0.25)(weights, stepped(weights, grads))["w"]
-    assert_allclose(found.astype(float), expected, rtol=1e-2, atol=4e-3)
+    assert_allclose(actual.astype(float), expected, rtol=1e-2, atol=4e-3)
 
 
 @every_adapter
@@ -199,20 +203,20 @@ def test_a_tensor_without_a_gradient_is_not_taken_for_one_at_zero(make):
 
 
 @every_adapter
-def test_it_resumes_with_its_floors_and_its_tightness(make):
+def test_step_guard_resumes_with_its_floors_and_its_tightened_ratios(make):
     whole = make(clipcore.step_guard(), random(0, SIZES))
     for step in range(12):
         weights = whole.step(random(step))
     resumed, fresh = (make(clipcore.step_guard(), weights) for _ in "12")
     resumed.load_state_dict(json.loads(json.dumps(whole.state_dict())))
-    expected, found, other = (run.step(random(20)) for run in (whole, resumed, fresh))
-    assert all(found[name].tobytes() == expected[name].tobytes() for name in SHAPES)
+    expected, actual, other = (run.step(random(20)) for run in (whole, resumed, fresh))
+    assert all(actual[name].tobytes() == expected[name].tobytes() for name in SHAPES)
     assert resumed.state_dict() == whole.state_dict()
     assert not any(np.allclose(other[name], expected[name], 1e-4, 0) for name in ("zero", "kernel"))
 
 
 @only([drivers.NumPy, drivers.Torch, drivers.JaxJit, drivers.TensorFlow])
-def test_without_the_optimizer_it_is_refused_with_the_way_to_get_it(make):
+def test_step_guard_without_an_optimizer_is_refused_with_advice(make):
     ways = "adapter|attach|wrap|ClippedOptimizer"
     with pytest.raises(ValueError, match=f"needs the optimizer, to bound its update: .*({ways})"):
         make(clipcore.step_guard())([f32(1)])

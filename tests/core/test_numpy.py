@@ -1,3 +1,5 @@
+"""`clipcore.Clipper`: its calls on NumPy arrays, and `decide`."""
+
 import math
 import tracemalloc
 
@@ -37,14 +39,14 @@ def test_a_parameter_listed_twice_counts_once():
         ([np.ones(2)], [np.ones(3)], ValueError, r"shape \(2,\), its weight \(3,\)"),
     ],
 )
-def test_bad_input_is_named_and_not_counted(grads, params, error, message):
+def test_invalid_gradients_are_named_and_not_counted(grads, params, error, message):
     clipper = clipcore.Clipper(clipcore.agc())
     with pytest.raises(error, match=message):
         clipper(grads, params)
     assert clipper.metrics()["steps"] == 0
 
 
-def test_no_gradients_warn():
+def test_a_call_without_gradients_warns():
     with pytest.warns(UserWarning, match="nothing was clipped"):
         assert clipcore.Clipper(clipcore.no_op())([]) == []
 
@@ -55,8 +57,8 @@ def test_nothing_accumulates_from_step_to_step():
     def held_after(steps):
         for step in range(steps):
             clipper([np.array([1.0 + step])])
-        own = tracemalloc.Filter(True, f"{clipcore.__path__[0]}/*")
-        return len(tracemalloc.take_snapshot().filter_traces([own]).traces)
+        in_clipcore = tracemalloc.Filter(True, f"{clipcore.__path__[0]}/*")
+        return len(tracemalloc.take_snapshot().filter_traces([in_clipcore]).traces)
 
     tracemalloc.start()
     try:
@@ -75,7 +77,7 @@ def test_decide_takes_one_number_in_any_form(norm):
 
 
 @pytest.mark.parametrize("norm", [math.nan, math.inf, -math.inf])
-def test_decide_takes_every_non_finite_norm_for_a_bad_step_as_replay_does(norm):
+def test_decide_skips_every_nonfinite_norm_as_replay_does(norm):
     clipper = clipcore.Clipper(clipcore.autoclip())
     with pytest.warns(UserWarning, match="the step was skipped"):
         assert [clipper.decide(1), clipper.decide(norm)] == [(1, False), (0, True)]
@@ -95,7 +97,7 @@ def test_decide_takes_every_non_finite_norm_for_a_bad_step_as_replay_does(norm):
         (-1, 1, ValueError, "cannot be negative"),
     ],
 )
-def test_decide_names_bad_input_and_does_not_count_it(norm, loss, error, message):
+def test_decide_names_invalid_input_and_does_not_count_it(norm, loss, error, message):
     clipper = clipcore.Clipper(clipcore.skip_spikes(on="both"))
     with pytest.raises(error, match=message):
         clipper.decide(norm, loss)

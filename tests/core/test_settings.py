@@ -1,25 +1,13 @@
-import dataclasses
+"""Which settings the presets accept, and what they say about the others."""
+
 import math
-import pickle
 
 import numpy as np
 import omegaconf
 import pytest
 
 import clipcore
-from clipcore._rules._rule import PRESETS
-from clipcore._rules._text import parse_rule
 
-NEED_ARGUMENTS = {
-    "chain",
-    "clip_norm",
-    "clip_rms",
-    "clip_value",
-    "monitor",
-    "partition",
-    "skip_above",
-}
-WITHOUT_ARGUMENTS = sorted(set(clipcore.__all__) & set(PRESETS) - NEED_ARGUMENTS)
 NAMES = {**vars(clipcore), "nan": math.nan, "inf": math.inf}
 
 
@@ -69,7 +57,7 @@ NAMES = {**vars(clipcore), "nan": math.nan, "inf": math.inf}
         ("adagc(warmup_clip=None)", "warmup_clip.*above 0.*got None"),
     ],
 )
-def test_a_bad_setting_is_named_with_its_value_and_range(call, message):
+def test_an_invalid_setting_is_named_with_its_value_and_range(call, message):
     with pytest.raises(ValueError, match=message):
         eval(call, NAMES)
 
@@ -80,60 +68,17 @@ def test_a_fractional_percentile_warns_at_the_callers_line():
     assert caught[0].filename == __file__
 
 
-def test_numpy_scalars_are_settings_too():
+def test_numpy_scalars_are_accepted_as_settings():
     assert clipcore.autoclip(np.float32(10), window=np.int64(5)) == clipcore.autoclip(window=5)
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [
-        clipcore.autoclip(exclude=["a"], scope="shared"),
-        clipcore.zclip(warmup_clip=clipcore.agc(unit_axis={"a": [0, 1]})),
-        clipcore.clip_value(2, nonfinite="zero"),
-        clipcore.standardize(),
-        clipcore.clip_rms(0.5, exclude="a"),
-        clipcore.clip_norm(math.inf, norm_type="inf"),
-        clipcore.ema_clip(response=clipcore.mean_clipping, max_norm=math.inf),
-        clipcore.spike_guard(0.9, scope="tensor", max_norm=3),
-        clipcore.spike_guard(near_zero_steps=True),
-        clipcore.skip_spikes(4, learn_from="boundary", exclude="a"),
-        clipcore.skip_above(clipcore.ZStat(), norm_type=1),
-        clipcore.adagc(warmup_clip=math.inf),
-        clipcore.partition({"a": clipcore.chain(clipcore.agc())}, clipcore.no_op(), "zero"),
-        *(PRESETS[name]() for name in WITHOUT_ARGUMENTS),
-    ],
-    ids=str,
-)
-def test_rules_are_immutable_hashable_picklable_and_readable(rule):
-    python = eval(repr(rule), vars(clipcore).copy())
-    assert {pickle.loads(pickle.dumps(rule)), python, parse_rule(repr(rule))} == {rule}
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        rule.exclude = ()
-
-
-def test_hydras_lists_and_dicts_are_settings_too():
+def test_hydras_lists_and_dicts_are_accepted_as_settings():
     config = omegaconf.OmegaConf.create({"unit_axis": {"w": [0, 1]}, "exclude": ["b"]})
     assert clipcore.agc(**config) == clipcore.agc(unit_axis={"w": (0, 1)}, exclude="b")
     assert clipcore.agc(unit_axis=config.unit_axis.w) == clipcore.agc(unit_axis=(0, 1))
-
-
-def test_a_clipper_needs_a_rule():
-    with pytest.raises(TypeError, match=r"clipcore\.clip_norm"):
-        clipcore.Clipper(clipcore.Percentile())
 
 
 @pytest.mark.parametrize("mask", [{"a": False, "b": True}, {"layer": {"bias": True}}])
 def test_a_mask_is_not_taken_for_patterns(mask):
     with pytest.raises(ValueError, match="exclude must be the names of the tensors"):
         clipcore.clip_norm(1, exclude=mask)
-
-
-def test_spike_guard_caps_the_first_step_alone_with_warmup_clip():
-    rule = clipcore.spike_guard(warmup_clip=2)
-    assert repr(rule) == "spike_guard(warmup_clip=2.0)"
-    assert clipcore.replay(rule, [5, 5, 5]).clipped_norm.tolist() == [2, 5, 5]
-
-
-def test_clip_rms_sends_a_criterion_to_clip_norm():
-    with pytest.raises(ValueError, match=r"clip_norm\(criterion, scope='tensor'\)"):
-        clipcore.clip_rms(clipcore.EMA())

@@ -1,4 +1,4 @@
-"""The shortcuts in Python's own numbers give the results of the general step."""
+"""The fast paths in Python's own numbers give the results of the general step."""
 
 import math
 
@@ -8,9 +8,8 @@ import torch
 
 import clipcore
 import clipcore_torch
-from clipcore._engine._float_step import FloatStep
-from clipcore._engine._layout import UNKNOWN
-from clipcore._rules._rule import resolve
+from clipcore._engine._scalar_step import ScalarStep
+from clipcore._rules._rule import resolve_rule
 from compatibility.check import assert_close
 
 RULES = [
@@ -30,7 +29,7 @@ def gradients():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("rule", RULES, ids=repr)
 def test_pytorch_on_a_cpu_clips_and_records_as_numpy_does(rule):
-    assert FloatStep.fits(resolve(rule, UNKNOWN))
+    assert ScalarStep.fits(resolve_rule(rule))
     general, quick = clipcore.Clipper(rule), clipcore_torch.Clipper(rule)
     params = [torch.zeros(size, requires_grad=True) for size in (3, 1)]
     for grads in gradients():
@@ -43,8 +42,8 @@ def test_pytorch_on_a_cpu_clips_and_records_as_numpy_does(rule):
     assert_close(quick.state_dict(), general.state_dict())
 
 
-def test_a_guard_takes_the_same_steps_with_and_without_the_shortcuts():
-    """With `on_event`, every step is a general one, and is recorded at once."""
+def test_a_guard_takes_the_same_steps_with_and_without_the_fast_paths():
+    """Passing `on_event` makes every step a general one, which is recorded at once."""
 
     def guarded(on_event):
         model = torch.nn.ParameterList([torch.ones(3), torch.ones(1)])
@@ -76,5 +75,5 @@ def test_a_guard_takes_the_same_steps_with_and_without_the_shortcuts():
     ],
     ids=repr,
 )
-def test_other_rules_take_the_general_step(rule):
-    assert not FloatStep.fits(resolve(rule, UNKNOWN))
+def test_rules_without_a_single_global_limit_take_the_general_step(rule):
+    assert not ScalarStep.fits(resolve_rule(rule))

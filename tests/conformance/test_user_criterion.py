@@ -13,19 +13,19 @@ from drivers import NumPy, f32
 
 
 class TwiceTheLastThree(clipcore.Criterion):
-    """Twice the geometric mean of the last three norms."""
+    """Limits the norm to twice the geometric mean of the last three norms."""
 
     def init(self, xp, groups):
         return {"count": xp.zeros(groups, dtype=xp.int32), "logs": xp.zeros((groups, 3))}
 
     def step(self, xp, state, x):
         level = xp.exp(xp.mean(state["logs"], axis=1))
-        boundary = xp.where(state["count"] >= 3, 2 * level, xp.inf)
+        limit = xp.where(state["count"] >= 3, 2 * level, xp.inf)
         logs = xp.concat([state["logs"][:, 1:], xp.log(x)[:, None]], axis=1)
-        return boundary, level, {"count": xp.minimum(state["count"] + 1, 3), "logs": logs}
+        return limit, level, {"count": xp.minimum(state["count"] + 1, 3), "logs": logs}
 
 
-def test_it_clips_skips_idle_tensors_and_resumes(make):
+def test_a_users_criterion_clips_skips_idle_tensors_and_resumes(make):
     rule = clipcore.clip_norm(TwiceTheLastThree(), scope="tensor")
     clip = make(rule)
     for a, b in [(1, 5), (2, 0), (4, 5)]:
@@ -56,14 +56,14 @@ class Careless(clipcore.Criterion):
         return state["level"], -x, {"level": xp.log(-x)}
 
 
-def test_the_core_contains_a_careless_criterion(make):
+def test_a_careless_criterion_cannot_poison_the_gradients_or_the_state(make):
     clip = make(clipcore.clip_norm(Careless()))
     assert clip.feed([4, 4]) == [1, 1]
     assert clip.state_dict()["history"] == {"level": [1]}
 
 
 def everything(xp, x):
-    """One use of each listed name, giving a row of results for each norm."""
+    """Use each documented name of `xp` once, and return a row of results for each norm."""
     row = xp.stack([x, 2 * x + 0.25, -x], axis=1)
     big, index = x > 2, xp.astype(x > 2, xp.int32)[:, None]
     floats = [
@@ -127,7 +127,7 @@ def test_the_docs_list_what_is_tested():
         ({"level": np.full(3, np.inf)}, "'level' must hold finite"),
     ],
 )
-def test_a_wrong_start_is_named(state, cause):
+def test_a_wrong_init_raises_with_the_reason(state, cause):
     class Wrong(Careless):
         def init(self, xp, groups):
             return state
@@ -136,7 +136,7 @@ def test_a_wrong_start_is_named(state, cause):
         clipcore.clip_norm(Wrong())
 
 
-def test_a_wrong_step_is_named():
+def test_a_step_that_changes_a_shape_raises_with_the_key():
     class Wrong(Careless):
         def step(self, xp, state, x):
             return x, x, {"level": xp.concat([x, x])}

@@ -1,4 +1,4 @@
-"""Steps that teach nothing: zeros, missing gradients, NaN and inf."""
+"""No rule learns from a step with zeros, missing gradients, NaN or inf."""
 
 import json
 import math
@@ -17,10 +17,10 @@ ADAPTIVE = [
     clipcore.zclip(warmup_steps=5, max_norm=None),
 ]
 CALM = [1.0, 1.1, 0.9, 1.05, 0.95, 1.0]
-quiet = pytest.mark.filterwarnings("ignore:a gradient holds")
+ignore_nonfinite_warning = pytest.mark.filterwarnings("ignore:a gradient holds")
 
 
-@all_but(drivers.Keras)  # As a stock optimizer does, it refuses a step without any gradient.
+@all_but(drivers.Keras)  # Like a stock optimizer, Keras refuses a step without any gradient.
 def test_zero_and_missing_gradients_enter_no_history(make):
     clip = make(clipcore.autoclip(50))
     assert not clip([f32(0, 0), f32(0)])[0].any()
@@ -30,15 +30,15 @@ def test_zero_and_missing_gradients_enter_no_history(make):
 
 
 @pytest.mark.parametrize("rule", ADAPTIVE, ids=str)
-def test_a_frozen_start_changes_nothing(make_each, rule):
+def test_a_start_with_zero_gradients_changes_no_later_step(make_each, rule):
     after_zeros = make_each(rule).feed([0] * 30 + CALM)[30:]
     assert min(after_zeros) > 0.8
     assert_allclose(after_zeros, drivers.NumPy(rule).feed(CALM), rtol=1e-5)
 
 
-@quiet
+@ignore_nonfinite_warning
 @pytest.mark.parametrize("rule", ADAPTIVE, ids=str)
-def test_a_spike_after_bad_steps_is_clipped(make, rule):
+def test_a_spike_after_nonfinite_steps_is_clipped(make, rule):
     clip = make(rule)
     clip.feed(CALM)
     history, limit = clip.state_dict()["history"], clip.metrics()["limit"]
@@ -49,7 +49,7 @@ def test_a_spike_after_bad_steps_is_clipped(make, rule):
     assert clip.metrics()["nonfinite_steps"] == 2
 
 
-@quiet
+@ignore_nonfinite_warning
 @pytest.mark.parametrize(
     "build",
     [
@@ -63,14 +63,14 @@ def test_a_spike_after_bad_steps_is_clipped(make, rule):
 )
 def test_keep_leaves_every_gradient_as_it_came(make, build):
     clip = make(build(nonfinite="keep"))
-    for bad in (math.nan, -math.inf):
-        grads = [f32(30, 40), f32(5, bad)]
+    for value in (math.nan, -math.inf):
+        grads = [f32(30, 40), f32(5, value)]
         assert_array_equal(clip(grads), grads)
         assert not math.isfinite(clip.metrics()["clipped_norm"])
     assert (clip.metrics()["nonfinite_steps"], clip.metrics()["clipped_steps"]) == (2, 0)
 
 
-@quiet
+@ignore_nonfinite_warning
 def test_zero_covers_excluded_gradients_and_is_set_off_by_them(make):
     clip = make(clipcore.clip_norm(1, nonfinite="zero", exclude="b"))
     assert clip({"a": f32(3), "b": f32(math.nan)}) == {"a": 0, "b": 0}
@@ -84,7 +84,7 @@ CANNOT_RAISE += [drivers.Keras] if drivers.Keras.backend == "jax" else []
 
 
 @all_but(*CANNOT_RAISE)
-def test_raise(make):
+def test_raise_stops_at_a_nonfinite_step_and_keeps_the_history(make):
     clip = make(clipcore.autoclip(50, nonfinite="raise"))
     clip.feed([1])
     with pytest.raises(Exception, match="a gradient holds NaN or inf"):
@@ -105,14 +105,14 @@ def test_skip_is_refused_without_an_optimizer(make):
 
 
 @only([driver for driver in drivers.ALL if driver.sees_decisions])
-def test_only_the_first_bad_step_warns(make):
-    fate = "was skipped" if make.has_optimizer else "left as they came"
-    with pytest.warns(RuntimeWarning, match=fate) as caught:
+def test_only_the_first_nonfinite_step_warns(make):
+    outcome = "was skipped" if make.has_optimizer else "left as they came"
+    with pytest.warns(RuntimeWarning, match=outcome) as caught:
         make(clipcore.clip_norm(1)).feed([1, math.nan, math.inf])
     assert sum("a gradient holds" in str(w.message) for w in caught) == 1
 
 
-@quiet
+@ignore_nonfinite_warning
 @pytest.mark.parametrize("position", [1, 6])
 def test_state_stays_finite_after_a_huge_norm(make, position):
     clip = make(clipcore.zclip(warmup_steps=5, learn_from="raw", max_norm=None))

@@ -53,26 +53,28 @@ def with_holes():
 
 
 def train(rule, norms):
-    clipper, seen = clipcore.Clipper(rule), []
+    clipper, metrics = clipcore.Clipper(rule), []
     with warnings.catch_warnings(action="ignore"):
         for norm in norms:
             clipper([np.array([norm])])
-            seen.append(clipper.metrics())
-    return clipper, {key: np.array([step[key] for step in seen]) for key in seen[0]}
+            metrics.append(clipper.metrics())
+    return clipper, {key: np.array([step[key] for step in metrics]) for key in metrics[0]}
 
 
 @pytest.mark.parametrize("norms", [spiky(211), with_holes()], ids=["clean", "holes"])
 @pytest.mark.parametrize("rule", RULES, ids=range(len(RULES)))
-def test_it_equals_training(rule, norms):
-    clipper, seen = train(rule, norms)
-    result, good = replay(rule, norms), np.isfinite(norms)
-    np.testing.assert_allclose(result.limit, seen.get("limit", math.inf), rtol=1e-12)
-    np.testing.assert_allclose(result.clipped_norm[good], seen["clipped_norm"][good], rtol=1e-12)
-    np.testing.assert_array_equal(result.clipped.cumsum(), seen["clipped_steps"])
-    np.testing.assert_array_equal(result.skipped, ~good)
+def test_replay_equals_training(rule, norms):
+    clipper, metrics = train(rule, norms)
+    result, is_finite = replay(rule, norms), np.isfinite(norms)
+    np.testing.assert_allclose(result.limit, metrics.get("limit", math.inf), rtol=1e-12)
+    np.testing.assert_allclose(
+        result.clipped_norm[is_finite], metrics["clipped_norm"][is_finite], rtol=1e-12
+    )
+    np.testing.assert_array_equal(result.clipped.cumsum(), metrics["clipped_steps"])
+    np.testing.assert_array_equal(result.skipped, ~is_finite)
 
     saved, expected = result.state_dict(), clipper.state_dict()
-    if not good.all():  # NumPy's clipper has no optimizer, so it keeps what training skips.
+    if not is_finite.all():  # NumPy's clipper has no optimizer, so it keeps what training skips.
         expected["metrics"] |= {"skipped_steps": 4, "clipped_norm": 0.0}
     ours, theirs = ({k: float(v) for k, v in s.pop("metrics").items()} for s in (saved, expected))
     assert ours == pytest.approx(theirs, rel=1e-12)
@@ -98,11 +100,11 @@ def test_a_log_of_several_blocks_equals_one_block(rule, monkeypatch):
 
 
 @pytest.mark.parametrize("policy", ["keep", "zero"])
-def test_bad_steps_follow_the_rules_policy(policy):
+def test_nonfinite_steps_follow_the_rules_policy(policy):
     rule, norms = clipcore.autoclip(50, nonfinite=policy), [1.0, math.inf, 3.0, math.nan]
-    clipper, seen = train(rule, norms)
+    clipper, metrics = train(rule, norms)
     result = replay(rule, norms)
-    np.testing.assert_array_equal(result.clipped_norm, seen["clipped_norm"])
+    np.testing.assert_array_equal(result.clipped_norm, metrics["clipped_norm"])
     assert result.state_dict() == clipper.state_dict()
 
 
@@ -113,7 +115,7 @@ def test_extreme_norms_equal_training(rule):
     np.testing.assert_allclose(replay(rule, norms).clipped_norm, expected, rtol=1e-12)
 
 
-def test_raise_names_the_position():
+def test_nonfinite_raise_names_the_position():
     with pytest.raises(FloatingPointError, match="position 1"):
         replay(clipcore.zclip(nonfinite="raise"), [1.0, math.nan])
 
@@ -177,7 +179,7 @@ def test_norms_by_name_give_per_tensor_state_that_training_loads():
         (clipcore.agc(), {"a": [1]}, "each unit"),
     ],
 )
-def test_bad_norms_by_name_are_refused(rule, norms, cause):
+def test_invalid_norms_by_name_are_refused(rule, norms, cause):
     with pytest.raises((TypeError, ValueError), match=re.escape(cause)):
         replay(rule, norms)
 
@@ -216,7 +218,7 @@ def test_no_norms_give_a_fresh_state():
         (clipcore.zclip(warmup_clip=clipcore.clip_norm(1, norm_type=1)), "a second norm"),
     ],
 )
-def test_a_rule_that_needs_more_is_refused(rule, reason):
+def test_a_rule_that_needs_more_than_the_global_norm_is_refused(rule, reason):
     with pytest.raises(ValueError, match=re.escape(reason)):
         replay(rule, [1.0])
 
@@ -232,6 +234,6 @@ def test_a_rule_that_needs_more_is_refused(rule, reason):
         ([1j], "complex"),
     ],
 )
-def test_bad_norms_are_refused(norms, cause):
+def test_invalid_norms_are_refused(norms, cause):
     with pytest.raises((TypeError, ValueError), match=re.escape(cause)):
         replay(clipcore.zclip(), norms)

@@ -1,4 +1,4 @@
-"""What `chain` and `partition` mean. tests/conformance/ holds the adapters to the same."""
+"""What `chain` and `partition` mean. tests/conformance/ checks the same in each adapter."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import clipcore
 import one_by_one
 from clipcore import StateError, chain, clip_norm, no_op, partition, replay, skip_above
-from clipcore._rules._text import parse_rule
+from clipcore._rules._parser import parse_rule
 from drivers import NumPy, f32
 from one_by_one import NEEDS_ELEMENTS, RESCALING, SKIPPING, nestings
 from sweeps import sampled
@@ -75,7 +75,7 @@ def test_no_order_disables_a_skip_and_the_others_learn_nothing_from_it(order):
     assert [part["metrics"]["skipped_steps"] for part in (skipper, clipper)] == [1, 0]
 
 
-def test_the_metrics_of_the_whole_and_of_each_part():
+def test_the_whole_and_each_part_have_their_metrics():
     clip = NumPy(partition({"vision": chain(clip_norm(3), clipcore.clip_value(2))}, no_op()))
     clip({"vision.w": f32(12), "text.w": f32(5)})
     counts = {"steps": 1, "nonfinite_steps": 0, "skipped_steps": 0}
@@ -87,7 +87,9 @@ def test_the_metrics_of_the_whole_and_of_each_part():
         "default/": {"norm": 5, "clipped_norm": 5, "clipped_steps": 0},
     }
     flat = {
-        at + key: value for at, own in expected.items() for key, value in (own | counts).items()
+        prefix + key: value
+        for prefix, values in expected.items()
+        for key, value in (values | counts).items()
     }
     assert clip.metrics() == pytest.approx(flat)
 
@@ -96,12 +98,12 @@ def test_the_parts_show_where_a_nan_is_and_none_learns_from_that_step():
     clip = NumPy(partition({"a": clipcore.autoclip()}, clipcore.autoclip(), nonfinite="zero"))
     assert clip({"a": f32(3), "b": f32(math.nan)}) == {"a": 0, "b": 0}
     metrics = clip.metrics()
-    assert [metrics[f"{at}nonfinite_steps"] for at in ("", "a/", "default/")] == [1, 0, 1]
+    assert [metrics[f"{prefix}nonfinite_steps"] for prefix in ("", "a/", "default/")] == [1, 0, 1]
     assert (metrics["a/norm"], metrics["a/clipped_norm"]) == (3, 0)
     assert clip.state_dict()["parts"]["a"]["history"]["seen"] == [0]
 
 
-def test_a_nan_in_an_untouched_tensor_is_a_bad_step():
+def test_a_nan_in_an_untouched_tensor_makes_the_step_nonfinite():
     result = replay(partition({"a": clip_norm(1)}), {"a": [3.0], "b": [math.inf]})
     assert result.skipped.tolist() == [True]
 
@@ -193,7 +195,7 @@ def test_state_of_another_combination_is_refused_and_changes_nothing():
         ),
     ],
 )
-def test_a_bad_composition_is_refused_when_it_is_built(call, cause):
+def test_an_invalid_combination_is_refused_when_it_is_built(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         eval(call, vars(clipcore).copy())
 
@@ -214,7 +216,7 @@ def test_a_pattern_that_gets_nothing_is_refused_before_any_step(rule, cause):
     assert clip.metrics()["steps"] == 0
 
 
-def test_a_clipper_with_a_history_is_no_part():
+def test_a_clipper_with_a_history_is_refused_as_a_part():
     clipper = clipcore.Clipper(clip_norm(1))
     assert chain(clipper) == chain(clip_norm(1))
     clipper([[1.0]])

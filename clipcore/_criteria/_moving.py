@@ -225,7 +225,7 @@ _FAR_LOWER = math.log(100)
 _LEVEL_GAP = math.log(30)
 
 _LOWS_TO_RESTART = 40
-"""With 70% near-zero steps, 40 in a row come once in five million steps."""
+"""This many in a row come once in five million steps, if 70% of the steps are near zero."""
 _HIGHS_DECAY = 0.97
 _HIGHS_TO_RESTART = 6.0
 """The count of far higher norms levels off at 10 if 30% of the steps have one, and at 1.7 if 5%."""

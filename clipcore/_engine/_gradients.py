@@ -42,7 +42,7 @@ class Gradients:
         self._checked = checked
         self._tensors = tensors
         self._cache: list[tuple[float, Array, Mask]] = []
-        """For each p, the p-norms before the pending factors, and which of them were measured."""
+        """Each entry has a p, the p-norms before pending factors, and which were measured."""
         self._factors: Array | None = None
         """The factors that are pending for the tensors in `_scaled`."""
         self._scaled: Mask = None

@@ -61,7 +61,7 @@ class RuleInput(NamedTuple):
         norms: Each tensor's norm, or 0 if the tensor is missing, not this rule's, or not active.
         total: The norm of `norms`, with shape (1,).
         active: Which tensors the rule may change and learn from: one flag for all, or one each.
-        reported: The norm for the metrics. It is non-finite if any gradient is, even an excluded.
+        reported: The norm for the metrics. NaN or inf in an excluded tensor shows here too.
         is_nonfinite: True if `reported` is NaN or inf.
         verdict: The result of `judge` in this step, if the rule can skip.
     """
@@ -135,7 +135,7 @@ class HostStep(NamedTuple):
 
 
 class ResolvedRule:
-    """A rule for one layout of tensors. This class itself measures and changes nothing else.
+    """A rule for one layout of tensors. Without a subclass it only measures, as `no_op` does.
 
     A subclass overrides `apply` to change gradients, `judge` to skip steps, or `allow` to bound the
     optimizer's update.

@@ -171,7 +171,7 @@ def _collect_metrics(
     if is_nonfinite is not None:
         is_dropped = policy.on_bad_step in ("zero", "skip")
         clipped_norm = xp.where(is_nonfinite, 0.0 if is_dropped else inputs.reported, clipped_norm)
-    # A metric that gets no value here is filled in after the update, or stays at 0 in this step.
+    # A metric that gets no value here is filled in by `Update`, or does not apply to this step.
     values = {
         **dict.fromkeys(names.counts, false),
         "steps": ops.arrays.flags_like(inputs.is_nonfinite, True),

@@ -372,6 +372,7 @@ class Kernels:
     # The parts of the formulas above, which subclasses call and override too
 
     def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
+        """Return one tensor's part of `unit_norms`."""
         storage = self.storage
         values = storage.widened(storage.dense(tensor))
         return storage.collected(vector_norm(storage.xp, values, 2.0, storage.dtype, reduced))

@@ -118,6 +118,8 @@ def _reduced_axes(layout: Layout, position: int, unit_axis: UnitAxis) -> Axes:
 
 
 class AGC(ResolvedRule):
+    """Finds the units of each tensor once, and clips every unit on its own."""
+
     def __init__(
         self,
         layout: Layout,

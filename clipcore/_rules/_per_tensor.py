@@ -71,6 +71,8 @@ class Averages(Memory):
 
 
 class AdaGC(ResolvedRule):
+    """Clips the global norm during the warm-up, and then each tensor to its own average."""
+
     def __init__(
         self,
         layout: Layout,

@@ -52,6 +52,7 @@ class Rule:
     nonfinite: Nonfinite
 
     def _unbound(self) -> ResolvedRule:
+        """Resolve the rule for no tensors, which is enough to ask what it needs."""
         return resolve_rule(self)
 
     def _key(self) -> tuple[object, ...]:

@@ -98,6 +98,7 @@ def test_an_unclipped_gradient_comes_back_bit_for_bit(make, rule, grad):
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 3, 50, "inf"])
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")  # Keras warns of a None.
 def test_every_norm_type_equals_numpys(make, p):
     grads = [f32([1e-3, -2e-3], [0, 4e-3]), f32(-3e-3), None]
     norm = np.linalg.norm([1e-3, 2e-3, 4e-3, 3e-3], float(p))
@@ -135,6 +136,7 @@ def test_complex_gradients_use_their_magnitude(make, rule, expected):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")  # Keras warns of a None.
 def test_missing_empty_and_scalar_gradients_keep_their_place(make, rule, scalar):
     out = make(rule)([None, np.zeros((0, 3), np.float32), np.array(-2, np.float32)])
     assert (out[0], out[1].shape, out[2].shape) == (None, (0, 3), ())

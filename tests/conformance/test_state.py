@@ -101,6 +101,7 @@ def test_per_tensor_state_without_names_matches_by_position(make_each):
     assert clip([f32(8), f32(8)]) == [2, 1]
 
 
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")  # Keras warns of a None.
 def test_a_missing_gradient_keeps_its_tensors_history(make):
     clip = make(PER_TENSOR)
     clip([f32(1), f32(2)])

@@ -195,6 +195,7 @@ def test_16_bit_weights_move_by_the_bound_up_to_rounding(make, dtype):
 
 
 @every_adapter
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")  # Keras warns of a None.
 def test_a_tensor_without_a_gradient_is_not_taken_for_one_at_zero(make):
     weights = {"a": f32(1), "late": np.full((2, 2), 0.02, "f")}
     run = make(clipcore.clip_update(0.5), weights)

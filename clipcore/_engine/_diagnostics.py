@@ -116,7 +116,8 @@ def _explain_rise(norms: _Floats, usual: _Floats) -> NDArray[np.intp]:
     order = np.argsort(-rises, kind="stable")
     explained_before = np.cumsum(rises[order]) - rises[order]
     needed = order[explained_before < _SHARE_EXPLAINED * rises.sum()]
-    return np.take(risen, needed[:_MAX_BLAMED])
+    blamed: NDArray[np.intp] = risen[needed[:_MAX_BLAMED]]
+    return blamed
 
 
 def event_size(event: Mapping[str, Any]) -> float:

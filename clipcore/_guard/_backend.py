@@ -1,4 +1,8 @@
-"""The primitives that a framework supplies to a guard's controller."""
+"""The interface through which a guard's controller reaches a framework's tensors and ranks.
+
+PyTorch has one backend, and the compiled steps of JAX and Keras share another. A backend measures
+and copies, and decides nothing.
+"""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -6,19 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clipcore._guard._checks import WeightStats
-from clipcore._guard._extents import Extents
 from clipcore._guard._nan_origin import Origin
-from clipcore._guard._slots import Slot
-from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._snapshot_memory import SnapshotMemory
+from clipcore._guard._stats import NormSummaries, StepStats, TensorFlags, WeightStats
 
 
 class PendingStats(NamedTuple):
-    """The stats of a step, while they are on their way to the host.
+    """The stats of a step, while they are being copied to the host.
 
     Attributes:
-        read: Returns the stats, and waits for them if it has to.
-        find_nan: Traces the step's NaN. It takes the stats, and whether it may replay the step.
+        read: Returns the stats, and waits for the device if it has to.
+        find_nan: Returns where the step's NaN began. It takes the stats, and a flag that allows a
+            forward replay of the step.
     """
 
     read: Callable[[], StepStats]
@@ -26,82 +29,90 @@ class PendingStats(NamedTuple):
 
 
 class PreparedSnapshot(NamedTuple):
-    """A snapshot that is yet to be taken.
+    """A snapshot whose size is known, and whose tensors are yet to be copied.
 
     Attributes:
         size: How many bytes this rank has to keep.
-        copy_to: Copies them, or raises `MemoryError` or `OSError`. It returns what `restore` needs,
-            and a function that reads the tensors' extents.
+        copy_to: Copies the tensors, or raises `MemoryError` or `OSError`. It returns the contents
+            that `Backend.restore` takes, and a function that reads the summaries of their norms.
     """
 
     size: int
-    copy_to: Callable[[Slot], tuple[Any, Callable[[], Extents]]]
+    copy_to: Callable[[SnapshotMemory], tuple[Any, Callable[[], NormSummaries]]]
 
 
 class Backend(abc.ABC):
-    """What a controller needs of a framework. All ranks make the same calls in the same order."""
+    """The primitives that a framework supplies. All ranks make the same calls in the same order.
+
+    A method that returns a function only starts its work on the device. Calling that function
+    waits for the result, so the controller can put that off until the next step.
+    """
 
     way_to_pass_the_loss: str
+    """The advice that ends the warning that the guard sees no loss."""
     fate_of_unsaved_moments: str
     """The words after "a rollback", in the warning that snapshots hold only the weights."""
 
     @abc.abstractmethod
     def clock(self) -> int:
-        """How many calls of a step the run has made. Snapshots are spaced by this."""
+        """Return how many times the run has called its step. Snapshots are spaced by this count."""
 
     @abc.abstractmethod
     def step(self) -> int:
-        """How many steps the run has counted."""
+        """Return how many optimizer steps the run has counted. One call may hold several."""
 
     @abc.abstractmethod
-    def send_stats(self, own: Findings) -> PendingStats:
-        """Start the last step's stats on their way, with this rank's `own` findings among them."""
+    def send_stats(self, local_flags: TensorFlags, /) -> PendingStats:
+        """Start combining the ranks' stats of the last step, with this rank's flags among them."""
 
     @abc.abstractmethod
-    def inspect(self) -> Findings:
-        """Look at this rank's tensors as they are now. It waits for the device."""
+    def inspect(self) -> TensorFlags:
+        """Check this rank's tensors as they are now. This waits for the device."""
 
     @abc.abstractmethod
-    def any_rank(self, own: Findings) -> Findings:
-        """Combine the findings of all ranks. It waits for them."""
-
-    @abc.abstractmethod
-    def measure_extents(self) -> Callable[[], Extents]:
-        """Start measuring this rank's tensors. The function that it returns reads the result."""
+    def any_rank(self, local_flags: TensorFlags, /) -> TensorFlags:
+        """Return the flags that any rank has raised. This waits for the other ranks."""
 
     @abc.abstractmethod
     def largest(self, value: float) -> float:
-        """The largest of the ranks' values. It waits for them."""
+        """Return the largest of the ranks' values. This waits for the other ranks."""
 
     @abc.abstractmethod
-    def ranks_on_host(self) -> int: ...
+    def ranks_on_host(self) -> int:
+        """Return how many ranks share this host's memory."""
+
+    def may_have_unknown_replicas(self) -> bool:
+        """Return True while ranks that do not share their stats yet may train the same weights."""
+        return False
+
+    @abc.abstractmethod
+    def measure_extents(self) -> Callable[[], NormSummaries]:
+        """Start summarizing the norms of this rank's weights and optimizer state."""
 
     @abc.abstractmethod
     def measure_weights(self, *, wants_samples: bool) -> Callable[[], Sequence[WeightStats]]:
-        """Start describing this rank's weights. The function that it returns reads the result."""
+        """Start measuring the stats of each of this rank's weights."""
 
     @abc.abstractmethod
     def has_float16_state(self) -> bool:
-        """Whether the optimizer keeps any of its state in float16."""
-
-    def may_have_unknown_replicas(self) -> bool:
-        """Whether ranks that do not share their stats yet may have to keep the same weights."""
-        return False
+        """Return True if the optimizer keeps any of its state in float16."""
 
     def allocate(self, size: int) -> Sequence[Any]:
-        """Vectors with at least `size` bytes in all. They are filled, so that the host has them."""
+        """Return vectors of at least `size` bytes in all, filled so that the host commits them."""
         return [np.ones(size, np.uint8)]
 
     @abc.abstractmethod
-    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot: ...
+    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
+        """List the tensors of a snapshot, with or without the optimizer's state."""
 
     @abc.abstractmethod
     def restore(self, contents: Any, *, only_corrupt: bool) -> None:
-        """Write a snapshot back. Doing it twice is the same as doing it once."""
+        """Write a snapshot back to the tensors. Doing so twice is the same as doing so once."""
 
     @abc.abstractmethod
     def accept(self) -> None:
-        """Take the tensors as they are now for the ones that later writes are compared with."""
+        """Make the present tensors the baseline against which the user's writes are detected."""
 
     @abc.abstractmethod
-    def set_rate_factor(self, factor: float) -> None: ...
+    def set_rate_factor(self, factor: float) -> None:
+        """Multiply the learning rate of the following steps by `factor`."""

@@ -1,4 +1,8 @@
-"""What a guard records: its events, its metrics and its saved state."""
+"""A guard's log, from which its events, metrics, log lines and saved state all come.
+
+The controller writes to the log. It is all that the report knows of a guard, and all of a guard
+that outlives a resume.
+"""
 
 import logging
 import math
@@ -9,25 +13,31 @@ from clipcore._criteria._criterion import parse_array, require_keys
 from clipcore._engine._event_log import Budget
 from clipcore._engine._saved import checked_version
 from clipcore._errors import StateError
-from clipcore._guard._curve import CurveBins
 from clipcore._guard._nan_origin import Origin
-from clipcore._guard._record import Event, Fault, Record, as_lines, describe, records_in
-from clipcore._guard._step_stats import StepStats
-from clipcore._rules._clip_update import step_guard
-from clipcore._rules._monitor import monitor
-from clipcore._rules._rule import HoldsRule, Rule, rule_in
-from clipcore._rules._text import parse_rule
+from clipcore._guard._record import (
+    ROLLBACK_CAUSES,
+    CurveBins,
+    Event,
+    Fault,
+    RunRecord,
+    dump_lines,
+    load_lines,
+)
+from clipcore._guard._settings import make_guard_rule
+from clipcore._guard._settings import make_guard_rule as rule_for_guard  # noqa: F401 FORWARD
+from clipcore._guard._stats import StepStats
+from clipcore._rules._rule import Rule
 
 OnEvent: TypeAlias = Callable[[Event], object]
 
 _LOGGER = logging.getLogger("clipcore")
 _FORMAT = 4
-_KEPT_AT_EACH_END = 50
+_STEPS_AT_EACH_END = 50
 _BURST = 10
-"""This many replays and log lines may come at once, and after that one in a hundred steps."""
+"""This many forward replays or log lines may come at once, and then one in a hundred steps."""
 
 
-class BadStep(NamedTuple):
+class NonfiniteStep(NamedTuple):
     """A step whose loss, gradients or update held NaN or inf."""
 
     step: int
@@ -39,57 +49,62 @@ class BadStep(NamedTuple):
         return {"step": self.step, "action": action, "origin": self.origin.dump()}
 
     def describe(self) -> str:
-        began = self.origin.describe()
-        what = f"NaN or inf, which began {began}" if began else "NaN or inf"
-        return f"step {self.step} {'skipped:' if self.is_skipped else 'had'} {what}"
+        """Return what the step had, as in "NaN or inf, which began in the loss"."""
+        place = self.origin.describe()
+        return f"NaN or inf, which began {place}" if place else "NaN or inf"
 
     @staticmethod
-    def load(saved: Any) -> "BadStep":
+    def load(saved: Any) -> "NonfiniteStep":
         require_keys("a step with NaN or inf", saved, {"step", "action", "origin"})
         step = int(parse_array("step", saved["step"], (), "i"))
-        return BadStep(step, saved["action"] == "skipped", Origin.load(saved["origin"]))
+        return NonfiniteStep(step, saved["action"] == "skipped", Origin.load(saved["origin"]))
 
 
 class GuardLog:
-    """All that a guard knows of a run beside its clipper's state, and the way to the user.
+    """All that a guard knows of a run, apart from its clipper's state.
 
     Attributes:
-        bad_steps: The first 50 non-finite steps, which tell most, and the last 50.
+        record: The guard's actions, the factors on the learning rate, and the faults.
+        curve: The loss curve.
+        bad_steps: The first 50 non-finite steps, which explain most, and the last 50.
         ruined_buffers: The last 50 steps that were taken, but whose buffers were put back.
-        has_news: Whether anything but the curve has changed since a backend last cleared this.
-        needs_diagnosis: Whether there may be new findings, of which the controller is yet to warn.
+        has_news: True if anything but the curve has changed since a backend last cleared this.
+        has_new_evidence: True if there may be new findings, of which the controller is yet to warn.
+        is_first_process: Only the first of a job's processes writes log lines.
     """
 
     def __init__(self) -> None:
-        self.record = Record()
+        self.record = RunRecord()
         self.curve = CurveBins()
-        self.bad_steps: list[BadStep] = []
+        self.bad_steps: list[NonfiniteStep] = []
         self.ruined_buffers: list[int] = []
-        self.has_news = self.needs_diagnosis = False
+        self.has_news = self.has_new_evidence = False
         self.on_event: OnEvent | None = None
         self.is_first_process = True
-        self._replays = Budget(_BURST, 0)
-        self._lines = Budget(_BURST, 0)
+        self._replay_budget = Budget(_BURST, 0)
+        self._line_budget = Budget(_BURST, 0)
         self._tries = 0
-        """Unlike the count of steps, this goes on while a loss scaler drops them all."""
+        """Unlike the count of steps, this count goes on while a loss scaler drops them all."""
         self._awaiting_origin: list[Event] = []
         self._unannounced: list[Event] = []
+        """The events of the clipper and of non-finite steps that `on_event` has yet to get."""
 
     def add_step(
-        self, stats: StepStats, find_origin: Callable[[bool], Origin], *, is_suspect: bool = False
+        self, stats: StepStats, find_origin: Callable[[bool], Origin], may_have_nan_weights: bool
     ) -> None:
         """Record a step.
 
         Args:
-            find_origin: Traces a NaN. It is told whether it may take the time to replay the step.
-            is_suspect: Whether the weights may have turned NaN in a step that no rule bounded.
+            find_origin: Traces a NaN. Its argument allows it to take the time for a forward replay.
+            may_have_nan_weights: True if the weights may have turned NaN in an unbounded update.
         """
         self._tries += 1
-        last = stats.step + stats.was_dropped
+        # A dropped step has no number of its own, and takes that of the next step.
+        last_step = stats.step + stats.was_dropped
         count = stats.steps + stats.was_dropped
         for back in reversed(range(count)):
             self.curve.add(
-                last - back,
+                last_step - back,
                 stats.loss,
                 is_lost=back < stats.skipped_steps or stats.was_dropped,
                 is_bounded=back < stats.bounded_steps,
@@ -97,34 +112,35 @@ class GuardLog:
                 update_ratio=stats.update_ratio,
             )
         if stats.has_ruined_buffers:
-            self.record.count("ruined_buffers", len(self.ruined_buffers))
-            self.ruined_buffers = [*self.ruined_buffers, last][-_KEPT_AT_EACH_END:]
-            self.has_news = self.needs_diagnosis = True
+            self.record.increment_total("ruined_buffers", default=len(self.ruined_buffers))
+            self.ruined_buffers = [*self.ruined_buffers, last_step][-_STEPS_AT_EACH_END:]
+            self.has_news = self.has_new_evidence = True
 
-        new = []
-        has_bad_loss = count == 1 and not math.isfinite(stats.loss or 0.0)
-        is_bad = stats.has_bad_gradients or stats.has_bad_update or has_bad_loss
-        if is_bad or is_suspect:
-            origin = find_origin(self._replays.take(1, self._tries) > 0)
-            is_bad |= origin.where is not None
-            if is_bad and not (stats.was_dropped and origin.is_from_loss_scale()):
-                new = [BadStep(last, stats.was_dropped or stats.skipped_steps > 0, origin)]
-                self._add_bad_step(*new)
-        if new or self._awaiting_origin:
+        new_steps = []
+        has_nonfinite_loss = count == 1 and not math.isfinite(stats.loss or 0.0)
+        is_nonfinite = stats.has_bad_gradients or stats.has_bad_update or has_nonfinite_loss
+        if is_nonfinite or may_have_nan_weights:
+            origin = find_origin(self._replay_budget.take(1, self._tries) > 0)
+            is_scaler_overflow = stats.was_dropped and origin.is_from_loss_scale()
+            if (is_nonfinite or origin.where is not None) and not is_scaler_overflow:
+                is_skipped = stats.was_dropped or stats.skipped_steps > 0
+                new_steps.append(NonfiniteStep(last_step, is_skipped, origin))
+                self._add_nonfinite_step(new_steps[0])
+        if new_steps or self._awaiting_origin:
             ready = [event for event in self._awaiting_origin if event["step"] <= stats.step]
             del self._awaiting_origin[: len(ready)]
-            self._unannounced += _with_origins(ready, new)
+            self._unannounced += _merge_origins(ready, new_steps)
 
-    def note(self, kind: str, fault: Fault | None) -> None:
-        """Record what a check has found. With None, it withdraws what it found before."""
+    def set_fault(self, kind: str, fault: Fault | None) -> None:
+        """Record what a check has found. None withdraws what the check found before."""
         faults = self.record.faults
         if faults.get(kind) != fault:
-            others = {key: own for key, own in faults.items() if key != kind}
+            others = {key: value for key, value in faults.items() if key != kind}
             self.record.faults = others if fault is None else {**others, kind: fault}
-            self.has_news = self.needs_diagnosis = True
+            self.has_news = self.has_new_evidence = True
 
     def add_monitor_event(self, event: Event) -> None:
-        """Pass on an event of the clipper. That of a non-finite step waits for its origin."""
+        """Pass on an event of the clipper. The event of a non-finite step waits for its origin."""
         if math.isfinite(event["norm"]):
             self._unannounced.append(event)
             self.announce()
@@ -132,30 +148,32 @@ class GuardLog:
             self._awaiting_origin.append(event)
 
     def announce(self) -> None:
-        """Give each new event to the log and to `on_event`, once, even if that raises."""
+        """Give each new event to the logger and to `on_event`, only once, even if that raises."""
         while self._unannounced or self.record.unannounced:
             if self._unannounced:
                 event = self._unannounced.pop(0)
             else:
                 event = dict(self.record.unannounced.pop(0))
                 self.has_news = True
-                if self.is_first_process and (line := describe(event)) is not None:
+                if self.is_first_process and (line := _describe_event(event)):
                     _LOGGER.warning("guard: %s", line)
             if self.on_event is not None:
                 self.on_event(event)
 
-    def metrics(self, of_clipper: Mapping[str, Any]) -> dict[str, Any]:
-        own = {"rollbacks": self.record.rollbacks, "rate_factor": self.record.rate_factor}
-        return {**of_clipper, **own}
+    def metrics(self, clipper_metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the clipper's metrics together with the guard's."""
+        record = self.record
+        return {**clipper_metrics, "rollbacks": record.rollbacks, "rate_factor": record.rate_factor}
 
-    def events(self, of_clipper: Iterable[Event]) -> list[Event]:
-        events = [*_with_origins(of_clipper, self.bad_steps), *map(dict, self.record.events)]
+    def events(self, clipper_events: Iterable[Event]) -> list[Event]:
+        """Return the clipper's events together with the guard's, in the order of their steps."""
+        events = [*_merge_origins(clipper_events, self.bad_steps), *map(dict, self.record.events)]
         return sorted(events, key=lambda event: event["step"])
 
     def dump(self) -> dict[str, Any]:
         journal = {
             "curve": self.curve.dump(),
-            "bad_steps": as_lines(each.event() for each in self.bad_steps),
+            "bad_steps": dump_lines(each.event() for each in self.bad_steps),
             "ruined_buffers": list(self.ruined_buffers),
         }
         return {"recovery": self.record.dump(), "journal": journal}
@@ -163,51 +181,96 @@ class GuardLog:
     @staticmethod
     def load(recovery: Any, journal: Any) -> "GuardLog":
         log = GuardLog()
-        log.record = Record.load(recovery)
+        log.record = RunRecord.load(recovery)
         require_keys("journal", journal, {"curve", "bad_steps", "ruined_buffers"})
         if not isinstance(steps := journal["ruined_buffers"], list):
             raise StateError("damaged state: 'ruined_buffers' must be a list")
         log.curve = CurveBins.load(journal["curve"])
-        log.bad_steps = [*map(BadStep.load, records_in("bad_steps", journal["bad_steps"]))]
+        log.bad_steps = [*map(NonfiniteStep.load, load_lines("bad_steps", journal["bad_steps"]))]
         log.ruined_buffers = parse_array("ruined_buffers", steps, (len(steps),), "i").tolist()
         return log
 
-    def _add_bad_step(self, new: BadStep) -> None:
-        """Steps in a row that have the same origin get one line in the log."""
-        goes_on = any(
-            last.origin == new.origin and new.step - last.step <= 1 for last in self.bad_steps[-1:]
-        )
-        self.record.count("bad_steps", len(self.bad_steps))
+    def _add_nonfinite_step(self, new: NonfiniteStep) -> None:
+        # Steps in a row that have the same origin share one log line.
+        last = self.bad_steps[-1] if self.bad_steps else None
+        is_repeat = last is not None and last.origin == new.origin and new.step - last.step <= 1
+        self.record.increment_total("bad_steps", default=len(self.bad_steps))
         self.bad_steps.append(new)
-        del self.bad_steps[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]
+        del self.bad_steps[_STEPS_AT_EACH_END:-_STEPS_AT_EACH_END]
         self.has_news = True
-        is_worth_a_line = not (goes_on or new.origin.is_from_loss_scale())
-        if is_worth_a_line and self._lines.take(1, self._tries) and self.is_first_process:
-            _LOGGER.warning("guard: %s", new.describe())
+        needs_line = not (is_repeat or new.origin.is_from_loss_scale())
+        if needs_line and self._line_budget.take(1, self._tries) and self.is_first_process:
+            verb = "skipped:" if new.is_skipped else "had"
+            _LOGGER.warning("guard: %s", f"step {new.step} {verb} {new.describe()}")
 
 
-def _with_origins(events: Iterable[Event], bad_steps: Iterable[BadStep]) -> list[Event]:
-    """Merge a monitor's events with the non-finite steps, some of which show in no gradient."""
-    unseen = list(bad_steps)
+def _merge_origins(events: Iterable[Event], steps: Iterable[NonfiniteStep]) -> list[Event]:
+    """Add the origins to a monitor's events, and the non-finite steps that no gradient showed."""
+    unmatched = list(steps)
     merged = [dict(event) for event in events]
     for event in merged:
         if not math.isfinite(event["norm"]):
-            own = next((each for each in unseen if each.step == event["step"]), None)
-            event["origin"] = (Origin() if own is None else own.origin).dump()
-            unseen = [each for each in unseen if each is not own]
-    return merged + [each.event() for each in unseen]
+            match = next((each for each in unmatched if each.step == event["step"]), None)
+            event["origin"] = (Origin() if match is None else match.origin).dump()
+            unmatched = [each for each in unmatched if each is not match]
+    return merged + [each.event() for each in unmatched]
+
+
+def _describe_event(event: Event) -> str | None:
+    """Return the log line for an event of the guard. A rise of the loss gets none."""
+    step, factor = event["step"], event.get("rate_factor", 1)
+    match event["action"]:
+        case "rolled_back":
+            cause = ROLLBACK_CAUSES[event["cause"]]
+            text = f"step {step} rolled back to step {event['to_step']}: {cause}"
+        case "rollback_undone":
+            text = f"step {step} undid the last rollback, as the earlier weights did no better"
+        case "repaired":
+            text = (
+                f"step {step} put earlier values into the tensors that held NaN, inf or huge "
+                "values. The other tensors stay, as your code changed them since the last snapshot"
+            )
+        case "stood_down":
+            text = (
+                f"from step {step} on the guard leaves a rising loss alone, as its rollbacks have "
+                "not helped. It still recovers from NaN and inf"
+            )
+        case "rate_limited":
+            lr = event["scheduled_rate"]
+            lowered = f"{lr * factor:.2g} instead of {lr:.2g}"
+            if lr == 1:  # Exactly 1 stands for a learning rate that is not known.
+                lowered = f"{factor:.2g} times the scheduled one"
+            return (
+                f"the learning rate looks too high, so at step {step} the guard holds it at "
+                f"{lowered}. For a range test or a sweep, pass limit_rate=False"
+            )
+        case _:
+            return None
+    return f"{text}. The learning rate is now multiplied by {factor:.3g}" if factor < 1 else text
+
+
+def check_on_event(on_event: OnEvent | None) -> OnEvent | None:
+    """Return a public `Guard`'s argument `on_event`, or raise `TypeError`."""
+    if on_event is not None and not callable(on_event):
+        raise TypeError(f"on_event must be a function that takes an event, got {on_event!r}")
+    return on_event
 
 
 class SavedGuard(NamedTuple):
-    """The saved state of a guard. `rule_text` is None if that is only the state of a clipper."""
+    """The contents of a guard's `state_dict`.
+
+    Attributes:
+        rule_text: The `repr` of the guard's rule, or None if only a clipper's state was saved.
+        clipper: The clipper's saved state. A trainer with several optimizers saves a dict of them.
+    """
 
     rule_text: str | None
     clipper: Any
     log: GuardLog
 
     def dump(self) -> dict[str, Any]:
-        header = {"format": _FORMAT, "rule": "guard"}
-        return {**header, "guard": self.rule_text, **self.log.dump(), "clipper": self.clipper}
+        header = {"format": _FORMAT, "rule": "guard", "guard": self.rule_text}
+        return {**header, **self.log.dump(), "clipper": self.clipper}
 
     @staticmethod
     def load(saved: Any) -> "SavedGuard":
@@ -222,29 +285,18 @@ class SavedGuard(NamedTuple):
         return SavedGuard(saved["guard"], saved["clipper"], log)
 
     def first_clipper(self) -> Any:
-        """A trainer with several optimizers saves a dict of states."""
+        """Return the state of the only clipper, or of the first optimizer's."""
         is_nested = isinstance(self.clipper, Mapping) and "format" not in self.clipper
         return next(iter(self.clipper.values()), None) if is_nested else self.clipper
 
     def rule(self) -> Rule:
-        """The rule that the saved guard ran, which may not be today's default."""
+        """Return the rule that the saved guard ran, which may not be this release's default."""
         try:
-            return rule_for_guard(self.rule_text)
+            return make_guard_rule(self.rule_text)
         except ValueError as error:
-            raise StateError(
-                f"pass the rule that the saved guard ran, because of {error}"
-            ) from None
+            message = f"pass the rule that the saved guard ran, because of {error}"
+            raise StateError(message) from None
 
 
-def rule_for_guard(given: Rule | HoldsRule | str | None) -> Rule:
-    """Add a monitor to the given rule if it has none. Text is read as for `--rule`."""
-    if given is None:
-        return monitor(step_guard())
-    rule = parse_rule(given, "the rule") if isinstance(given, str) else rule_in(given)
-    return rule if rule._unbound().is_monitor else monitor(rule)
-
-
-def checked_on_event(on_event: OnEvent | None) -> OnEvent | None:
-    if on_event is not None and not callable(on_event):
-        raise TypeError(f"on_event must be a function that takes an event, got {on_event!r}")
-    return on_event
+BadStep = NonfiniteStep  # FORWARD
+checked_on_event = check_on_event  # FORWARD

@@ -1,4 +1,17 @@
-"""When to take a snapshot, to trust it and to roll back to it. The policy touches no tensor."""
+"""The policy decides when to take a snapshot, when to trust it, and when to roll back to it.
+
+It touches no tensor. The controller calls it in this order:
+
+1. `observe(stats)` learns from a step.
+2. `decide(clock)` returns an `Action`, or None, as it does on most steps.
+3. `prepare(action, clock)` gives up the snapshot that the action may overwrite.
+4. `apply(action, clock, snapshot)` updates the policy, once the backend has done the action.
+
+The policy holds at most two snapshots. A rollback restores the *trusted* one. The other is usually
+the newer *candidate*, which becomes trusted if the run stays healthy until the next snapshot,
+because damage comes before its symptom. Just after a rollback the other is instead the state that
+the rollback abandoned, so that a rollback which does not help can be undone.
+"""
 
 import copy
 import math
@@ -6,410 +19,406 @@ import statistics
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from clipcore._guard._data_jump import DataJump
-from clipcore._guard._loss_history import Cause, LossHistory
-from clipcore._guard._rate_cut import RateCut
-from clipcore._guard._record import CAUSES, Record
-from clipcore._guard._settings import THRESHOLDS as T
-from clipcore._guard._settings import Recovery
+from clipcore._guard._learning_rate import LearningRateCut
+from clipcore._guard._loss_tracker import DataJump, LossRise, LossTracker
+from clipcore._guard._record import RunRecord
+from clipcore._guard._settings import THRESHOLDS, Recovery
 from clipcore._guard._snapshots import Snapshot
-from clipcore._guard._step_stats import CORRUPT, NONFINITE, WRITTEN, Findings, StepStats
-
-
-class SnapshotInfo(NamedTuple):
-    """A snapshot, and how the run stood when it was taken."""
-
-    snapshot: Snapshot
-    clock: int
-    level: float
-    losses: int
-    moves: int
-    """How many losses the policy had seen, and how many steps had moved the weights."""
+from clipcore._guard._stats import CORRUPT, NONFINITE, WRITTEN, StepStats, TensorFlags
 
 
 class Action(NamedTuple):
-    """What the controller is to do. It then calls `Policy.apply`.
+    """What the policy asks the controller to do.
 
     Attributes:
-        kind: `"snapshot"` takes a candidate. `"accept"` takes a snapshot that is trusted at once.
-            `"roll back"` and `"undo"` restore all of `source`, and `"repair"` only what is corrupt.
-        record: The record as it will be afterwards.
-        has_probation: Whether to keep a snapshot of the state that a rollback abandons.
-        is_fatal: Whether the run ends in an error afterwards.
+        kind: One of these.
+
+            - `"snapshot"` takes a new candidate.
+            - `"accept"` takes a snapshot and trusts it at once, as at the start of a run or after
+              the user has written to the tensors.
+            - `"roll back"` restores the trusted snapshot.
+            - `"undo"` restores the state that the last rollback abandoned.
+            - `"repair"` restores only the corrupt tensors, so that a write by the user stays.
+        source: The snapshot to restore, for the last three kinds.
+        record: The run's record as it will be after the action, for the last three kinds.
+        cause: The key of `ROLLBACK_CAUSES` that explains a rollback, or the one that is undone.
+        can_be_undone: True if a rollback first takes a snapshot of the state that it abandons.
+        is_fatal: True if the run ends in an error after the rollback.
     """
 
     kind: Literal["snapshot", "accept", "roll back", "undo", "repair"]
     source: Snapshot | None = None
-    record: Record | None = None
+    record: RunRecord | None = None
     cause: str = ""
-    has_probation: bool = False
+    can_be_undone: bool = False
     is_fatal: bool = False
 
 
 @dataclass
-class _Rise:
-    """A rise of the loss that the optimizer caused, and that may still heal."""
+class _RollbackCheck:
+    """Checks whether a rollback has helped, by the few steps that follow it.
 
-    cause: Cause
-    height: float
-    losses: int = 0
-    is_due: bool = False
+    Attributes:
+        abandoned: The state before the rollback, which comes back if the check fails.
+        record_before: The run's record before the rollback.
+        loss_to_beat: The loss halfway between the abandoned state's level and the healthy one.
+    """
 
-
-@dataclass
-class _Probation:
-    """The steps after a rollback, which show whether it helped."""
-
-    abandoned: SnapshotInfo
-    record_before: Record
+    abandoned: Snapshot
+    record_before: RunRecord
     cause: str
     loss_to_beat: float
-    losses: list[float] = field(default_factory=list)
     has_failed: bool = False
+    _steps: int = 0
+    _losses: list[float] = field(default_factory=list)
+
+    def observe(self, stats: StepStats) -> bool:
+        """Learn from a step, and return True once the rollback has proved to help."""
+        if self.cause == "nonfinite":
+            self._steps += bool(stats.steps or stats.was_dropped)
+            is_complete = self._steps >= THRESHOLDS.nonfinite_steps
+            self.has_failed |= stats.has_bad_gradients
+        else:
+            if stats.loss is not None:
+                self._losses.append(stats.loss if math.isfinite(stats.loss) else math.inf)
+            is_complete = len(self._losses) >= THRESHOLDS.losses_after_rollback
+            self.has_failed |= is_complete and statistics.median(self._losses) > self.loss_to_beat
+        return is_complete and not self.has_failed
 
 
 class Policy:
-    """Decides from each step's stats what a guard does. Its clock counts the calls of a step.
+    """Decides from the stats of each step what a guard does.
 
-    It holds at most two snapshots: the trusted one, and either a newer candidate or the state that
-    the last rollback abandoned.
+    Attributes:
+        record: The part of the policy's state that checkpoints hold. `GuardLog` shares it.
+        trusted: The snapshot that a rollback restores. It is None before the first step, and for
+            good once the snapshot store has given up.
+        flags: The writes and the corruption that no action has dealt with yet.
+        update_count: How many steps have moved the weights.
+        min_interval: With `every="auto"`, snapshots are at least about this many steps apart.
     """
 
-    def __init__(self, settings: Recovery, record: Record) -> None:
+    def __init__(self, settings: Recovery, record: RunRecord) -> None:
         self.settings = settings
         self.record = record
-        self.trusted: SnapshotInfo | None = None
-        """It is None before the first step, and for good if there is no room for snapshots."""
-        self.candidate: SnapshotInfo | None = None
-        self.findings = Findings.NONE
-        """Those that no action has dealt with yet."""
-        self.affordable_interval = 0.0
-        """With `every="auto"`, snapshots are at least about this many steps apart."""
-        self._losses = LossHistory(record.first_loss)
-        self._rise: _Rise | None = None
+        self.trusted: Snapshot | None = None
+        self.flags = TensorFlags.NONE
+        self.update_count = 0
+        self.min_interval = 0.0
+        self._candidate: Snapshot | None = None
+        self._last_snapshot_clock = 0
+        self._last_stats = StepStats(0)
+
+        self._losses = LossTracker(record.first_loss)
+        self._steps_since_loss = 0
+        self._rise: LossRise | None = None
         self._jump: DataJump | None = None
-        self._probation: _Probation | None = None
-        self._last: StepStats = StepStats(0)
-        self._last_snapshot_at = 0
-        self._moves = self._steps_since_a_loss = 0
+
         self._nonfinite_in_a_row = 0
         self._patience = 1
-        """It doubles whenever a rollback shows that the non-finite steps were the data's fault."""
-        self._useless = 0
-        self._has_stood_down = bool(record.events_of("stood_down"))
-        self._level_before_rollback = -math.inf
-        self._losses_at_rollback = self._last_survival = 0
+        """Non-finite steps count this many times less. It doubles when the data was at fault."""
 
-    # What the policy is told
+        self._rollback_check: _RollbackCheck | None = None
+        self._level_before_rollback = -math.inf
+        self._loss_count_at_rollback = self._losses_between_rollbacks = 0
+        self._useless_rollbacks = 0
+        self._has_stood_down = bool(record.find_events("stood_down"))
+        """A policy that has stood down ignores the loss, and still recovers from NaN and inf."""
+
+    # 1. Observing a step
 
     def observe(self, stats: StepStats) -> None:
-        self._last = stats
-        self._moves += stats.has_moved_weights()
+        self._last_stats = stats
+        has_moved = stats.has_moved_weights()
+        self.update_count += has_moved
         if stats.loss is not None:
-            self._steps_since_a_loss = 0
+            self._steps_since_loss = 0
         elif self._losses.count:
-            self._steps_since_a_loss += 1
-        self.note(stats.findings)
+            self._steps_since_loss += 1
+        if stats.findings:
+            self.flags |= stats.findings
+        # Finite gradients give a non-finite update only if the optimizer's state is corrupt.
         if stats.has_bad_update and not stats.has_bad_gradients:
-            self.findings |= Findings.NONFINITE_STATE
+            self.flags |= TensorFlags.NONFINITE_STATE
         if stats.steps or stats.was_dropped:
-            self._nonfinite_in_a_row = (self._nonfinite_in_a_row + 1) * stats.has_bad_gradients
+            in_a_row = self._nonfinite_in_a_row + 1
+            self._nonfinite_in_a_row = in_a_row if stats.has_bad_gradients else 0
 
-        if self._probation is not None:
-            self._observe_on_probation(self._probation, stats)
+        if self._rollback_check is not None:
+            if self._rollback_check.observe(stats):
+                self._rollback_check = None
         elif stats.loss is not None and math.isfinite(stats.loss) and not stats.has_bad_gradients:
             self._observe_loss(stats.loss, stats)
-        if stats.has_moved_weights():
-            self._losses.observe_update(stats.weight_change, stats.rate * self.record.rate_factor)
-            self.record.cut = self._following_schedule(self.record.cut)
-
-    def note(self, findings: Findings) -> None:
-        if findings:
-            self.findings |= findings
-
-    def forget_snapshots(self) -> None:
-        """There is no room for new ones, and the old ones would soon be too old to restore."""
-        self.trusted = self.candidate = self._probation = None
+        if has_moved:
+            record = self.record
+            self._losses.observe_update(stats.weight_change, stats.rate * record.rate_factor)
+            record.cut = record.cut.follow_schedule(stats.rate, record.limit.factor)
 
     def _observe_loss(self, loss: float, stats: StepStats) -> None:
         losses = self._losses
         losses.observe_loss(loss, stats.norm)
-        self.record.first_loss = loss if self.record.first_loss is None else self.record.first_loss
-        if self.findings:
+        if self.record.first_loss is None:
+            self.record.first_loss = loss
+        if self.flags:  # A write or corruption explains whatever the loss does now.
             return
         if self._jump is not None:
             self._jump.observe(losses)
         if not losses.has_risen():
             self._rise = None
         elif self._rise is not None:
-            self._follow_rise(self._rise, losses.level() - losses.best)
-        elif self._jump is None or self._jump.cause is None:
+            self._rise.observe(losses.level() - losses.best)
+        elif self._jump is None or self._jump.rollback_cause is None:
             self._begin_rise(stats.step)
 
     def _begin_rise(self, step: int) -> None:
+        """Blame a new rise of the loss on the optimizer, or else on the data."""
         losses = self._losses
-        self.candidate = None  # Damage comes before its symptom.
+        self._candidate = None  # The candidate may already hold the damage.
         may_roll_back = not (self._has_stood_down or self._is_out_of_rollbacks())
-        cause = losses.cause_of_rise() if may_roll_back else None
-        if cause is not None:
-            self._rise = _Rise(cause, losses.level() - losses.best, is_due=cause == "wild rate")
+        if may_roll_back and (cause := losses.explain_rise()):
+            self._rise = LossRise(losses.level() - losses.best, cause == "extreme lr")
             return
         self.record.add_event(step, "loss_rose", from_loss=losses.best, to_loss=losses.level())
-        first = self.record.first_loss or 0.0
-        if self._jump is None and may_roll_back and 0 < losses.best < first - losses.margin:
-            self._jump = DataJump(first, losses.best, losses.usual_norm)
+        first_loss = self.record.first_loss or 0.0
+        if self._jump is None and may_roll_back and 0 < losses.best < first_loss - losses.margin:
+            usual_norm = 0.0 if losses.usual is None else losses.usual.norm
+            self._jump = DataJump(first_loss, losses.best, usual_norm)
         losses.restart()
 
-    def _follow_rise(self, rise: _Rise, height: float) -> None:
-        rise.losses += 1
-        if rise.losses % T.healing_losses:
-            rise.height = max(rise.height, height)
-        elif height < rise.height / 2:
-            rise.height = height
-        else:
-            rise.is_due = True
-
-    def _observe_on_probation(self, probation: _Probation, stats: StepStats) -> None:
-        if probation.cause == "nonfinite":
-            if stats.steps or stats.was_dropped:
-                probation.losses.append(0.0)
-            probation.has_failed |= stats.has_bad_gradients
-            is_over = len(probation.losses) >= T.nonfinite_steps
-        else:
-            if stats.loss is not None:
-                probation.losses.append(stats.loss if math.isfinite(stats.loss) else math.inf)
-            is_over = len(probation.losses) >= T.probation_losses
-            probation.has_failed |= (
-                is_over and statistics.median(probation.losses) > probation.loss_to_beat
-            )
-        if is_over and not probation.has_failed:
-            self._probation = None
-
-    def _following_schedule(self, cut: RateCut) -> RateCut:
-        return cut.following_schedule(self._last.rate, self.record.limit.factor)
-
-    # What it decides
+    # 2. Deciding
 
     def decide(self, clock: int) -> Action | None:
-        """Choose what to do now. This changes nothing, so it can be asked again."""
-        if self.trusted is None:
+        """Choose what to do now. This changes nothing, so it can be called again."""
+        if (trusted := self.trusted) is None:
             return None
-        if self.findings:
-            is_corrupt = self.findings & CORRUPT
-            return self._after_corruption(self.trusted) if is_corrupt else Action("accept")
-        if (
-            self._have_losses_stopped(clock)
-            and not self._nonfinite_in_a_row
-            and self._is_snapshot_due(clock)
-        ):
+        if self.flags:
+            return self._plan_for_flags(trusted)
+        # If the loop has stopped giving losses, no snapshot may wait for one.
+        if self._have_losses_stopped(clock) and self._is_snapshot_due(clock):
             return Action("snapshot")
-        if self._probation is not None:
-            return self._undo(self._probation) if self._probation.has_failed else None
-        if self._is_stuck_on_nonfinite_steps(self.trusted):
-            return self._roll_back(self.trusted, "nonfinite", has_probation=True)
-        if self._jump is not None and self._jump.cause is not None:
-            return self._roll_back(self.trusted, self._jump.cause, has_probation=True)
+        if (check := self._rollback_check) is not None:
+            return self._plan_undo(check) if check.has_failed else None
+        if self._is_stuck_on_nonfinite_steps(trusted):
+            return self._plan_rollback(trusted, "nonfinite")
+        if self._jump is not None and self._jump.rollback_cause is not None:
+            return self._plan_rollback(trusted, self._jump.rollback_cause)
         if self._rise is not None:
-            is_due = self._rise.is_due
-            return self._roll_back(self.trusted, "loss", has_probation=True) if is_due else None
-        return Action("snapshot") if self._wants_snapshot(clock) else None
+            return self._plan_rollback(trusted, "loss") if self._rise.needs_rollback else None
+        if self._is_snapshot_due(clock) and not self._should_delay_snapshot(clock):
+            return Action("snapshot")
+        return None
 
-    def abort_message(self) -> str:
-        record = self.record
-        last = record.events[-1]
-        return (
-            f"the guard gave up, because NaN or inf came back after each of "
-            f"{self.settings.max_rollbacks} rollbacks, even with the learning rate multiplied by "
-            f"{record.rate_factor:.3g}. The last time, {CAUSES[last['cause']]}. The run is back at "
-            f"step {last['to_step']}. Look for the cause in the model, the optimizer's settings or "
-            "the data; a weight that holds inf on purpose has to be excluded from the rule"
-        )
-
-    def _after_corruption(self, trusted: SnapshotInfo) -> Action:
-        if not self.findings & NONFINITE and self._is_out_of_rollbacks():
-            return Action("accept")  # Huge values that keep coming back are meant.
-        if self.findings & Findings.WEIGHTS_WRITTEN:
+    def _plan_for_flags(self, trusted: Snapshot) -> Action:
+        """Keep what the user has written, and remove any corruption."""
+        if not self.flags & CORRUPT:
+            return Action("accept")
+        if not self.flags & NONFINITE and self._is_out_of_rollbacks():
+            return Action("accept")  # Huge values that keep coming back are intended.
+        if self.flags & TensorFlags.WEIGHTS_WRITTEN:
             record = copy.copy(self.record)
-            record.add_event(self._last.step, "repaired")
-            return Action("repair", trusted.snapshot, record)
-        is_only_weights = self.findings & CORRUPT == Findings.NONFINITE_WEIGHTS
-        return self._roll_back(trusted, "nonfinite" if is_only_weights else "state")
+            record.add_event(self._last_stats.step, "repaired")
+            return Action("repair", trusted, record)
+        cause = "nonfinite" if self.flags & CORRUPT == TensorFlags.NONFINITE_WEIGHTS else "state"
+        return self._plan_rollback(trusted, cause, can_be_undone=False)
 
-    def _is_stuck_on_nonfinite_steps(self, trusted: SnapshotInfo) -> bool:
-        count = self._nonfinite_in_a_row / self._patience
-        if count < T.nonfinite_steps or trusted.moves == self._moves:
-            return False
-        has_cause = self._rise is not None or self._losses.cause_of_nonfinite_steps() is not None
-        return has_cause or count >= T.unexplained_nonfinite_steps
-
-    def _is_out_of_rollbacks(self) -> bool:
-        return self.record.rollbacks_without_progress >= self.settings.max_rollbacks
-
-    def _roll_back(self, to: SnapshotInfo, cause: str, *, has_probation: bool = False) -> Action:
+    def _plan_rollback(self, trusted: Snapshot, cause: str, can_be_undone: bool = True) -> Action:
         record = copy.copy(self.record)
         record.rollbacks += 1
         record.rollbacks_without_progress += 1
         record.calm_snapshots = 0
-        if cause not in ("collapse", "dead"):  # The data was at fault, not the learning rate.
-            self._cut_rate(record)
+        # After a collapse or a dead model the data was at fault, and not the learning rate.
+        if cause not in ("collapse", "dead"):
+            record.cut = self._compute_cut()
             record.recent_rollbacks += 1
-        record.add_event(self._last.step, "rolled_back", to_step=to.snapshot.step, cause=cause)
+        record.add_event(self._last_stats.step, "rolled_back", to_step=trusted.step, cause=cause)
         is_fatal = cause in ("nonfinite", "state") and self._is_out_of_rollbacks()
-        return Action("roll back", to.snapshot, record, cause, has_probation, is_fatal)
+        return Action("roll back", trusted, record, cause, can_be_undone, is_fatal)
 
-    def _cut_rate(self, record: Record) -> None:
-        """One accident is no reason to slow a run, unless a new learning rate came before it."""
-        rate_cut, calm_rate = self.settings.rate_cut, self._losses.calm_rate
+    def _compute_cut(self) -> LearningRateCut:
+        """Return the cut of the learning rate that goes with a rollback.
+
+        One accident is no reason to slow a run, unless a higher learning rate came before it.
+        """
+        record, rate_cut, lr = self.record, self.settings.rate_cut, self._last_stats.rate
+        cut = record.cut
         if rate_cut == 1:
-            return
-        if self._last.rate * record.rate_factor > T.new_rate * calm_rate > 0:
-            record.cut = replace(record.cut, ceiling=rate_cut * calm_rate)
+            return cut
+        healthy_lr = 0.0 if self._losses.highest is None else self._losses.highest.lr
+        if lr * record.rate_factor > THRESHOLDS.high_lr * healthy_lr > 0:
+            cut = replace(cut, ceiling=rate_cut * healthy_lr)
         elif record.recent_rollbacks:
-            record.cut = replace(record.cut, factor=record.cut.factor * rate_cut)
-        record.cut = self._following_schedule(record.cut)
+            cut = replace(cut, factor=cut.factor * rate_cut)
+        return cut.follow_schedule(lr, record.limit.factor)
 
-    def _undo(self, probation: _Probation) -> Action:
-        before = probation.record_before
+    def _plan_undo(self, check: _RollbackCheck) -> Action:
+        before = check.record_before
         record = replace(self.record, cut=before.cut, recent_rollbacks=before.recent_rollbacks)
         record.rollbacks_without_progress = before.rollbacks_without_progress
-        record.add_event(self._last.step, "rollback_undone")
-        return Action("undo", probation.abandoned.snapshot, record, probation.cause)
+        record.add_event(self._last_stats.step, "rollback_undone")
+        return Action("undo", check.abandoned, record, check.cause)
 
-    def _interval(self, clock: int) -> int:
+    def _is_stuck_on_nonfinite_steps(self, trusted: Snapshot) -> bool:
+        count = self._nonfinite_in_a_row / self._patience
+        # If no update has come since the snapshot, a rollback would change nothing.
+        if count < THRESHOLDS.nonfinite_steps or trusted.update_count == self.update_count:
+            return False
+        has_cause = self._rise is not None or self._losses.explain_nonfinite_steps() is not None
+        return has_cause or count >= THRESHOLDS.unexplained_nonfinite_steps
+
+    def _is_out_of_rollbacks(self) -> bool:
+        return self.record.rollbacks_without_progress >= self.settings.max_rollbacks
+
+    def _snapshot_interval(self, clock: int) -> int:
         if isinstance(self.settings.every, int):
-            return max(self.settings.every, T.losses_before_trust)
-        doublings = (clock // (T.intervals_in_a_run * T.first_interval) or 1).bit_length() - 1
-        for_size = round(math.log2(max(self.affordable_interval / T.first_interval, 1)))
-        return min(T.first_interval << max(doublings, for_size), T.longest_interval)
+            return max(self.settings.every, THRESHOLDS.losses_before_trust)
+        # The interval doubles with the length of the run, or with the cost of a snapshot.
+        first = THRESHOLDS.first_interval
+        for_length = (clock // (THRESHOLDS.intervals_per_run * first)).bit_length() - 1
+        for_cost = round(math.log2(max(self.min_interval / first, 1)))
+        return min(first << max(for_length, for_cost), THRESHOLDS.max_interval)
 
     def _is_snapshot_due(self, clock: int) -> bool:
-        interval, last = self._interval(clock), self._last_snapshot_at
+        interval, last = self._snapshot_interval(clock), self._last_snapshot_clock
         is_new_interval = clock // interval > last // interval
-        return is_new_interval and clock - last >= max(interval // 2, T.losses_before_trust)
+        is_far_enough = clock - last >= max(interval // 2, THRESHOLDS.losses_before_trust)
+        return is_new_interval and is_far_enough and not self._nonfinite_in_a_row
+
+    def _should_delay_snapshot(self, clock: int) -> bool:
+        if self._last_stats.loss is not None and self._losses.is_high(self._last_stats.loss):
+            return True
+        if self._candidate is None or self._is_trusted_too_old(clock):
+            return False
+        # Where only some steps have a loss, the candidate needs longer to prove itself.
+        needed = self._candidate.loss_count + THRESHOLDS.losses_before_trust - 1
+        return 0 < self._losses.count < needed
 
     def _have_losses_stopped(self, clock: int) -> bool:
-        """Whether the loop has stopped giving losses, so that no snapshot may wait for one."""
-        return self._steps_since_a_loss > T.max_snapshot_age // 2 * self._interval(clock)
+        max_steps = THRESHOLDS.max_snapshot_age // 2 * self._snapshot_interval(clock)
+        return self._steps_since_loss > max_steps
 
-    def _wants_snapshot(self, clock: int) -> bool:
-        if not self._is_snapshot_due(clock) or self._nonfinite_in_a_row:
-            return False
-        if self._last.loss is not None and self._losses.is_high(self._last.loss):
-            return False
-        # Where only some steps have a loss, a candidate needs longer to prove itself.
-        has_few_losses = (
-            self.candidate is not None
-            and 0 < self._losses.count < self.candidate.losses + T.losses_before_trust - 1
-        )
-        return not has_few_losses or self._is_trusted_stale(clock)
-
-    def _is_trusted_stale(self, clock: int) -> bool:
+    def _is_trusted_too_old(self, clock: int) -> bool:
         assert self.trusted is not None
-        return clock - self.trusted.clock > T.max_snapshot_age * self._interval(clock)
+        max_steps = THRESHOLDS.max_snapshot_age * self._snapshot_interval(clock)
+        return clock - self.trusted.clock > max_steps
 
-    # What follows from an action
+    # 3. Preparing for an action
 
-    def make_room(self, action: Action, clock: int) -> None:
-        """Let go of a snapshot before the action takes a new one, by trusting the candidate."""
-        candidate = self.candidate
-        self.candidate = None
+    def prepare(self, action: Action, clock: int) -> None:
+        """Keep only one snapshot, so that the action can overwrite the other.
+
+        Before a regular snapshot, the one that stays is the candidate if it has proved healthy.
+        """
+        candidate, self._candidate = self._candidate, None
         if action.kind in ("accept", "snapshot"):
-            self._probation = self._rise = None
+            self._rollback_check = self._rise = None
         if action.kind != "snapshot":
             return
-        self._last_snapshot_at = clock
-        is_stale = self._is_trusted_stale(clock)
-        jump = self._jump if self._losses.has_level() else None
-        if jump is not None and (is_stale or jump.is_over(self._losses.level())):
+        self._last_snapshot_clock = clock
+        losses, is_too_old = self._losses, self._is_trusted_too_old(clock)
+        if self._jump and losses.has_level() and (is_too_old or self._jump.is_over(losses.level())):
             self._jump = None
-        is_proven = self._jump is None and self._losses.is_near_its_best()
-        if candidate is not None and (is_proven or is_stale or self._have_losses_stopped(clock)):
-            self.trusted = candidate
-            self._count_calm_snapshot(candidate)
+        is_healthy = self._jump is None and losses.is_near_best()
+        if candidate and (is_healthy or is_too_old or self._have_losses_stopped(clock)):
+            self._trust(candidate)
 
-    def apply(self, action: Action, clock: int, new: Snapshot | None) -> None:
-        """Take note that the action is done. `new` is the snapshot that it took, if it took one.
+    def _trust(self, candidate: Snapshot) -> None:
+        """Trust the candidate, and relax what earlier rollbacks have tightened."""
+        self.trusted = candidate
+        record = self.record
+        record.calm_snapshots += 1
+        if self._level_before_rollback - candidate.loss_level > self._losses.margin / 2:
+            record.rollbacks_without_progress = 0
+        if record.calm_snapshots >= THRESHOLDS.snapshots_for_progress:
+            record.rollbacks_without_progress = 0
+            record.cut = replace(record.cut, ceiling=None)
+        if record.calm_snapshots >= THRESHOLDS.snapshots_to_forget:
+            record.recent_rollbacks = 0
+            self._patience = 1
+        cut = record.cut.climb(self.settings.rate_cut)
+        record.cut = cut.follow_schedule(self._last_stats.rate, record.limit.factor)
 
-        After an interrupt it is called again with the same arguments.
+    def forget_snapshots(self) -> None:
+        """Stop rolling back, as the store has given up and the old snapshots would grow too old."""
+        self.trusted = self._candidate = self._rollback_check = None
+
+    # 4. Applying an action that is done
+
+    def apply(self, action: Action, clock: int, snapshot: Snapshot | None) -> None:
+        """Update the policy after an action. `snapshot` is the one that it took, if it took one.
+
+        This is safe to repeat, as the controller does after a Ctrl-C.
         """
         losses = self._losses
-        info = new and SnapshotInfo(new, clock, losses.level(), losses.count, self._moves)
-        self._last_snapshot_at = clock
-        if action.kind == "snapshot":
-            self.candidate = info
-            return
-        if action.kind == "accept":
-            assert info is not None
-            self.trusted = info._replace(level=-math.inf)
-            self.findings = Findings.NONE
-            losses.restart()
-        elif action.kind == "repair":
-            self.findings &= WRITTEN
-        elif action.kind == "undo":
-            self._after_undo(action)
-        else:
-            self._after_rollback(action, info)
+        self._last_snapshot_clock = clock
+        if snapshot is not None:
+            snapshot = snapshot._replace(
+                clock=clock,
+                loss_level=-math.inf if action.kind == "accept" else losses.level(),
+                loss_count=losses.count,
+                update_count=self.update_count,
+            )
+        match action.kind:
+            case "snapshot":
+                self._candidate = snapshot
+                return
+            case "accept":
+                self.trusted = snapshot
+                self.flags = TensorFlags.NONE
+                losses.restart()
+            case "repair":
+                self.flags &= WRITTEN
+            case "roll back":
+                self._apply_rollback(action, abandoned=snapshot)
+            case "undo":
+                self._apply_undo(action)
         self._rise = self._jump = None
         self._nonfinite_in_a_row = 0
-        if action.record is not None:
+        if action.record is not None:  # The log shares the record, so it is updated in place.
             vars(self.record).update(vars(action.record))
-        self._stand_down_if_useless(action)
 
-    def _after_rollback(self, action: Action, abandoned: SnapshotInfo | None) -> None:
+        is_useless = self._useless_rollbacks >= THRESHOLDS.max_useless_rollbacks
+        is_exhausted = action.cause == "loss" and self._is_out_of_rollbacks()
+        if (is_useless or is_exhausted) and not self._has_stood_down:
+            self._has_stood_down = True
+            self.record.cut = LearningRateCut()
+            self.record.add_event(self._last_stats.step, "stood_down")
+
+    def _apply_rollback(self, action: Action, abandoned: Snapshot | None) -> None:
         assert self.trusted is not None
         assert action.record is not None
-        if action.record.rollbacks == self.record.rollbacks:  # An interrupt came after this.
-            return
+        if action.record.rollbacks == self.record.rollbacks:
+            return  # This is a repeat, and the first call got past this method.
         losses = self._losses
-        self._probation = None
-        level = max(losses.best, self.trusted.level)
-        if self._jump is not None:
-            level = max(self._jump.level, self.trusted.level)
+        level = max(
+            losses.best if self._jump is None else self._jump.level, self.trusted.loss_level
+        )
+        self._rollback_check = None
         if abandoned is not None:
-            loss_to_beat = (level + abandoned.level) / 2
+            loss_to_beat = (level + abandoned.loss_level) / 2
             before = copy.copy(self.record)
-            self._probation = _Probation(abandoned, before, action.cause, loss_to_beat)
+            self._rollback_check = _RollbackCheck(abandoned, before, action.cause, loss_to_beat)
         if action.cause == "loss":
-            # A lower learning rate that does not even put off the rise is no cure for it.
-            survival = losses.count - self._losses_at_rollback
+            # A lower learning rate that does not even delay the next rise is no cure for it.
+            between = losses.count - self._loss_count_at_rollback
             was_cut = self.record.cut.factor < 1 and self.record.cut.ceiling is None
-            self._useless += was_cut and survival <= self._last_survival
-            self._losses_at_rollback, self._last_survival = losses.count, survival
+            if was_cut and between <= self._losses_between_rollbacks:
+                self._useless_rollbacks += 1
+            self._loss_count_at_rollback, self._losses_between_rollbacks = losses.count, between
         self._level_before_rollback = level
-        self.trusted = self.trusted._replace(moves=self._moves)
-        self.findings = Findings.NONE
+        self.trusted = self.trusted._replace(update_count=self.update_count)
+        self.flags = TensorFlags.NONE
         losses.restart(level)
 
-    def _after_undo(self, action: Action) -> None:
-        if self._probation is None:
-            return
-        self.candidate = self._probation.abandoned
+    def _apply_undo(self, action: Action) -> None:
         assert self.trusted is not None
-        self.trusted = self.trusted._replace(moves=-1)
-        self._probation = None
+        if self._rollback_check is None:
+            return  # This is a repeat, and the first call got past this method.
+        self._candidate = self._rollback_check.abandoned
+        # The weights differ from the trusted ones again, whatever the count of updates says.
+        self.trusted = self.trusted._replace(update_count=-1)
+        self._rollback_check = None
         if action.cause == "nonfinite":
             self._patience *= 2
         else:
-            self._useless += 1
+            self._useless_rollbacks += 1
             self._losses.restart()
-
-    def _stand_down_if_useless(self, action: Action) -> None:
-        is_spent = action.cause == "loss" and self._is_out_of_rollbacks()
-        if (self._useless >= T.max_useless_rollbacks or is_spent) and not self._has_stood_down:
-            self._has_stood_down = True
-            self._jump = None
-            self.record.cut = RateCut()
-            self.record.add_event(self._last.step, "stood_down")
-
-    def _count_calm_snapshot(self, trusted: SnapshotInfo) -> None:
-        record = self.record
-        record.calm_snapshots += 1
-        has_gained = self._level_before_rollback - trusted.level > self._losses.margin / 2
-        if has_gained or record.calm_snapshots >= T.calm_as_progress:
-            record.rollbacks_without_progress = 0
-        if record.calm_snapshots >= T.calm_as_progress:
-            record.cut = replace(record.cut, ceiling=None)
-        if record.calm_snapshots >= T.calm_to_forget:
-            record.recent_rollbacks = 0
-            self._patience = 1
-        record.cut = self._following_schedule(record.cut.climbed(self.settings.rate_cut))

@@ -1,19 +1,26 @@
-"""The part of the policy's state that checkpoints hold: counts, events and the rate factor."""
+"""What a guard remembers of a run across checkpoints: its record, and the loss curve.
+
+Each class has a `dump` to plain data, and a `load` that raises `StateError` if that is damaged.
+`_log` puts them together into a guard's saved state.
+"""
 
 import json
+import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from clipcore._criteria._criterion import parse_array, require_keys
 from clipcore._errors import MOST_LISTED, StateError
-from clipcore._guard._rate_cut import RateCut
-from clipcore._guard._rate_limit import RateLimit
+from clipcore._guard._learning_rate import LearningRateCut, LearningRateLimit
 
-T = TypeVar("T")
 Event: TypeAlias = dict[str, Any]
 
-CAUSES = {
+ROLLBACK_CAUSES = {
     "loss": "the loss rose after abnormal steps or a higher learning rate",
     "collapse": "the loss had jumped, collapsed and jumped again, as it does on degenerate data",
     "dead": "since a jump the loss had stayed at that of an untrained model, with small gradients",
@@ -24,7 +31,7 @@ CAUSES = {
     "rate is too high",
 }
 
-_KEYS_OF_EVENTS = {
+_EVENT_KEYS = {
     "rolled_back": {"to_step", "cause", "rate_factor"},
     "rollback_undone": {"rate_factor"},
     "repaired": set(),
@@ -32,19 +39,27 @@ _KEYS_OF_EVENTS = {
     "rate_limited": {"scheduled_rate", "rate_factor"},
     "loss_rose": {"from_loss", "to_loss"},
 }
-_KEPT_ROLLBACKS = 100
-_KEPT_OF_OTHER_ACTIONS = 10
+"""For each action, the keys that its events have besides `step` and `action`."""
+_MAX_ROLLBACK_EVENTS = 100
+_MAX_EVENTS_PER_ACTION = 10
+_MAX_NAME_LENGTH = 200
 _COUNTS = ("rollbacks", "recent_rollbacks", "rollbacks_without_progress", "calm_snapshots")
-_LONGEST_NAME = 200
+
+_MAX_BINS = 200
+_MAX_LOSS = 1e100
+_BIN_SUMS = ("tries", "losses", "loss", "lost", "bounded", "far_over", "ratios", "log_ratio")
+"""The sums that each bin holds. `losses` counts the terms of `loss`, and `ratios` those of
+`log_ratio`."""
 
 
 class Fault(NamedTuple):
-    """What a check has found that neither the loss nor the gradient norm shows.
+    """A problem that a check has found, and that neither the loss nor the gradient norm shows.
 
     Attributes:
         step: The step at which it began, as far as the check can tell.
-        names: The first few of the tensors that have it, of which there are `total`.
-        values: Any numbers that its finding quotes.
+        names: The first few of the tensors that have it.
+        total: How many tensors have it.
+        values: Any numbers that the report quotes.
     """
 
     step: int
@@ -54,19 +69,26 @@ class Fault(NamedTuple):
 
     @staticmethod
     def in_tensors(step: int, names: Sequence[str]) -> "Fault":
-        return Fault(step, tuple(name[-_LONGEST_NAME:] for name in names[:MOST_LISTED]), len(names))
+        first_names = tuple(name[-_MAX_NAME_LENGTH:] for name in names[:MOST_LISTED])
+        return Fault(step, first_names, len(names))
 
 
 @dataclass
-class Record:
-    """What a run's rollbacks and the limit on its learning rate have left behind.
+class RunRecord:
+    """What a guard has done to a run, and what its checks have found.
+
+    The policy plans an action on a shallow copy of the record. So its methods replace the lists and
+    dicts, and never change them in place.
 
     Attributes:
-        recent_rollbacks: Those since the run was last calm for a long time.
+        rollbacks: How many rollbacks there have been.
+        recent_rollbacks: How many have come since the run was last healthy for a long time.
+        rollbacks_without_progress: How many have come since the run last made progress.
         calm_snapshots: How many snapshots have become trusted since the last rollback.
-        totals: How often each kind of event has happened, also beyond those that are kept.
+        events: The last few events of each action.
+        totals: How often each kind of event has happened, including those that have been dropped.
         faults: What the checks have found, by kind.
-        unannounced: The newest events, until the log and `on_event` have had them. It is not saved.
+        unannounced: The events that the logger and `on_event` have yet to get. They are not saved.
     """
 
     rollbacks: int = 0
@@ -74,8 +96,8 @@ class Record:
     rollbacks_without_progress: int = 0
     calm_snapshots: int = 0
     first_loss: float | None = None
-    cut: RateCut = field(default_factory=RateCut)
-    limit: RateLimit = field(default_factory=RateLimit)
+    cut: LearningRateCut = field(default_factory=LearningRateCut)
+    limit: LearningRateLimit = field(default_factory=LearningRateLimit)
     events: list[Event] = field(default_factory=list)
     totals: Mapping[str, int] = field(default_factory=dict)
     faults: Mapping[str, Fault] = field(default_factory=dict)
@@ -83,41 +105,41 @@ class Record:
 
     @property
     def rate_factor(self) -> float:
+        """The factor by which the guard multiplies the scheduled learning rate."""
         return self.cut.factor * self.limit.factor
 
     def add_event(self, step: int, action: str, **details: object) -> None:
-        """Append an event to new lists, so that a shallow copy of the record is not changed."""
         event = {"step": step, "action": action, **details}
-        if "rate_factor" in _KEYS_OF_EVENTS[action]:
+        if "rate_factor" in _EVENT_KEYS[action]:
             event["rate_factor"] = self.rate_factor
-        room = _KEPT_ROLLBACKS if action == "rolled_back" else _KEPT_OF_OTHER_ACTIONS
-        same = self.events_of(action)
-        dropped = same[0] if len(same) >= room else None
+        max_events = _MAX_ROLLBACK_EVENTS if action == "rolled_back" else _MAX_EVENTS_PER_ACTION
+        earlier = self.find_events(action)
+        dropped = earlier[0] if len(earlier) >= max_events else None
         self.events = [*(each for each in self.events if each is not dropped), event]
         self.unannounced = [*self.unannounced, event]
-        self.count(action, len(same))
+        self.increment_total(action, default=len(earlier))
 
-    def count(self, kind: str, kept: int) -> None:
-        """Add one to a total. One that a checkpoint lacks starts from the events `kept`."""
-        self.totals = {**self.totals, kind: self.totals.get(kind, kept) + 1}
+    def increment_total(self, kind: str, default: int) -> None:
+        """Add one to a total, which starts from `default` if an older checkpoint lacked it."""
+        self.totals = {**self.totals, kind: self.totals.get(kind, default) + 1}
 
-    def events_of(self, action: str) -> list[Event]:
+    def find_events(self, action: str) -> list[Event]:
         return [event for event in self.events if event["action"] == action]
 
     def standing_rollbacks(self) -> list[Event]:
-        """The rollbacks that were not undone."""
-        standing: list[Event] = []
+        """Return the events of the rollbacks that were not undone."""
+        rollbacks: list[Event] = []
         for event in self.events:
             if event["action"] == "rolled_back":
-                standing.append(event)
-            elif event["action"] == "rollback_undone":
-                del standing[-1:]
-        return standing
+                rollbacks.append(event)
+            elif event["action"] == "rollback_undone" and rollbacks:
+                rollbacks.pop()
+        return rollbacks
 
     def dump(self) -> dict[str, Any]:
         # torch.distributed.checkpoint refuses a checkpoint that lacks any of a new guard's keys. So
-        # the keys stay those of format 3, and all that is newer follows the events.
-        parts = {
+        # the keys stay those of format 3, and all newer fields go into a line after the events.
+        newer = {
             "cut": asdict(self.cut),
             "limit": asdict(self.limit),
             "totals": dict(self.totals),
@@ -127,80 +149,126 @@ class Record:
             **{name: getattr(self, name) for name in _COUNTS},
             "rate_factor": self.rate_factor,
             "first_loss": self.first_loss,
-            "events": as_lines([*self.events, parts]),
+            "events": dump_lines([*self.events, newer]),
         }
 
     @staticmethod
-    def load(saved: Any) -> "Record":
+    def load(saved: Any) -> "RunRecord":
         require_keys("recovery", saved, {*_COUNTS, "rate_factor", "first_loss", "events"})
-        lines = records_in("events", saved["events"])
-        first_loss = _number_or_none(saved, "first_loss")
-        cut = RateCut(_share(saved, "rate_factor"))
-        parts = {}
+        lines = load_lines("events", saved["events"])
+        counts: dict[str, Any] = {name: _parse_count(saved, name) for name in _COUNTS}
+        record = RunRecord(**counts, first_loss=_parse_optional(saved, "first_loss"))
+        record.cut = LearningRateCut(_parse_factor(saved, "rate_factor"))
         if lines and isinstance(lines[-1], dict) and lines[-1].keys() >= {"cut", "limit"}:
-            parts = lines.pop()
-            cut, limit = _rate_cut(parts["cut"]), _rate_limit(parts["limit"])
+            newer = lines.pop()
+            record.cut, record.limit = _parse_cut(newer["cut"]), _parse_limit(newer["limit"])
+            record.totals = _parse_dict(newer, "totals", _parse_count)
+            record.faults = _parse_dict(newer, "faults", _parse_fault)
         else:
-            limit = RateLimit.in_mid_run(first_loss)
-        return Record(
-            **{name: _count(saved, name) for name in _COUNTS},  # type: ignore[arg-type]
-            first_loss=first_loss,
-            cut=cut,
-            limit=limit,
-            events=[_event(line) for line in lines],
-            totals=_by_kind(parts, "totals", _count),
-            faults=_by_kind(parts, "faults", _fault),
-        )
+            record.limit = LearningRateLimit.start_mid_run(record.first_loss)
+        record.events = [_parse_event(line) for line in lines]
+        return record
 
 
-def describe(event: Mapping[str, Any]) -> str | None:
-    """The line that the log gets for an event. A rise of the loss gets none."""
-    step = event["step"]
-    match event["action"]:
-        case "rolled_back":
-            text = f"step {step} rolled back to step {event['to_step']}: {CAUSES[event['cause']]}"
-        case "rollback_undone":
-            text = f"step {step} undid the last rollback, as the earlier weights did no better"
-        case "repaired":
-            text = (
-                f"step {step} put earlier values into the tensors that held NaN, inf or huge "
-                "values. The others stay, as they were written since the last snapshot"
-            )
-        case "stood_down":
-            text = (
-                f"from step {step} on the guard leaves a rising loss alone, as its rollbacks have "
-                "not helped. It still recovers from NaN and inf"
-            )
-        case "rate_limited":
-            held = lowered_rate(event["scheduled_rate"], event["rate_factor"])
-            return (
-                f"the learning rate looks too high, so at step {step} the guard holds it at "
-                f"{held}. For a range test or a sweep, pass limit_rate=False"
-            )
-        case _:
-            return None
-    factor = event.get("rate_factor", 1)
-    return f"{text}. The learning rate is now multiplied by {factor:.3g}" if factor < 1 else text
+class LossCurve(NamedTuple):
+    """The means over each bin of a run's steps. Each array has one entry per bin.
+
+    Attributes:
+        step: The bin's last step.
+        tries: The bin's steps, plus those that a loss scaler dropped, which have no step number.
+        loss: The mean of the finite losses, or NaN.
+        share_lost: The share of the tries that were skipped or dropped.
+        share_bounded: The share of the tries whose update was bounded.
+        share_far_over: The mean share of the tensors whose updates were far over their bound.
+        update_ratio: The geometric mean of `StepStats.update_ratio`, or NaN.
+    """
+
+    step: NDArray[np.float64]
+    tries: NDArray[np.float64]
+    loss: NDArray[np.float64]
+    share_lost: NDArray[np.float64]
+    share_bounded: NDArray[np.float64]
+    share_far_over: NDArray[np.float64]
+    update_ratio: NDArray[np.float64]
 
 
-def lowered_rate(scheduled: float, factor: float) -> str:
-    """Name both rates. A scheduled one of exactly 1 stands for one that is not known."""
-    if scheduled == 1:
-        return f"{factor:.2g} times the scheduled one"
-    return f"{scheduled * factor:.2g} instead of {scheduled:.2g}"
+class CurveBins:
+    """Sums up a whole run in bins of steps, for the report and the plot.
+
+    Whenever there are 200 bins they are merged in pairs, so that a checkpoint stays small.
+    """
+
+    def __init__(self) -> None:
+        self._bin_length = 1
+        self._bins: dict[int, tuple[float, ...]] = {}
+        """The `_BIN_SUMS` of each bin, by its last step."""
+
+    def add(
+        self,
+        step: int,
+        loss: float | None,
+        *,
+        is_lost: bool,
+        is_bounded: bool,
+        share_far_over: float,
+        update_ratio: float,
+    ) -> None:
+        losses = (1, loss or 0.0) if loss is not None and abs(loss) < _MAX_LOSS else (0, 0.0)
+        ratios = (1, math.log(update_ratio)) if 0 < update_ratio < math.inf else (0, 0.0)
+        sums = (1, *losses, int(is_lost), int(is_bounded), share_far_over, *ratios)
+        _add_to_bin(self._bins, self._bin_length, step, sums)
+        if len(self._bins) >= _MAX_BINS:
+            merged: dict[int, tuple[float, ...]] = {}
+            for last_step, bin_sums in self._bins.items():
+                _add_to_bin(merged, 2 * self._bin_length, last_step, bin_sums)
+            self._bins = merged
+            self._bin_length *= 2
+
+    def means(self) -> LossCurve:
+        steps = np.array(list(self._bins), float)
+        rows = np.array(list(self._bins.values()), float).reshape(-1, len(_BIN_SUMS))
+        tries, losses, loss, lost, bounded, far_over, ratios, log_ratio = rows.T
+        with np.errstate(all="ignore"):
+            shares = lost / tries, bounded / tries, far_over / tries
+            return LossCurve(steps, tries, loss / losses, *shares, np.exp(log_ratio / ratios))
+
+    def dump(self) -> dict[str, Any]:
+        columns = {key: [row[i] for row in self._bins.values()] for i, key in enumerate(_BIN_SUMS)}
+        return {"length": self._bin_length, "step": list(self._bins), **columns}
+
+    @staticmethod
+    def load(saved: Any) -> "CurveBins":
+        require_keys("curve", saved, {"length", "step", *_BIN_SUMS})
+        shape = (len(saved["step"]) if isinstance(saved["step"], list) else 0,)
+        steps = parse_array("step", saved["step"], shape, "i").tolist()
+        columns = [parse_array(key, saved[key], shape, "f").tolist() for key in _BIN_SUMS]
+        curve = CurveBins()
+        curve._bin_length = int(parse_array("length", saved["length"], (), "i"))
+        curve._bins = dict(zip(steps, zip(*columns, strict=True), strict=True))
+        if min([curve._bin_length, *saved["tries"]]) < 1:
+            raise StateError("damaged state: the curve's 'length' and 'tries' must be at least 1")
+        return curve
 
 
-def as_lines(records: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Save each record as a line of JSON.
+def _add_to_bin(
+    bins: dict[int, tuple[float, ...]], length: int, step: int, sums: tuple[float, ...]
+) -> None:
+    last_step = (step + length - 1) // length * length
+    earlier = bins.get(last_step)
+    bins[last_step] = sums if earlier is None else tuple(map(operator.add, earlier, sums))
+
+
+def dump_lines(items: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Turn each dict into a line of JSON.
 
     torch.distributed.checkpoint would give each dict in a list keys of its own, and it loads only
     the keys that a new guard has already.
     """
-    return [json.dumps(record, separators=(",", ":")) for record in records]
+    return [json.dumps(item, separators=(",", ":")) for item in items]
 
 
-def records_in(name: str, saved: Any) -> list[Any]:
-    """Read what `as_lines` wrote. The records themselves are accepted too."""
+def load_lines(name: str, saved: Any) -> list[Any]:
+    """Read what `dump_lines` wrote. Older checkpoints hold the dicts themselves."""
     if not isinstance(saved, list):
         raise StateError(f"damaged state: {name!r} must be a list")
     try:
@@ -209,71 +277,78 @@ def records_in(name: str, saved: Any) -> list[Any]:
         raise StateError(f"damaged state: {name!r} holds text that is not JSON") from None
 
 
-def _event(saved: Any) -> Event:
+def _parse_event(saved: Any) -> Event:
+    # The tests for membership use lists, because a damaged value may not be hashable.
     action = saved.get("action") if isinstance(saved, Mapping) else None
-    if action not in list(_KEYS_OF_EVENTS):
+    if action not in list(_EVENT_KEYS):
         raise StateError("damaged state: an event has an unknown 'action'")
-    require_keys("an event", saved, {"step", "action", *_KEYS_OF_EVENTS[action]})
-    if saved.get("cause", "loss") not in list(CAUSES):
+    require_keys("an event", saved, {"step", "action", *_EVENT_KEYS[action]})
+    if saved.get("cause", "loss") not in list(ROLLBACK_CAUSES):
         raise StateError("damaged state: a rollback has an unknown 'cause'")
-    readers = {"step": _count, "to_step": _count, "rate_factor": _share}
-    readers |= {"from_loss": _number, "to_loss": _number, "scheduled_rate": _number}
-    return {key: readers[key](saved, key) if key in readers else saved[key] for key in saved}
+    parsers = {"step": _parse_count, "to_step": _parse_count, "rate_factor": _parse_factor}
+    parsers |= dict.fromkeys(("from_loss", "to_loss", "scheduled_rate"), _parse_number)
+    return {key: parsers[key](saved, key) if key in parsers else saved[key] for key in saved}
 
 
-def _by_kind(parts: Mapping[str, Any], name: str, read: Callable[[Any, str], T]) -> dict[str, T]:
-    if not isinstance(saved := parts.get(name, {}), dict):
-        raise StateError(f"damaged state: {name!r} must be a dict")
-    return {kind: read(saved, kind) for kind in saved}
-
-
-def _fault(faults: Mapping[str, Any], kind: str) -> Fault:
-    require_keys("a fault", saved := faults[kind], set(Fault._fields))
-    names, values = saved["names"], saved["values"]
-    if not (isinstance(names, list) and isinstance(values, list) and {*map(type, names)} <= {str}):
-        raise StateError("damaged state: a fault needs lists of 'names' and 'values'")
-    values = parse_array("values", values, (len(values),), "f").tolist()
-    return Fault(_count(saved, "step"), tuple(names), _count(saved, "total"), tuple(values))
-
-
-def _rate_cut(saved: Any) -> RateCut:
-    require_keys("'cut'", saved, {each.name for each in fields(RateCut)})
-    rates = [_number_or_none(saved, name) for name in ("ceiling", "last_rate")]
-    if any(rate is not None and rate <= 0 for rate in rates):
+def _parse_cut(saved: Any) -> LearningRateCut:
+    require_keys("'cut'", saved, {each.name for each in fields(LearningRateCut)})
+    lrs = _parse_optional(saved, "ceiling"), _parse_optional(saved, "last_rate")
+    if any(lr is not None and lr <= 0 for lr in lrs):
         raise StateError("damaged state: 'ceiling' and 'last_rate' must be above 0")
-    return RateCut(_share(saved, "factor"), *rates)
+    return LearningRateCut(_parse_factor(saved, "factor"), *lrs)
 
 
-def _rate_limit(saved: Any) -> RateLimit:
-    require_keys("'limit'", saved, {each.name for each in fields(RateLimit)})
-    readers: dict[object, Any] = {float: _number, int: _count, bool: _flag}
-    limit = RateLimit(*(readers[each.type](saved, each.name) for each in fields(RateLimit)))
+def _parse_limit(saved: Any) -> LearningRateLimit:
+    types = {each.name: each.type for each in fields(LearningRateLimit)}
+    require_keys("'limit'", saved, set(types))
+    parsers: dict[object, Any] = {float: _parse_number, int: _parse_count, bool: _parse_flag}
+    limit = LearningRateLimit(**{name: parsers[types[name]](saved, name) for name in types})
     if not 0 < limit.factor <= 1:
         raise StateError("damaged state: the limit's 'factor' must be above 0 and at most 1")
     return limit
 
 
-def _flag(saved: Mapping[str, Any], name: str) -> bool:
-    if not isinstance(flag := saved[name], bool):
-        raise StateError(f"damaged state: {name!r} must be true or false")
+# Each of the following functions checks and returns `saved[key]`.
+
+
+def _parse_dict(saved: Any, key: str, parse_value: Callable[[Any, str], Any]) -> dict[str, Any]:
+    if not isinstance(values := saved.get(key, {}), dict):
+        raise StateError(f"damaged state: {key!r} must be a dict")
+    return {kind: parse_value(values, kind) for kind in values}
+
+
+def _parse_fault(saved: Any, key: str) -> Fault:
+    fault = saved[key]
+    require_keys("a fault", fault, set(Fault._fields))
+    names, values = fault["names"], fault["values"]
+    has_names = isinstance(names, list) and all(type(name) is str for name in names)
+    if not (has_names and isinstance(values, list)):
+        raise StateError("damaged state: a fault needs lists of 'names' and 'values'")
+    values = tuple(parse_array("values", values, (len(values),), "f").tolist())
+    return Fault(_parse_count(fault, "step"), tuple(names), _parse_count(fault, "total"), values)
+
+
+def _parse_flag(saved: Any, key: str) -> bool:
+    if not isinstance(flag := saved[key], bool):
+        raise StateError(f"damaged state: {key!r} must be true or false")
     return flag
 
 
-def _number(saved: Mapping[str, Any], name: str) -> float:
-    return float(parse_array(name, saved[name], (), "f"))
+def _parse_number(saved: Any, key: str) -> float:
+    return float(parse_array(key, saved[key], (), "f"))
 
 
-def _number_or_none(saved: Mapping[str, Any], name: str) -> float | None:
-    return None if saved[name] is None else _number(saved, name)
+def _parse_optional(saved: Any, key: str) -> float | None:
+    return None if saved[key] is None else _parse_number(saved, key)
 
 
-def _count(saved: Mapping[str, Any], name: str) -> int:
-    if (count := int(parse_array(name, saved[name], (), "i"))) < 0:
-        raise StateError(f"damaged state: {name!r} is negative")
+def _parse_count(saved: Any, key: str) -> int:
+    if (count := int(parse_array(key, saved[key], (), "i"))) < 0:
+        raise StateError(f"damaged state: {key!r} is negative")
     return count
 
 
-def _share(saved: Mapping[str, Any], name: str) -> float:
-    if not 0 <= (share := _number(saved, name)) <= 1:
-        raise StateError(f"damaged state: {name!r} must be from 0 to 1")
-    return share
+def _parse_factor(saved: Any, key: str) -> float:
+    if not 0 <= (factor := _parse_number(saved, key)) <= 1:
+        raise StateError(f"damaged state: {key!r} must be from 0 to 1")
+    return factor

@@ -1,4 +1,4 @@
-"""The settings that users give a guard, and the thresholds that its policy works with."""
+"""The settings that users give a guard, and the tuned thresholds that its decisions rest on."""
 
 import functools
 import os
@@ -6,6 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 from clipcore import _settings
+from clipcore._rules._clip_update import step_guard
+from clipcore._rules._monitor import monitor
+from clipcore._rules._rule import HoldsRule, Rule, rule_in
+from clipcore._rules._text import parse_rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +24,8 @@ class Recovery:
         folder: Keeps the snapshots on disk, in files without a name that vanish with the process.
             The default is host memory.
         rate_cut: Multiplies the learning rate if a fault returns after a rollback. The learning
-            rate climbs back while the run is calm. With 1 no rollback changes it.
-        max_rollbacks: After this many without progress, more NaN or inf raises
+            rate climbs back while the run is healthy. If this is 1, no rollback changes it.
+        max_rollbacks: After this many rollbacks without progress, more NaN or inf raises
             `FloatingPointError`, and a rising loss is left alone.
 
     >>> import clipcore
@@ -29,7 +33,7 @@ class Recovery:
     Recovery(every=100, folder=None, rate_cut=0.3, max_rollbacks=10)
     """
 
-    __module__ = "clipcore"  # So that a pickle names nothing that can move.
+    __module__ = "clipcore"  # Pickles then hold the public name, which never moves.
 
     every: int | Literal["auto"] = "auto"
     folder: str | os.PathLike[str] | None = None
@@ -39,9 +43,8 @@ class Recovery:
     def __post_init__(self) -> None:
         if isinstance(self.every, str) and self.every != "auto":
             raise _settings.invalid("every", self.every, "'auto' or a number of steps")
-        if not (
-            self.folder is None or (isinstance(self.folder, str | os.PathLike) and self.folder)
-        ):
+        is_path = isinstance(self.folder, str | os.PathLike) and self.folder
+        if not (is_path or self.folder is None):
             raise _settings.invalid("folder", self.folder, "a path or None")
         expected = "a number above 0 and at most 1"
         _settings.store(
@@ -64,6 +67,7 @@ class GuardSettings(NamedTuple):
 
     @staticmethod
     def checked(recover: object, limit_rate: object) -> "GuardSettings":
+        """Build the settings from the arguments of a public `Guard`, or raise `TypeError`."""
         if not isinstance(recover, bool | Recovery):
             raise TypeError(f"recover must be True, False or a clipcore.Recovery, got {recover!r}")
         if not isinstance(limit_rate, bool):
@@ -71,8 +75,17 @@ class GuardSettings(NamedTuple):
         return GuardSettings(Recovery() if recover is True else recover or None, limit_rate)
 
     def as_arguments(self) -> str:
+        """Return the settings as they appear in a guard's `repr`."""
         arguments = f"recover={self.recovery or False!r}"
         return arguments if self.limits_rate else f"{arguments}, limit_rate=False"
+
+
+def make_guard_rule(given: Rule | HoldsRule | str | None) -> Rule:
+    """Return the given rule, or else the default one, inside a monitor. Text is parsed first."""
+    if given is None:
+        return monitor(step_guard())
+    rule = parse_rule(given, "the rule") if isinstance(given, str) else rule_in(given)
+    return rule if rule._unbound().is_monitor else monitor(rule)
 
 
 @dataclass(frozen=True)
@@ -81,117 +94,135 @@ class Thresholds:
 
     # Snapshots
     first_interval: int = 20
-    longest_interval: int = 640
-    intervals_in_a_run: int = 50
+    max_interval: int = 640
+    intervals_per_run: int = 50
     """The interval doubles whenever the run is more than twice this many intervals long."""
     losses_before_trust: int = 8
     """A snapshot is trusted only after this many losses, which is as long as a rise can hide."""
     max_snapshot_age: int = 12
-    """After this many intervals, the trusted snapshot gives way to one that is somewhat worse."""
+    """After this many intervals, a somewhat worse snapshot may replace the trusted one."""
 
     # The level of the loss
     level_losses: int = 7
     """The level is the median of this many losses, so that three bad batches do not move it."""
     window: int = 20
+    """The best level and the usual size of a step are learned from windows of this many losses."""
     noise_margin: float = 1.3
     """This times the 90th percentile of the changes between losses is 3 standard deviations."""
     progress_margin: float = 0.1
-    """The least margin, as a share of the loss's fall. A loss near 0 has next to no noise."""
+    """The margin is at least this share of the loss's fall, as a loss near 0 has little noise."""
 
     # Rollbacks
     steps_before_rise: int = 10
-    """How far before a rise the policy looks for its cause."""
+    """The policy searches this many steps before a rise for its cause."""
     abnormal: float = 3.0
     """A gradient norm or a weight change is abnormal at this many times its usual size."""
-    jump: float = 3.0
+    jump_margins: float = 3.0
     """The loss jumps if it goes from its best to this many margins above that in one step."""
-    new_rate: float = 1.5
-    """A learning rate is new at this many times the highest at which the run was calm."""
-    wild_rate: float = 20.0
+    high_lr: float = 1.5
+    """A learning rate is high at this many times the highest at which the run was healthy."""
+    extreme_lr: float = 20.0
     """At this many times that learning rate, a rise is given no time to heal."""
     healing_losses: int = 30
     """A rise is healing as long as its height halves within every this many losses."""
-    probation_losses: int = 5
+    losses_after_rollback: int = 5
+    """The median of this many losses shows whether a rollback has helped."""
     max_useless_rollbacks: int = 2
     nonfinite_steps: int = 3
     """This many non-finite steps in a row are rolled back if abnormal steps came first."""
     unexplained_nonfinite_steps: int = 20
     """Without such a cause it takes this many, since the data or a loss scaler may be at fault."""
 
-    # Data that ruins the model. Shares are of the loss's fall before the data made it jump.
+    # Data that ruins the model. "Progress" is how far the loss had fallen before it jumped.
     collapse: float = 0.1
     """Degenerate data takes the loss under this share of its level before the jump."""
     collapsed_losses: int = 3
     """This many such losses in a row are a collapse."""
     lost_after_collapse: float = 0.5
+    """A collapse is rolled back if the loss then gives up this share of the progress."""
     untrained_band: float = 0.15
+    """A loss is that of an untrained model within this share of the progress from the first."""
     dead_norm: float = 0.25
     dead_losses: int = 20
-    """A model is dead after this many losses like its first, with that share of its gradients."""
+    """A model is dead after this many such losses, with `dead_norm` of the expected norm."""
 
-    # The learning rate. "Calm" counts snapshots that became trusted since the last rollback.
-    calm_as_progress: int = 10
-    calm_to_forget: int = 50
-    climbs_for_a_cut: int = 8
+    # The cut of the learning rate. Only snapshots trusted since the last rollback are counted.
+    snapshots_for_progress: int = 10
+    """This many snapshots count as progress, even if the loss has not fallen."""
+    snapshots_to_forget: int = 50
+    """After this many, the next rollback counts as a first one again."""
+    snapshots_to_undo_cut: int = 8
+    """The learning rate climbs back from one cut in this many."""
     abrupt_drop: float = 3.0
     """A scheduled learning rate that falls this many times in one step was lowered on purpose."""
 
 
 @dataclass(frozen=True)
-class RateThresholds:
-    """Every constant of the limit on the learning rate. A predicted fall is a share of the loss."""
+class LearningRateThresholds:
+    """Every constant of the learning-rate limit. A predicted fall is a share of the loss."""
 
+    # Lowering the learning rate by the predicted fall
     probe_factor: float = 1 / 64
-    """Multiplies the learning rate of the first step, of which nothing is known beforehand."""
+    """This multiplies the learning rate of the first step, of which nothing is known beforehand."""
     too_large_fall: float = 0.3
     """Tuned runs stay under this predicted fall. Above it, the limit begins."""
     target_fall: float = 0.1
     plausible_fall: float = 0.2
     """The limit ends if the scheduled learning rate predicts no more than this."""
-    largest_measured_fall: float = 0.8
+    min_factor: float = 1e-4
+    unreported_steps: int = 20
+    """The limit is reported once it has more than halved the learning rate for this many steps."""
+
+    # Measuring the predicted fall
+    max_measured_fall: float = 0.8
+    """A larger measurement counts as this much, so that one bad batch does little."""
     smoothing: float = 0.3
     first_losses: int = 10
-    untrained_layers: int = 8
-    untrained_share: float = 1 / 6
-    """A model is untrained if that many of its vectors, and this share of them, hold ones.
-
-    They are the gains of normalisation layers. Such a model predicts huge falls at its tuned
-    learning rate, until that rate has made its weights grow. It also has nothing to forget.
-    """
     sample_size: int = 4096
     """The fall may be estimated from about this many elements of each tensor."""
-    tolerance_of_ones: float = 0.002
     steps_measured_in_a_row: int = 32
-    """They follow the start, a large fall and a user's write."""
+    """This many steps are all measured after the start, a large fall or a user's write."""
     steps_per_measurement: int = 17
-    """It is a prime, so that tasks which take turns are all measured."""
+    """This is a prime, so that tasks which take turns are all measured."""
+    untrained_layers: int = 8
+    untrained_share: float = 1 / 6
+    """A model is untrained if `untrained_layers` of its vectors, and this share of them, hold ones.
 
-    quick_climb: float = 2.0
-    """The factor may grow as this power of the steps since it was lowered, until it settles."""
-    learned: float = 0.25
-    """It settles once the loss is at this share of its level at that time."""
-    clear_excess: float = 0.25
-    """A factor above this does not settle, since a tuned run that learns quickly can get it."""
-    harder_data: float = 3.0
-    """It climbs quickly again once the loss is at this many times that level."""
-    slow_climb: float = 1.0002
-    """A faster climb lets the weights grow until the high learning rate passes under the bound."""
-    decayed: float = 0.7
-    """It does not climb while the scheduled learning rate is under this share of its peak."""
+    Such vectors are the gains of normalisation layers. An untrained model predicts huge falls at
+    its tuned learning rate, until its weights have grown. It also has nothing to forget.
+    """
+    tolerance_of_ones: float = 0.002
+
+    # Lowering the learning rate while many tensors are far over their bound
     sinking: float = 0.97
     starts_sinking: float = 0.66
     """`sinking` multiplies the factor while this share of the tensors is far over its bound."""
     keeps_sinking: float = 0.25
     """This share applies once the factor is under 1, as tuned runs stay well clear of the bound."""
+
+    # Letting the factor climb back
     idle_bound: float = 0.05
     """The factor climbs only under this share, since bounded steps predict too small a fall."""
-    lowest_factor: float = 1e-4
-    near_the_limit: float = 2.0
+    quick_climb: float = 2.0
+    """At first the factor may grow as this power of the steps since it was lowered."""
+    learned: float = 0.25
+    """The quick climb ends once the loss is at this share of its level at that time."""
+    clear_excess: float = 0.25
+    """A factor above this keeps climbing quickly, as a tuned run that learns fast can get it."""
+    harder_data: float = 3.0
+    """The quick climb starts again once the loss is at this many times that level."""
+    slow_climb: float = 1.0002
+    """A faster climb lets the weights grow until the high learning rate passes under the bound."""
+    decayed: float = 0.7
+    """The factor does not climb while the schedule is under this share of its peak."""
+
+    # Following the schedule
+    near_limit: float = 2.0
     """A learning rate that drops to within this many times the limit has been corrected."""
     end_of_decay: float = 0.2
     """A drop from under this share of the peak is no correction, as many schedules end in one."""
-    unreported_steps: int = 20
 
 
 THRESHOLDS = Thresholds()
-RATE_THRESHOLDS = RateThresholds()
+LR_THRESHOLDS = LearningRateThresholds()
+RATE_THRESHOLDS = LR_THRESHOLDS  # FORWARD

@@ -1,12 +1,9 @@
-"""What a saved monitor or guard says of its run: a verdict, and the events behind it."""
+"""The diagnosis of a run: what went wrong in it, and what the user should change.
 
-from collections.abc import Mapping
-from typing import Any
+`_evidence` holds what is known of a run, and `_findings` lists the tests that are run on that.
+`_run_warnings` warns of the findings during a run, and `_monitor_report` reports them afterwards.
+"""
 
-from clipcore._report._monitor import monitors_in_state
-from clipcore._report._summary import summary_of
-from clipcore._report._text import render
+from clipcore._report._monitor_report import report_as_text
 
-
-def report_as_text(state: Mapping[str, Any]) -> str:
-    return render({"monitors": [*map(summary_of, monitors_in_state("", state))], "notes": []})
+__all__ = ["report_as_text"]

@@ -89,7 +89,9 @@ class Controller:
         """The last step's snapshot, which is yet to be checked for corruption."""
         self._local_flags = TensorFlags.NONE
         """The flags that this rank has raised, and has not yet shared with the others."""
-        self._needs_inspection = self._has_begun = self._has_reserved = self._has_seen_loss = False
+        self._needs_inspection = False
+        """True after a non-finite step, which may have left the tensors corrupt."""
+        self._has_begun = self._has_reserved = self._has_seen_loss = False
         self._steps_before_loss = self._nonfinite_in_a_row = 0
 
     @property
@@ -137,10 +139,10 @@ class Controller:
         self.last_stats = []
         self.read_stats(leave=0 if can_wait or self.is_probing else 1)
         self._check_weights(can_wait)
-        if (policy := self._policy) is not None and policy.trusted is not None:
+        if (policy := self._policy) is not None:
             if not self._has_reserved and policy.update_count >= _UPDATES_BEFORE_RESERVING:
                 self._reserve_memory(policy)
-            if (action := self._decide(policy)) is not None:
+            if policy.trusted is not None and (action := self._decide(policy)) is not None:
                 self._act(policy, action)
         self._announce()
         if self._nonfinite_in_a_row >= THRESHOLDS.unexplained_nonfinite_steps:
@@ -172,10 +174,10 @@ class Controller:
             self._log.add_step(stats, find_origin, may_have_nan_weights)
 
     def _decide(self, policy: Policy) -> Action | None:
-        """Ask the policy for an action, and ask again after an inspection if anything is amiss."""
+        """Ask the policy for an action. Unless the run is healthy, inspect it and ask again."""
         action = policy.decide(self._backend.clock())
         is_routine = action is None or action.kind == "snapshot"
-        if policy.trusted is None or (is_routine and not self._needs_inspection):
+        if is_routine and not self._needs_inspection:
             return action
         self._inspect_all_ranks(policy)
         return policy.decide(self._backend.clock())
@@ -184,10 +186,12 @@ class Controller:
         """Take the snapshot that the action needs, and then carry it out."""
         assert self._store is not None
         clock = self._backend.clock()
+        # The report has advice of its own for an optimizer's state that overflows in float16.
         is_overflow = action.cause == "state" and policy.flags & TensorFlags.NONFINITE_STATE
         if is_overflow and self._backend.has_float16_state():
             fault = self._log.record.faults.get("float16 state") or Fault(self._backend.step())
             self._log.set_fault("float16 state", fault)
+
         policy.prepare(action, clock)
         snapshot = None
         if action.kind in ("snapshot", "accept") or (action.can_be_undone and not action.is_fatal):
@@ -205,17 +209,7 @@ class Controller:
         if action.kind == "repair":  # The user's write has stayed, and no rollback may cross it.
             self._act(policy, Action("accept"))
         if action.is_fatal:
-            self._log.announce()
-            record = self._log.record
-            rollback = record.events[-1]
-            raise FloatingPointError(
-                "the guard gave up, because NaN or inf came back after each of "
-                f"{policy.settings.max_rollbacks} rollbacks, even with the learning rate "
-                f"multiplied by {record.rate_factor:.3g}. The last time, "
-                f"{ROLLBACK_CAUSES[rollback['cause']]}. The run is back at step "
-                f"{rollback['to_step']}. Look for the cause in the model, the optimizer's settings "
-                "or the data; a weight that holds inf on purpose has to be excluded from the rule"
-            )
+            self._abort_after_last_rollback(policy)
 
     def finish_pending(self) -> None:
         """Carry out the pending action, if there is one. This is where a rollback happens.
@@ -309,7 +303,7 @@ class Controller:
             self._log.record.limit.follow_schedule(lr, is_resumed=not self._has_seen_lr)
             self._has_seen_lr = True
 
-    # Checking the tensors
+    # Checking the tensors and the memory
 
     def _inspect_all_ranks(self, policy: Policy) -> None:
         """Bring the policy up to date with all stats, and with the tensors as they are now."""
@@ -347,15 +341,28 @@ class Controller:
             self._checks.observe_weights(step, read())
             self._log.has_new_evidence = True
 
-    # Running out of memory
-
     def _reserve_memory(self, policy: Policy) -> None:
         """Allocate the snapshots at their full size, so that a lack of memory shows early."""
-        assert self._store is not None
         self._has_reserved = True
-        self._store.reserve()
-        if self._store.has_given_up:
-            policy.forget_snapshots()
+        if self._store is not None and policy.trusted is not None:
+            self._store.reserve()
+            if self._store.has_given_up:
+                policy.forget_snapshots()
+
+    # Ending a run that cannot be saved
+
+    def _abort_after_last_rollback(self, policy: Policy) -> None:
+        self._log.announce()
+        record = self._log.record
+        rollback = record.events[-1]
+        raise FloatingPointError(
+            "the guard gave up, because NaN or inf came back after each of "
+            f"{policy.settings.max_rollbacks} rollbacks, even with the learning rate multiplied by "
+            f"{record.rate_factor:.3g}. The last time, {ROLLBACK_CAUSES[rollback['cause']]}. The "
+            f"run is back at step {rollback['to_step']}. Look for the cause in the model, the "
+            "optimizer's settings or the data; a weight that holds inf on purpose has to be "
+            "excluded from the rule"
+        )
 
     def _abort_if_corrupt_without_snapshot(self) -> None:
         if not (self._store and self._store.has_given_up and self._log.bad_steps):

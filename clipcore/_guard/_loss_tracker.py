@@ -19,7 +19,7 @@ RiseCause = Literal["abnormal steps", "high lr", "extreme lr"]
 _MAX_POINTS = 100
 
 
-class _LossPoint(NamedTuple):
+class LossPoint(NamedTuple):
     """A loss and its gradient norm, with the largest values among the updates that led to it."""
 
     loss: float
@@ -45,11 +45,11 @@ class LossTracker:
         self.best = math.inf
         self.margin = 0.0
         self.count = 0
-        self.usual: _LossPoint | None = None
-        self.highest: _LossPoint | None = None
-        self._unconfirmed: _LossPoint | None = None
+        self.usual: LossPoint | None = None
+        self.highest: LossPoint | None = None
+        self._unconfirmed: LossPoint | None = None
         """The newest healthy window, which may hold the cause of a rise that is yet to come."""
-        self._points: deque[_LossPoint] = deque(maxlen=_MAX_POINTS)
+        self._points: deque[LossPoint] = deque(maxlen=_MAX_POINTS)
         self._count_at_restart = 0
         self._weight_change = self._lr = 0.0
         """The largest values among the updates since the last loss."""
@@ -57,7 +57,7 @@ class LossTracker:
     def observe_loss(self, loss: float, norm: float) -> None:
         if self.first_loss is None:
             self.first_loss = loss
-        self._points.append(_LossPoint(loss, norm, self._weight_change, self._lr))
+        self._points.append(LossPoint(loss, norm, self._weight_change, self._lr))
         self._weight_change = self._lr = 0.0
         self.count += 1
         if (self.count - self._count_at_restart) % THRESHOLDS.window == 0 and not self.has_risen():
@@ -77,7 +77,7 @@ class LossTracker:
         self._unconfirmed = None
         self.best = best
 
-    def last_points(self, count: int) -> list[_LossPoint]:
+    def last_points(self, count: int) -> list[LossPoint]:
         return list(self._points)[-count:]
 
     def level(self, count: int = THRESHOLDS.level_losses) -> float:
@@ -112,10 +112,10 @@ class LossTracker:
 
     def explain_nonfinite_steps(self) -> RiseCause | None:
         """Return what the optimizer did before the steps turned non-finite, or None."""
-        nonfinite = _LossPoint(math.inf, math.inf, self._weight_change, self._lr)
+        nonfinite = LossPoint(math.inf, math.inf, self._weight_change, self._lr)
         return self._find_cause([*self.last_points(THRESHOLDS.steps_before_rise), nonfinite])
 
-    def _find_cause(self, points: list[_LossPoint]) -> RiseCause | None:
+    def _find_cause(self, points: list[LossPoint]) -> RiseCause | None:
         """Compare the points that lead up to the first high loss with the healthy windows."""
         usual, highest = self.usual, self.highest
         if usual is None or highest is None:
@@ -140,12 +140,12 @@ class LossTracker:
         if not self.is_high(level, 0.5):
             # A healthy window proves the one before it healthy. A run's first is taken on trust.
             norm, lr = statistics.median(norms), statistics.median(lrs)
-            window = _LossPoint(level, norm, max(changes), lr)
+            window = LossPoint(level, norm, max(changes), lr)
             confirmed = window if self.usual is None else self._unconfirmed
             self._unconfirmed = window
             if confirmed is not None:
                 self.usual = confirmed
-                self.highest = _LossPoint(*map(max, confirmed, self.highest or confirmed))
+                self.highest = LossPoint(*map(max, confirmed, self.highest or confirmed))
 
         moves = [abs(b.loss - a.loss) for a, b in itertools.pairwise(self._points)]
         noise = THRESHOLDS.noise_margin * statistics.quantiles(moves, n=10, method="inclusive")[-1]

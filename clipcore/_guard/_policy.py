@@ -116,10 +116,11 @@ class Policy:
 
         self._nonfinite_in_a_row = 0
         self._patience = 1
-        """Non-finite steps count this many times less. It doubles when the data was at fault."""
+        """This multiplies how many non-finite steps a rollback needs. A wasted one doubles it."""
 
         self._rollback_check: _RollbackCheck | None = None
         self._level_before_rollback = -math.inf
+        """The healthy level before the last rollback. A loss under it counts as progress."""
         self._loss_count_at_rollback = self._losses_between_rollbacks = 0
         self._useless_rollbacks = 0
         self._has_stood_down = bool(record.find_events("stood_down"))

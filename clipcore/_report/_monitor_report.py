@@ -268,21 +268,19 @@ def _format_events(summary: dict[str, Any]) -> Iterator[str]:
     spikes = [event for event in events if not is_nonfinite_event(event)]
     rows = [["Step", "Action", "Norm", "Usual", "Times usual", "Where"]]
     for event in nonfinite[:_MAX_NONFINITE_ROWS] + spikes[:_MAX_SPIKE_ROWS]:
+        step, norm = f"{event['step']:,}", f"{float(event['norm']):.4g}"
         action = "let through" if event["action"] == "none" else event["action"]
         usual = f"{event['usual']:.4g}" if event["usual"] else "-"
         size = "-" if event["size"] is None else f"{float(event['size']):.4g}x"
-        place = _describe_place(event, summary["tensors"])
-        rows.append(
-            [f"{event['step']:,}", action, f"{float(event['norm']):.4g}", usual, size, place]
-        )
-    yield from _format_table(rows, "><>>><", len(events))
+        rows.append([step, action, norm, usual, size, _describe_place(event, summary["tensors"])])
+    yield from format_table("><>>><", rows, len(events))
 
     if layers:
         rows = [["Layer", "Events that name it", "As the main cause", "Worst step"]]
         for layer in layers[:_MAX_LAYER_ROWS]:
             counts = [f"{layer[key]:,}" for key in ("events", "first", "worst_step")]
             rows.append([printable(layer["name"]), *counts])
-        yield from _format_table(rows, "<>>>", len(layers))
+        yield from format_table("<>>>", rows, len(layers))
     if widespread := sum(event["widespread"] and "origin" not in event for event in events):
         yield f"\nEvents that hit too many layers to single one out: {widespread:,}."
 
@@ -305,12 +303,17 @@ def _describe_place(event: Event, tensor_count: int) -> str:
     return f"{text} and {len(blamed) - 1:,} more" if len(blamed) > 1 else text
 
 
-def _format_table(rows: Sequence[Sequence[str]], alignments: str, total: int) -> Iterator[str]:
-    """Yield the lines of a table whose first row is its header. It shows some of `total` items."""
+def format_table(alignments: str, rows: Sequence[Sequence[str]], total: int = 0) -> Iterator[str]:
+    """Yield an empty line, and then the lines of a table whose first row is its header.
+
+    Args:
+        alignments: A "<" or a ">" for each column.
+        total: How many items there are, if the rows show only some of them.
+    """
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield ""
     for row in rows:
         cells = zip(row, alignments, widths, strict=True)
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
-    if hidden := total - len(rows[1:]):
+    if (hidden := total - len(rows[1:])) > 0:
         yield f"and {hidden:,} more, which --json lists"

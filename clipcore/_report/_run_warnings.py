@@ -127,7 +127,7 @@ class Reporter:
             raise FloatingPointError(
                 f"{self.max_skipped} steps in a row were skipped, the last because {cause}: "
                 "training has stopped making progress. The attribute max_skipped_steps of the "
-                "guard or the clipper sets this limit"
+                "guard or the clipper sets this number"
             )
 
 

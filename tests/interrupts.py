@@ -1,4 +1,4 @@
-"""A Ctrl-C at a chosen place."""
+"""Simulates a Ctrl-C at a chosen place in a call."""
 
 import inspect
 import itertools
@@ -6,10 +6,14 @@ import sys
 
 
 def interrupted_at(place, function):
-    """Python delivers a signal on entering a function. Returns how many entries there were.
+    """Call `function`, and raise `KeyboardInterrupt` at its function entry number `place`.
 
-    It ignores an exception in the callback of a weak reference, so those do not count. Nor do
-    comparisons, since JAX turns an exception in one of its static arguments' into a ValueError.
+    Python delivers a signal on entering a function. It ignores an exception in the callback of a
+    weak reference, so those entries do not count. Comparisons do not count either, since JAX turns
+    an exception in the comparison of static arguments into a `ValueError`.
+
+    Returns:
+        How many function entries there were.
     """
     entries = itertools.count()
 

@@ -11,5 +11,5 @@ FIRST_LOSS = float(np.mean((X @ START - Y) ** 2))
 FIRST_GRADIENT = 2 * X.T @ (X @ START - Y) / len(X)
 AFTER_FIRST_STEP = START - RATE / 64 * FIRST_GRADIENT
 FIRST_FACTOR = 0.1 * FIRST_LOSS / (RATE * float(np.sum(FIRST_GRADIENT**2)))
-"""With it, a step down the first gradient predicts a fall of a tenth of the loss."""
+"""With this factor, a step down the first gradient predicts a fall of a tenth of the loss."""
 LOWEST_LOSS = float(np.linalg.lstsq(X, Y)[1][0]) / len(X)

@@ -1,4 +1,4 @@
-"""From a real run with three accidents to its report."""
+"""The report on the checkpoints of real runs, which have two spikes and a NaN."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ from trainer_runs import hugging_face_trainer, lightning_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 STEPS, POISONED, DISTURBED, NAN = 30, 13, 17, 24
 
 
@@ -46,7 +46,7 @@ def with_hugging_face(folder):
 
 
 class UsersSettings:
-    """Whoever reads the checkpoint cannot import this."""
+    """A class that the process which reads the checkpoint cannot import."""
 
 
 def with_lightning(folder):
@@ -65,19 +65,21 @@ def with_lightning(folder):
 
 
 @pytest.mark.parametrize("train", [with_hugging_face, with_lightning])
-def test_all_three_accidents_are_found_without_torch(train, tmp_path, capsys):
+def test_two_spikes_and_a_nan_are_reported_without_torch(train, tmp_path, capsys):
     train(tmp_path)
     code = "import sys; sys.modules['torch'] = None; from clipcore._cli._main import main; main()"
     command = [sys.executable, "-c", code, "report", tmp_path, "--json"]
-    (found,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[
-        "monitors"
-    ]
-    bad, disturbed, poisoned = found["events"][:3]
-    assert (bad["step"], bad["action"], bad["norm"]) == (NAN, "skipped", "nan")
+    output = subprocess.run(command, capture_output=True, check=True).stdout
+    (summary,) = json.loads(output)["monitors"]
+    nonfinite, disturbed, poisoned = summary["events"][:3]
+    assert (nonfinite["step"], nonfinite["action"], nonfinite["norm"]) == (NAN, "skipped", "nan")
     assert (poisoned["step"], poisoned["action"]) == (POISONED, "clipped")
     assert disturbed["step"] == DISTURBED
     assert [tensor["name"] for tensor in disturbed["tensors"]] == ["net.0.weight"]
-    assert (found["layers"][0]["name"], found["layers"][0]["worst_step"]) == ("net.0", DISTURBED)
+    assert (summary["layers"][0]["name"], summary["layers"][0]["worst_step"]) == (
+        "net.0",
+        DISTURBED,
+    )
 
     capsys.readouterr()
     assert main(["replay", str(tmp_path), "--rule", "20", "--json"]) == 0
@@ -87,7 +89,7 @@ def test_all_three_accidents_are_found_without_torch(train, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}])
-def test_torch_save_in_each_format_runs_no_code(options, tmp_path, capsys):
+def test_reading_a_file_of_torch_save_runs_no_code(options, tmp_path, capsys):
     class CreatesAFile:
         def __reduce__(self):
             return open, (str(tmp_path / "created"), "w")
@@ -121,8 +123,8 @@ def test_the_example_saves_the_batches_and_the_manual_shows_its_report(
         r"^```text\n(.*?)^```", (ROOT / "docs/report.md").read_text(), re.M | re.S
     )
     # The last digits depend on the CPU.
-    assert words(capsys.readouterr().out) == words(shown)
+    assert mask_decimals(capsys.readouterr().out) == mask_decimals(shown)
 
 
-def words(text):
+def mask_decimals(text):
     return re.sub(r"\d+\.\d+|\d+(?= times)", "#", text).split()

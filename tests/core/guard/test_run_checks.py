@@ -1,4 +1,4 @@
-"""Runs that fail in silence get their cause in a warning and in the report. Healthy ones do not."""
+"""The guard warns of faults that raise no error, and reports them. Healthy runs get no warning."""
 
 import copy
 import json
@@ -25,8 +25,8 @@ def loss_of(model, size=64):
     return nn.functional.cross_entropy(model(x.to(dtype)).float(), x[:, :8].argmax(1))
 
 
-def adam(params, rate=3e-3, **options):
-    return torch.optim.Adam(params, rate, **options)
+def adam(params, lr=3e-3, **options):
+    return torch.optim.Adam(params, lr, **options)
 
 
 class Run:
@@ -47,15 +47,17 @@ class Run:
         with warnings.catch_warnings(record=True, action="always") as caught:
             for _ in range(steps):
                 self.step(loss_of)
-        said = [str(each.message) for each in caught if each.category.__name__ == "ClipWarning"]
-        self.warnings += [message for message in said if not message.startswith("a gradient holds")]
+        messages = [str(each.message) for each in caught if each.category.__name__ == "ClipWarning"]
+        self.warnings += [
+            message for message in messages if not message.startswith("a gradient holds")
+        ]
         return self
 
     def verdict(self):
         return " ".join(self.guard.report().partition("\n\n")[0].split())
 
-    def assert_told(self, words):
-        """The report leads with the finding, and the run's one warning has the same words."""
+    def assert_reported(self, words):
+        """Assert that the report starts with the finding, and the only warning says the same."""
         assert words in self.verdict()
         (message,) = self.warnings
         assert words.lower() in message.lower()
@@ -66,21 +68,23 @@ class Run:
         assert self.warnings == []
 
 
-def test_a_layer_that_was_replaced_after_the_optimizer_was_built():
+def test_a_layer_that_was_replaced_after_the_optimizer_was_built_is_reported():
     model = classifier()
     optimizer = adam(model.parameters())
     model[2] = nn.Linear(32, 8)
     words = "2.weight and 2.bias. Since step 1 they have had a gradient, but they are not in the"
-    Run(model, optimizer).train(120).assert_told(words)
+    Run(model, optimizer).train(120).assert_reported(words)
 
 
-def test_a_layer_that_is_unfrozen_later_but_was_left_out_of_the_optimizer():
+def test_an_unfrozen_layer_that_was_left_out_of_the_optimizer_is_reported():
     model = classifier()
     model[0].requires_grad_(False)
     run = Run(model, adam(model[2].parameters())).train(150)
     run.assert_healthy()
     model[0].requires_grad_(True)
-    run.train(150).assert_told("0.weight and 0.bias. Since step 200 they have had a gradient, but")
+    run.train(150).assert_reported(
+        "0.weight and 0.bias. Since step 200 they have had a gradient, but"
+    )
 
 
 def test_layers_that_another_optimizer_steps_are_no_fault():
@@ -92,11 +96,11 @@ def test_layers_that_another_optimizer_steps_are_no_fault():
     run.train(220).assert_healthy()
 
 
-def test_layers_that_are_detached():
+def test_detached_layers_are_reported():
     model = classifier()
     model[1].register_forward_hook(lambda module, inputs, output: output.detach())
     words = "0.weight and 0.bias. Since step 1 they have had no gradient"
-    Run(model).train(120).assert_told(words)
+    Run(model).train(120).assert_reported(words)
 
 
 def test_a_finding_is_withdrawn_once_the_gradient_comes():
@@ -107,7 +111,7 @@ def test_a_finding_is_withdrawn_once_the_gradient_comes():
     assert run.train(100).verdict().startswith("Healthy")
 
 
-def test_activations_that_die_in_mid_run():
+def test_activations_that_die_in_mid_run_are_reported():
     run = Run().train(150)
     run.model[0].bias.data.fill_(-100)
     run.train(160)
@@ -156,11 +160,11 @@ def test_heads_that_take_turns_are_no_fault():
         (lambda step: 1 - step / 59.5, "The learning rate has been negative since step 61"),
     ],
 )
-def test_a_schedule_that_reaches_zero_or_passes_it(factor, words):
+def test_a_schedule_that_stays_at_zero_or_turns_negative_is_reported(factor, words):
     run = Run()
     schedule = torch.optim.lr_scheduler.LambdaLR(run.optimizer, factor)
     run.optimizer.register_step_post_hook(lambda *_: schedule.step())
-    run.train(80).assert_told(words)
+    run.train(80).assert_reported(words)
 
 
 def test_a_schedule_that_starts_and_ends_at_zero_is_no_fault():
@@ -170,30 +174,30 @@ def test_a_schedule_that_starts_and_ends_at_zero_is_no_fault():
     run.train(101).assert_healthy()
 
 
-def test_one_group_with_a_learning_rate_of_zero():
+def test_one_group_with_a_learning_rate_of_zero_is_reported():
     model = classifier()
     groups = [{"params": model[0].parameters(), "lr": 0.0}, {"params": model[2].parameters()}]
     words = "0.weight and 0.bias. Since step 1 they have had a learning rate of 0"
-    Run(model, adam(groups)).train(60).assert_told(words)
+    Run(model, adam(groups)).train(60).assert_reported(words)
 
 
 @pytest.mark.parametrize(
-    ("rate", "warm_up", "is_told"), [(5e-5, 1, True), (3e-3, 1, False), (3e-3, 3000, False)]
+    ("lr", "warm_up", "is_reported"), [(5e-5, 1, True), (3e-3, 1, False), (3e-3, 3000, False)]
 )
-def test_updates_that_round_away_in_bfloat16(rate, warm_up, is_told):
+def test_updates_that_round_away_in_bfloat16_are_reported(lr, warm_up, is_reported):
     model = classifier().bfloat16()
-    run = Run(model, adam(model.parameters(), rate))
+    run = Run(model, adam(model.parameters(), lr))
     schedule = torch.optim.lr_scheduler.LambdaLR(run.optimizer, lambda n: min((n + 1) / warm_up, 1))
     run.optimizer.register_step_post_hook(lambda *_: schedule.step())
     run.train(110)
-    if is_told:
-        run.assert_told("Since step 1 they have had most of their updates round away")
+    if is_reported:
+        run.assert_reported("Since step 1 they have had most of their updates round away")
     else:
         assert run.warnings == []
 
 
-def _as_in_a_gan(run):
-    """Another backward pass adds to the old gradients, before they are cleared."""
+def clear_as_in_a_gan(run):
+    """Add to the old gradients in another backward pass, and only then clear them."""
     loss_of(run.model).backward()
     run.optimizer.zero_grad(set_to_none=False)
 
@@ -202,13 +206,13 @@ CLEARING = {
     "never": lambda run: None,
     "in place": lambda run: run.optimizer.zero_grad(set_to_none=False),
     "through data": lambda run: [p.grad.data.zero_() for p in run.model.parameters()],
-    "as in a GAN": _as_in_a_gan,
+    "as in a GAN": clear_as_in_a_gan,
 }
 
 
 @pytest.mark.parametrize("way", CLEARING)
-def test_gradients_that_are_never_cleared(way):
-    class OwnLoop(Run):
+def test_gradients_that_are_never_cleared_are_reported(way):
+    class AccumulatingRun(Run):
         def step(self, loss_of):
             for _ in range(2):
                 self.guard.observe_loss(loss := loss_of(self.model))
@@ -216,9 +220,9 @@ def test_gradients_that_are_never_cleared(way):
             self.optimizer.step()
             CLEARING[way](self)
 
-    run = OwnLoop().train(60)
+    run = AccumulatingRun().train(60)
     if way == "never":
-        run.assert_told("Gradients are never cleared: since step 1,")
+        run.assert_reported("Gradients are never cleared: since step 1,")
     else:
         run.assert_healthy()
     run.guard.remove()
@@ -226,7 +230,7 @@ def test_gradients_that_are_never_cleared(way):
 
 
 @pytest.mark.parametrize("loads_weights", [True, False])
-def test_a_resume_without_the_weights(loads_weights):
+def test_a_resume_without_the_weights_is_reported(loads_weights):
     first = Run().train(250)
     run = Run()
     if loads_weights:
@@ -237,15 +241,15 @@ def test_a_resume_without_the_weights(loads_weights):
     if loads_weights:
         run.assert_healthy()
     else:
-        run.assert_told("at step 251, which is most of the way back to its first value")
+        run.assert_reported("at step 251, which is most of the way back to its first value")
 
 
-def test_labels_that_are_all_masked_from_some_step_on():
+def test_labels_that_are_all_masked_from_some_step_on_are_reported():
     run = Run().train(60).train(100, lambda model: 0 * loss_of(model))
     assert "to 0 near step 61, so the run has had next to no gradient" in run.verdict()
 
 
-def test_labels_that_turn_random_for_good():
+def test_labels_that_turn_random_for_good_are_reported():
     def on_random_labels(model):
         return nn.functional.cross_entropy(model(torch.randn(64, 16)), torch.randint(8, (64,)))
 
@@ -253,18 +257,18 @@ def test_labels_that_turn_random_for_good():
     assert "near step 201, and stayed up" in run.verdict()
 
 
-@pytest.mark.parametrize(("rate", "is_told"), [(1e-6, True), (1e-3, False)])
-def test_a_learning_rate_that_is_too_low(rate, is_told):
+@pytest.mark.parametrize(("lr", "is_reported"), [(1e-6, True), (1e-3, False)])
+def test_a_learning_rate_that_is_too_low_is_reported(lr, is_reported):
     model = classifier()
-    verdict = Run(model, adam(model.parameters(), rate)).train(150).verdict()
-    assert verdict.startswith("The learning rate may be too low" if is_told else "Healthy")
+    verdict = Run(model, adam(model.parameters(), lr)).train(150).verdict()
+    assert verdict.startswith("The learning rate may be too low" if is_reported else "Healthy")
 
 
 @pytest.mark.parametrize("has_nan", [True, False])
-def test_a_loss_scale_that_drains(has_nan):
+def test_a_loss_scale_that_drains_is_reported(has_nan):
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16 if has_nan else 2.0**127)
 
-    class Scaled(Run):
+    class ScaledRun(Run):
         tries = 0
 
         def step(self, loss_of):
@@ -277,15 +281,17 @@ def test_a_loss_scale_that_drains(has_nan):
             scaler.step(self.optimizer)
             scaler.update()
 
-    run = Scaled().train(120)
+    run = ScaledRun().train(120)
     if has_nan:
-        run.assert_told("The loss scale is draining: since step 5 it has fallen from 6.55e+04 to")
+        run.assert_reported(
+            "The loss scale is draining: since step 5 it has fallen from 6.55e+04 to"
+        )
     else:
         run.assert_healthy()
 
 
 @pytest.mark.parametrize("recover", [True, False])
-def test_an_optimizers_state_that_overflows_in_float16(recover):
+def test_an_optimizers_state_that_overflows_in_float16_is_reported(recover):
     model = nn.Linear(4, 4, bias=False).half()
     optimizer = torch.optim.RMSprop(model.parameters(), 1e-3, eps=1e-3)
     run = Run(model, optimizer, recover=recover, limit_rate=False)
@@ -311,7 +317,7 @@ def test_findings_survive_a_checkpoint():
     assert "not in the optimizer" not in loaded.train(5).verdict()
 
 
-def test_a_guard_has_the_limit_on_skipped_steps():
+def test_a_guard_raises_after_max_skipped_steps():
     run = Run(recover=False)
     assert run.guard.max_skipped_steps == 100
     run.guard.max_skipped_steps = 3

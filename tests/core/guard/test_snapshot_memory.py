@@ -1,10 +1,10 @@
-"""The free memory, from the kernel's files as each kind of host has them."""
+"""How the free memory is read from the kernel's files, on each kind of host."""
 
 import math
 
 import pytest
 
-from clipcore._guard import _host_memory
+from clipcore._guard import _snapshot_memory
 
 GROUPS = "sys/fs/cgroup"
 JOB = f"{GROUPS}/slurm/job_7"
@@ -50,15 +50,15 @@ HOSTS = {
 
 
 @pytest.mark.parametrize("host", HOSTS)
-def test_the_tightest_limit_counts(host, monkeypatch, tmp_path):
+def test_the_tightest_memory_limit_counts(host, monkeypatch, tmp_path):
     files, expected = HOSTS[host]
     for name, text in {"proc/meminfo": "MemFree: 1 kB\nMemAvailable:  1000 kB\n", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_host_memory, "_ROOT", tmp_path)
-    assert _host_memory.free_memory() == expected
+    monkeypatch.setattr(_snapshot_memory, "_ROOT", tmp_path)
+    assert _snapshot_memory.free_memory() == expected
 
 
-def test_a_host_without_those_files_has_no_known_limit(monkeypatch, tmp_path):
-    monkeypatch.setattr(_host_memory, "_ROOT", tmp_path)
-    assert _host_memory.free_memory() == math.inf
+def test_a_host_without_the_kernels_files_has_no_known_limit(monkeypatch, tmp_path):
+    monkeypatch.setattr(_snapshot_memory, "_ROOT", tmp_path)
+    assert _snapshot_memory.free_memory() == math.inf

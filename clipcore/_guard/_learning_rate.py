@@ -141,6 +141,8 @@ class LearningRateLimit:
             self._start_quick_climb()
 
     def _observe_fall(self, fall_per_lr: float, lr: float) -> None:
+        if not math.isfinite(fall_per_lr):  # An overflow here could not be saved and loaded.
+            return
         if fall_per_lr * lr * self.factor > LR_THRESHOLDS.too_large_fall:
             self._measure_next_steps()
         if self.fall_per_rate == 0:

@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from clipcore import StateError
@@ -137,6 +137,7 @@ NUMBERS = st.sampled_from([0.0, -1.0, 1e-300, 1e-3, 1.0, 50.0, 1e300, math.inf, 
 
 
 @given(st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS, st.sampled_from([0.0, 0.9])), max_size=30))
+@example([(1e-300, 1e-300, -1.0, 0.0)])
 def test_whatever_the_stats_the_limit_can_be_saved_and_loaded(steps):
     record = RunRecord()
     for loss, lr, fall, share in steps:

@@ -49,9 +49,9 @@ class Backend(abc.ABC):
     """
 
     way_to_pass_the_loss: str
-    """The advice that ends the warning that the guard sees no loss."""
+    """This advice ends the warning that the guard sees no loss."""
     fate_of_unsaved_moments: str
-    """The words after "a rollback", in the warning that snapshots hold only the weights."""
+    """These words follow "a rollback", in the warning that snapshots hold only the weights."""
 
     @abc.abstractmethod
     def clock(self) -> int:

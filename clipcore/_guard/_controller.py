@@ -35,7 +35,7 @@ from clipcore._guard._stats import CORRUPT, WRITTEN, StepStats, TensorFlags, Wei
 
 _STEPS_TO_EXPECT_A_LOSS = 16
 _UPDATES_BEFORE_RESERVING = 3
-"""By then the optimizer has made its state, and ranks that train the same model have met."""
+"""After this many updates the optimizer has its state, and the ranks of one model have met."""
 _MIN_SAVED_CHANGE = 0.001
 """A smaller change of the limit's factor can wait until the log is saved for another reason."""
 
@@ -84,15 +84,17 @@ class Controller:
             self._policy = Policy(settings.recovery, log.record)
             self._store = SnapshotStore(backend, settings.recovery.folder, warner)
         self._pending: tuple[Action, int, Snapshot | None] | None = None
-        """The arguments of `Policy.apply`, for an action that has begun and is not finished."""
+        """An unfinished action is stored here, as the arguments of `Policy.apply`."""
         self._new_snapshot: Snapshot | None = None
-        """The last step's snapshot, which is yet to be checked for corruption."""
+        """A snapshot waits here for one step, until it is checked for corruption."""
         self._local_flags = TensorFlags.NONE
-        """The flags that this rank has raised, and has not yet shared with the others."""
+        """This rank has raised these flags, and has not yet shared them with the others."""
         self._needs_inspection = False
-        """True after a non-finite step, which may have left the tensors corrupt."""
+        """A non-finite step sets this, as it may have left the tensors corrupt."""
         self._has_begun = self._has_reserved = self._has_seen_loss = False
-        self._steps_before_loss = self._nonfinite_in_a_row = 0
+        self._steps_before_loss = 0
+        self._nonfinite_in_a_row = 0
+        """This count includes non-finite updates, and unlike the policy's no action resets it."""
 
     @property
     def can_roll_back(self) -> bool:
@@ -100,12 +102,12 @@ class Controller:
 
     @property
     def is_probing(self) -> bool:
-        """True while the limit knows nothing, so that the host has to wait for the next step."""
+        """Return True while the limit knows nothing, so the host has to wait for the next step."""
         return self._limits_lr and self._log.record.limit.is_probing()
 
     @property
     def wants_the_fall(self) -> bool:
-        """True if the next step should measure its predicted fall."""
+        """Return True if the next step should measure its predicted fall."""
         return self._limits_lr and self._log.record.limit.is_measurement_due()
 
     # Each step
@@ -174,7 +176,11 @@ class Controller:
             self._log.add_step(stats, find_origin, may_have_nan_weights)
 
     def _decide(self, policy: Policy) -> Action | None:
-        """Ask the policy for an action. Unless the run is healthy, inspect it and ask again."""
+        """Ask the policy for an action.
+
+        If it wants more than a regular snapshot, or a step was non-finite, the stats alone are not
+        enough. The controller then inspects the tensors on all ranks, and asks again.
+        """
         action = policy.decide(self._backend.clock())
         is_routine = action is None or action.kind == "snapshot"
         if is_routine and not self._needs_inspection:
@@ -204,7 +210,7 @@ class Controller:
             policy.min_interval = self._store.measure_min_interval()
 
         self._pending = action, clock, snapshot
-        self.finish_pending()
+        self.finish_pending()  # A rollback or a repair writes to the tensors here.
 
         if action.kind == "repair":  # The user's write has stayed, and no rollback may cross it.
             self._act(policy, Action("accept"))
@@ -365,6 +371,7 @@ class Controller:
         )
 
     def _abort_if_corrupt_without_snapshot(self) -> None:
+        """Raise if NaN in the weights or the optimizer spoils each step, with no way back."""
         if not (self._store and self._store.has_given_up and self._log.bad_steps):
             return
         if (origin := self._log.bad_steps[-1].origin).where in ("weights", "optimizer"):

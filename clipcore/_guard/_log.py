@@ -87,7 +87,7 @@ class GuardLog:
         """Unlike the count of steps, this count goes on while a loss scaler drops them all."""
         self._awaiting_origin: list[Event] = []
         self._unannounced: list[Event] = []
-        """The events of the clipper and of non-finite steps that `on_event` has yet to get."""
+        """`on_event` has yet to get these events of the clipper and of non-finite steps."""
 
     def add_step(
         self, stats: StepStats, find_origin: Callable[[bool], Origin], may_have_nan_weights: bool

@@ -48,11 +48,11 @@ class LossTracker:
         self.usual: LossPoint | None = None
         self.highest: LossPoint | None = None
         self._unconfirmed: LossPoint | None = None
-        """The newest healthy window, which may hold the cause of a rise that is yet to come."""
+        """The newest healthy window waits here, as it may hold the cause of a later rise."""
         self._points: deque[LossPoint] = deque(maxlen=_MAX_POINTS)
         self._count_at_restart = 0
         self._weight_change = self._lr = 0.0
-        """The largest values among the updates since the last loss."""
+        """These are the largest values among the updates since the last loss."""
 
     def observe_loss(self, loss: float, norm: float) -> None:
         if self.first_loss is None:

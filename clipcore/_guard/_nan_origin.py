@@ -112,14 +112,14 @@ class OriginEvidence(abc.ABC):
     """What one process knows of a non-finite step. Any method may wait for the device."""
 
     losses: Sequence[float] = ()
-    """The loss of each micro-batch, where those are known."""
+    """Each micro-batch has its loss here, where those are known."""
     micro_batches: int | None = None
-    """How many micro-batches were recorded, or None where they cannot even be counted."""
+    """This many micro-batches were recorded. None means that they cannot even be counted."""
     has_loss_scale = False
     keeps_bad_gradients = False
-    """True if the optimizer steps on non-finite gradients, so NaN weights may be only a result."""
+    """If the optimizer steps on non-finite gradients, NaN weights may be a result, not a cause."""
     is_late = False
-    """True if another step has moved the weights since."""
+    """The evidence is late if another step has moved the weights since."""
 
     @abc.abstractmethod
     def peaks_of_weights(self) -> Mapping[str | None, float]:

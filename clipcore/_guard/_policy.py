@@ -120,7 +120,7 @@ class Policy:
 
         self._rollback_check: _RollbackCheck | None = None
         self._level_before_rollback = -math.inf
-        """The healthy level before the last rollback. A loss under it counts as progress."""
+        """A loss well under the healthy level before the last rollback counts as progress."""
         self._loss_count_at_rollback = self._losses_between_rollbacks = 0
         self._useless_rollbacks = 0
         self._has_stood_down = bool(record.find_events("stood_down"))

@@ -39,7 +39,7 @@ _EVENT_KEYS = {
     "rate_limited": {"scheduled_rate", "rate_factor"},
     "loss_rose": {"from_loss", "to_loss"},
 }
-"""For each action, the keys that its events have besides `step` and `action`."""
+"""The events of each action have these keys, besides `step` and `action`."""
 _MAX_ROLLBACK_EVENTS = 100
 _MAX_EVENTS_PER_ACTION = 10
 _MAX_NAME_LENGTH = 200
@@ -48,8 +48,7 @@ _COUNTS = ("rollbacks", "recent_rollbacks", "rollbacks_without_progress", "calm_
 _MAX_BINS = 200
 _MAX_LOSS = 1e100
 _BIN_SUMS = ("tries", "losses", "loss", "lost", "bounded", "far_over", "ratios", "log_ratio")
-"""The sums that each bin holds. `losses` counts the terms of `loss`, and `ratios` those of
-`log_ratio`."""
+"""Each bin holds these sums. `losses` and `ratios` count the terms of `loss` and `log_ratio`."""
 
 
 class Fault(NamedTuple):
@@ -201,7 +200,7 @@ class CurveBins:
     def __init__(self) -> None:
         self._bin_length = 1
         self._bins: dict[int, tuple[float, ...]] = {}
-        """The `_BIN_SUMS` of each bin, by its last step."""
+        """This maps each bin's last step to its `_BIN_SUMS`."""
 
     def add(
         self,

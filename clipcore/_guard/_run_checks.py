@@ -72,9 +72,9 @@ class RunChecks:
         self._has_had_positive_lr = False
         self._steps_without_positive_lr = 0
         self._last_changes: dict[str, dict[str, tuple[object, int, int]]] = {}
-        """By check and by weight, a value with the step and the update count when it was new."""
+        """This holds each check's value for each weight, and its first step and update count."""
         self._first_samples: dict[str, tuple[NDArray[np.float64], int, int]] = {}
-        """By weight, its first sample with the step and the update count at that time."""
+        """This holds each weight's first sample, and the step and update count at that time."""
         losses = log.curve.means().loss
         self._losses_before_resume = losses[np.isfinite(losses)]
         self._first_losses: list[tuple[int, float]] = []

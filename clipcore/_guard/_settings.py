@@ -131,7 +131,7 @@ class Thresholds:
     nonfinite_steps: int = 3
     """This many non-finite steps in a row are rolled back if abnormal steps came first."""
     unexplained_nonfinite_steps: int = 20
-    """Without such a cause it takes this many, since the data or a loss scaler may be at fault."""
+    """This many are needed without such a cause, as the data or a loss scaler may be at fault."""
 
     # Data that ruins the model. "Progress" is how far the loss had fallen before it jumped.
     collapse: float = 0.1
@@ -150,7 +150,7 @@ class Thresholds:
     snapshots_for_progress: int = 10
     """This many snapshots count as progress, even if the loss has not fallen."""
     snapshots_to_forget: int = 50
-    """After this many, the next rollback counts as a first one again."""
+    """After this many snapshots, the next rollback counts as a first one again."""
     snapshots_to_undo_cut: int = 8
     """The learning rate climbs back from one cut in this many."""
     abrupt_drop: float = 3.0

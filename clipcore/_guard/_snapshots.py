@@ -19,7 +19,7 @@ _SHARE_OF_RUN_TIME = 0.01
 _BYTES_PER_SECOND_TO_MEMORY = 10e9
 _BYTES_PER_SECOND_TO_DISK = 1e9
 _SMALL_SNAPSHOT_BYTES = 2**26
-"""Smaller snapshots are never spaced by time, so that small runs are repeatable."""
+"""Snapshots under this size are never spaced by time, so that small runs are repeatable."""
 
 
 class Snapshot(NamedTuple):

@@ -52,7 +52,7 @@ class UpdateSelector:
 
     def __init__(self) -> None:
         self._usages = np.empty(0)
-        """Each tensor's highest recent usage, as it would be at the last step's learning rates."""
+        """This is each tensor's highest recent usage, scaled to the last step's learning rates."""
         self._owes_sample = np.empty(0, bool)
         """A tensor that has no gradient when a sample is due is sampled at its next step."""
         self._idle_usages: object = None

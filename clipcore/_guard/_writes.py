@@ -86,7 +86,7 @@ class WriteDetector:
         self._is_first_step = True
         """The first norms may come after a forward pass, whose writes then go unseen."""
         self._queued_updates: tuple[Norms, ...] = ()
-        """The updates of steps without a write. They are learned from in blocks, to save time."""
+        """The updates of steps without a write are learned from in blocks, to save time."""
 
     def observe_plain_step(self, before: Norms, after: Norms) -> float | None:
         """Record a step at little cost, if only the optimizer has written since the last one.

@@ -194,11 +194,11 @@ def check_crowded_spikes(run: Evidence) -> str | None:
     has_converged = norms.levels[-1] < norms.min_spike / BIG_SPIKE_FACTOR
     if has_converged or size < max(_MIN_SPIKES_IN_A_CROWD, _CROWD_DENSITY * expected):
         return None
+    crowd = spikes[first : first + size]
     return (
         f"Spikes crowd together: {size:,} of {len(spikes):,} came from "
-        f"{norms.name_of(spikes[first])} to {norms.name_of(spikes[first + size - 1])}. Unless the "
-        "data changes there or the loss keeps falling, the run is unstable: lower the learning "
-        "rate."
+        f"{norms.name_of(crowd[0])} to {norms.name_of(crowd[-1])}. Unless the data changes there "
+        "or the loss keeps falling, the run is unstable: lower the learning rate."
     )
 
 

@@ -29,7 +29,7 @@ from clipcore._report._evidence import LOST_STEPS_WINDOW, Evidence, LossSeries, 
 from clipcore._report._findings import make_warnings
 
 Counters: TypeAlias = Mapping[str, int]
-"""A clipper's integer metrics, such as `steps` and `skipped_steps`."""
+"""The counters are a clipper's integer metrics, such as `steps` and `skipped_steps`."""
 
 _STEPS_PER_MOMENT_CHECK = 500
 """An optimizer's moments are as large as the model, and an inf in them stays."""
@@ -193,7 +193,7 @@ class Diagnosis(WarnsOnce):
         self._log = GuardLog()
         self._far_over: dict[str, float] = {}
         self._window: deque[tuple[int, Mapping[LostStepCause, int]]] = deque()
-        """The arguments of the last calls of `count_steps`. The next two fields are their sums."""
+        """This holds the last calls of `count_steps`, and the next two fields are their sums."""
         self._tries = 0
         self._lost: Counter[LostStepCause] = Counter()
         self._first_norms: list[float] = []

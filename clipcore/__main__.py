@@ -1,4 +1,4 @@
-"""`python -m clipcore`."""
+"""Runs the `clipcore` command as `python -m clipcore`."""
 
 from clipcore._cli._main import main
 

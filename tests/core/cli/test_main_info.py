@@ -12,11 +12,11 @@ import clipcore
 from clipcore._cli._main import main
 
 
-def facts_in(text):
+def parse_facts(text):
     return dict(re.split(r"  +", line, maxsplit=1) for line in text.splitlines())
 
 
-def test_the_version(capsys):
+def test_the_version_is_printed(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"clipcore {clipcore.__version__}\n"
@@ -32,7 +32,7 @@ def test_info_imports_only_torch_and_survives_a_broken_one(tmp_path):
     command = [sys.executable, "-m", "clipcore", "info"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    facts = facts_in(done.stdout)
+    facts = parse_facts(done.stdout)
     assert facts["clipcore"] == f"{clipcore.__version__} in {clipcore.__path__[0]}"
     assert facts["Python"].startswith(platform.python_version())
     assert (facts["numpy"], facts["jax"], facts["tensorflow-cpu"]) == (np.__version__, "9.8", "9.8")

@@ -11,7 +11,7 @@ NORMS = [0.5, 0.25, 8.0, 0.75, 3.0, 0.125]
 RULE = clipcore.chain(clipcore.clip_norm(2.0), clipcore.clip_norm(1.0))
 
 
-def test_lightning(tmp_path):
+def test_lightnings_csv_and_event_files_give_the_norms(tmp_path):
     import lightning
     import torch
     from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -49,7 +49,7 @@ def test_lightning(tmp_path):
 
 
 @pytest.mark.parametrize("per_batch", [False, True])
-def test_keras(tmp_path, capsys, per_batch):
+def test_keras_csv_console_and_event_files_give_the_norms(tmp_path, capsys, per_batch):
     import keras
 
     import clipcore_keras as adapter
@@ -76,5 +76,5 @@ def test_keras(tmp_path, capsys, per_batch):
     log = read_log(str(tmp_path / "events"))
     if per_batch:
         assert (log.column, log.norms.tolist(), log.spacing) == ("batch_clip/norm", NORMS * 2, 1)
-    else:  # Its steps count epochs, which must not pass for a log of every step.
+    else:  # The steps count epochs, and must not pass for a log of every step.
         assert (log.norms.tolist(), log.spacing) == ([NORMS[-1]] * 2, None)

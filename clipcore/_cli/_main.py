@@ -114,8 +114,8 @@ def _add_replay(commands: _Commands) -> None:
         "log",
         metavar="LOG",
         help="trainer_state.json, CSV, TSV, JSON Lines, TensorBoard events, console text or one "
-        "number a line, up to 1 GB; a monitor's state, or a checkpoint with one; a checkpoint's or "
-        "run's folder; or - for standard input",
+        "number a line, up to 1 GB and 20 million lines; a monitor's state, or a checkpoint with "
+        "one; a checkpoint's or run's folder; or - for standard input",
     )
     command.add_argument(
         "--rule",
@@ -170,7 +170,7 @@ def _run_replay(options: argparse.Namespace) -> int:
         with _output.progress_bar(f"{number}/{len(rules)} {printable(text)}") as progress:
             replays.append((text, replay_with_progress(rule, log.norms, progress)))
     evidence = monitor.evidence() if monitor else _replay_summary.gather_evidence(log)
-    summary = _replay_summary.summarize(log, evidence, replays, note_rules=bool(options.rule))
+    summary = _replay_summary.summarize(log, evidence, replays, add_rule_notes=bool(options.rule))
 
     files = {}
     if options.save_state:

@@ -23,7 +23,7 @@ _MONITOR_HINT = (
 _REPLAY_HINT = "for a log of gradient norms, use clipcore replay"
 
 
-class SavedMonitors(NamedTuple):
+class MonitorFile(NamedTuple):
     """The monitors of one file.
 
     Attributes:
@@ -38,7 +38,7 @@ class SavedMonitors(NamedTuple):
     notes: list[str]
 
 
-def read_monitors(path: str) -> SavedMonitors:
+def read_monitors(path: str) -> MonitorFile:
     """Read the monitors in a file, in a folder's last checkpoint that has any, or in `-`."""
     with prefix_errors(path):
         files = [] if path == "-" else _find_candidates(Path(path))
@@ -50,7 +50,7 @@ def read_monitors(path: str) -> SavedMonitors:
                 raise LogError(f"{error}; {_REPLAY_HINT}") from None
         if monitors:
             note = f"Later checkpoints in the folder hold no monitor: {skipped:,}."
-            return SavedMonitors(display_name(file), files, monitors, [note] if skipped else [])
+            return MonitorFile(display_name(file), files, monitors, [note] if skipped else [])
     source = path if len(files) > 1 else display_name(file)
     raise LogError(f"{source}: no monitor is saved here; {_MONITOR_HINT}; {_REPLAY_HINT}")
 
@@ -118,7 +118,7 @@ def read_norms(path: str, column: str | None) -> tuple[Log, Monitor | None]:
             # The readers of logs accept more than one JSON document, and say what is wrong.
             with contextlib.suppress(NotJsonError):
                 if monitors := _load_monitors(content):
-                    saved = SavedMonitors(display_name(file), [file] if file else [], monitors, [])
+                    saved = MonitorFile(display_name(file), [file] if file else [], monitors, [])
                     return _monitor_to_log(saved, number)
         if not is_checkpoint(content):
             return read_open_log(content, file, column), None
@@ -158,7 +158,7 @@ def _read_folder(path: str, column: str | None, number: int) -> tuple[Log, Monit
     return log._replace(files=[*log.files, *checkpoints]), None
 
 
-def _monitor_to_log(saved: SavedMonitors, number: int) -> tuple[Log, Monitor]:
+def _monitor_to_log(saved: MonitorFile, number: int) -> tuple[Log, Monitor]:
     count = len(saved.monitors)
     if number > count:
         raise LogError(f"there is no monitor no. {number}: the file holds {count}")

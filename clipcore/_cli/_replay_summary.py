@@ -43,19 +43,23 @@ def gather_evidence(log: Log) -> Evidence:
 
 
 def summarize(
-    log: Log, evidence: Evidence, replays: Sequence[tuple[str, Replay]], *, note_rules: bool = False
+    log: Log,
+    evidence: Evidence,
+    replays: Sequence[tuple[str, Replay]],
+    *,
+    add_rule_notes: bool = False,
 ) -> dict[str, Any]:
     """Return the data that `replay --json` prints.
 
     Args:
         replays: The text of each rule, and its replay of the log.
-        note_rules: If True, add notes on each rule's warm-up and on its long runs of skipped steps.
+        add_rule_notes: Adds notes on each rule's warm-up and on its long runs of skipped steps.
             They help a user who has named the rules, but would be noise for the default ones.
     """
     usual = evidence.norms.usual
     is_finite = np.isfinite(log.norms)
     worst_spike = _find_worst_spike(log, log.norms, usual)
-    notes = [*log.notes, *_note_log_limits(log)]
+    notes = [*log.notes, *_make_log_notes(log)]
     rules = []
     for text, replay in replays:
         is_skipped_spike = replay.skipped & is_finite
@@ -70,8 +74,8 @@ def summarize(
             "skipped_at": _select_steps(log, is_skipped_spike),
         }
         rules.append(rule)
-        if note_rules:
-            notes += _note_rule_limits(log, text, replay, worst_spike)
+        if add_rule_notes:
+            notes += _make_rule_notes(log, text, replay, worst_spike)
     return {
         "verdict": verdict_on(evidence),
         "source": log.source,
@@ -127,7 +131,7 @@ def _find_worst_spike(
     }
 
 
-def _note_log_limits(log: Log) -> Iterator[str]:
+def _make_log_notes(log: Log) -> Iterator[str]:
     """Yield notes on what makes this log a poor stand-in for the norms of training."""
     spacing = log.steps_per_norm()
     if spacing is None:
@@ -150,7 +154,7 @@ def _note_log_limits(log: Log) -> Iterator[str]:
         yield f"{at_peak:,} norms equal the largest, {peak:.4g}: they may be from after clipping."
 
 
-def _note_rule_limits(
+def _make_rule_notes(
     log: Log, rule: str, replay: Replay, worst_spike: dict[str, Any] | None
 ) -> Iterator[str]:
     """Yield notes on a warm-up of more than one norm, and on skips that would stop training."""

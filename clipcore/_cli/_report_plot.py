@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._cli import _replay_plot
-from clipcore._cli._monitors import SavedMonitors
+from clipcore._cli._monitors import MonitorFile
 from clipcore._cli._replay_plot import PLAIN_TEXT
 from clipcore._engine._recording import Recording
 from clipcore._errors import counted, printable
@@ -38,7 +38,7 @@ _BLAMED_ROWS = 12
 _MAX_ROWS = _SHARED_ROWS + 2 * _BLAMED_ROWS
 
 
-def draw(saved: SavedMonitors) -> "Figure":
+def draw(saved: MonitorFile) -> "Figure":
     from matplotlib.figure import Figure
 
     # Each part has a height in inches, and a function that draws it.

@@ -114,7 +114,7 @@ def _parse_text(text: str, column: str | None, file_name: str) -> tuple[Records,
     if parsed:
         return parsed, _column.find_column(parsed, column, file_name)
 
-    lines = text.split("\n")
+    lines = _files.split_lines(text)
     metric = _tables.read_mlflow_metric(lines)
     header = None if metric else _tables.find_header(lines, column)
     if header and not any(is_norm(name, column) for name in header.names):

@@ -56,7 +56,12 @@ class Records(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One norm with its step and epoch, as the log spells them."""
+    """One norm with its step and epoch, as the log spells them.
+
+    Attributes:
+        is_summary: True if the record reads like the summary of an epoch.
+        is_step_above: True if the step was taken from an earlier record.
+    """
 
     position: int
     value: object
@@ -143,6 +148,7 @@ class _ColumnScan:
         return self._roles.setdefault(spelling, (name, _names.classify(spelling, self._column)))
 
     def _read_record(self, position: int, fields: Fields) -> None:
+        """Find the record's best step counter and its epoch, and then store its values."""
         values = []
         context: dict[str, object] = {}
         step, step_rank = None, math.inf
@@ -174,6 +180,7 @@ class _ColumnScan:
                     columns.setdefault(name, []).append((position, value))
 
     def _add_entry(self, name: str, entry: Entry) -> None:
+        """Count a candidate's entry. A candidate competes for `best` from its first number on."""
         self.counts[name] += 1
         first = self.first_entries.setdefault(name, entry)
         if name not in self.numeric and parse_number(entry.value) is not None:

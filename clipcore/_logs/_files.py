@@ -12,6 +12,8 @@ from typing import IO, NamedTuple
 
 MAX_BYTES = 1_000_000_000
 """The size of the largest log. A checkpoint file can be larger, as its tensors are not read."""
+MAX_LINES = 20_000_000
+"""The most lines of a log that is read line by line. Each norm takes about 400 bytes of memory."""
 
 # These are the first bytes of gzip, bzip2, xz and zstd files, and of zip, xls and Parquet files.
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
@@ -106,6 +108,13 @@ def decode(data: bytes) -> str:
     # Joined files have byte-order marks in the middle, and a cut can leave half a character.
     text = text.replace("\0", "").replace("\ufeff", "").rstrip("\ufffd")
     return _TERMINAL_CODES.sub("", text)
+
+
+def split_lines(text: str) -> list[str]:
+    """Return the lines of a log. After a final line end, the last line is empty."""
+    if text.count("\n") > MAX_LINES:
+        raise LogError(f"the log is over the limit of {MAX_LINES:,} lines; pass a part of it")
+    return text.split("\n")
 
 
 def last_filled_line(lines: Sequence[str]) -> int:

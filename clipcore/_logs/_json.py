@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from clipcore._logs._column import Fields, Record, Records, describe_cut_line
-from clipcore._logs._files import LogError, decode, last_filled_line
+from clipcore._logs._files import LogError, decode, last_filled_line, split_lines
 from clipcore._logs._names import UNNAMED, is_norm
 from clipcore._logs._tables import first_lines
 
@@ -50,7 +50,7 @@ def read_json(text: str, column: str | None) -> Records | str | None:
         except json.JSONDecodeError as error:
             damage = None if before.strip() else error
 
-    lines = text.split("\n")
+    lines = split_lines(text)
     head = first_lines(lines)
     if sum(_is_object(line) for _, line in head) >= max(len(head) / 2, 1):
         notes: list[str] = []

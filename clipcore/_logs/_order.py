@@ -191,7 +191,8 @@ def _find_resumes(series: Series, keys: _Floats, sorted_indices: _Indices) -> _I
     is_repeat = np.diff(keys[sorted_indices]) == 0
     changes = np.sort(sorted_indices[1:][is_repeat & ~is_same])
 
-    # Only the first changed norm after each jump back marks a resume.
+    # A jump is an entry whose key is not above the one before. Only the first changed norm after
+    # each jump marks a resume. A restart is a resume that goes back to the run's first key.
     jumps = np.flatnonzero(keys[1:] <= keys[:-1]) + 1
     last_jumps = jumps[np.searchsorted(jumps, changes, side="right") - 1]
     starts, firsts = np.unique(last_jumps, return_index=True)
@@ -208,15 +209,17 @@ def _find_resumes(series: Series, keys: _Floats, sorted_indices: _Indices) -> _I
             resumes.append(jump)
             if start == 0 and places[0] <= 1:
                 restarts.append(jump)
-    return _check_resumes(series, np.unique(resumes).astype(np.intp), sorted(restarts))
+    distinct = np.unique(resumes).astype(np.intp)
+    _check_resumes(series, distinct, sorted(restarts))
+    return distinct
 
 
 def _max_resumes(series: Series) -> float:
     return max(2, len(series.norms) / 10)
 
 
-def _check_resumes(series: Series, resumes: _Indices, restarts: list[int]) -> _Indices:
-    """Return `resumes`, unless they are too many or the run also restarts from its first step."""
+def _check_resumes(series: Series, resumes: _Indices, restarts: list[int]) -> None:
+    """Raise if the resumes are too many, or if the run restarts from its first step."""
     if restarts:
         raise LogError(
             f"the steps start over at {series.locate(restarts[0])}, with other norms: the log "
@@ -229,7 +232,6 @@ def _check_resumes(series: Series, resumes: _Indices, restarts: list[int]) -> _I
             f"{series.locate(resumes[0])}, which is too often for resumes: the log mixes "
             "several runs, ranks or tensors. Pass one of them"
         )
-    return resumes
 
 
 # Some logs round their steps, as in `1K` or `1.11e+04`, so that neighbours seem to be one step.

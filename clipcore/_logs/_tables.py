@@ -30,7 +30,7 @@ _MLFLOW_LINE = re.compile(r"\s*+\d{13} \S++ \d++(?!\S)")
 
 
 class TableHeader(NamedTuple):
-    """A table's header, on the line with this `number`, and what the first rows show."""
+    """A table's header, with its line's `number` and the decimal mark of the rows below it."""
 
     number: int
     separator: str

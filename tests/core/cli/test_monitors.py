@@ -8,13 +8,7 @@ from pathlib import Path
 import pytest
 
 import clipcore
-from command_line import (
-    monitor_state,
-    run_failing,
-    run_json,
-    save_checkpoint,
-    save_json,
-)
+from command_line import monitor_state, run_failing, run_json, save_checkpoint, save_json
 
 
 def test_each_of_several_monitors_is_reported_and_can_be_replayed():

@@ -13,13 +13,7 @@ import pytest
 
 from clipcore._cli._main import main
 from clipcore._logs._checkpoints import unpickle_safely
-from command_line import (
-    monitor_state,
-    run_failing,
-    run_json,
-    save_checkpoint,
-    save_json,
-)
+from command_line import monitor_state, run_failing, run_json, save_checkpoint, save_json
 
 
 def test_a_folder_gives_its_last_checkpoint_with_a_monitor():

@@ -26,6 +26,14 @@ def test_a_file_or_pipe_over_the_size_limit_is_refused(tmp_path, monkeypatch):
             read_log("-")
 
 
+def test_a_log_with_too_many_lines_is_refused(monkeypatch):
+    monkeypatch.setattr(_files, "MAX_LINES", 4)
+    assert read(WITH_STEPS["json lines"]).norms.tolist() == NORMS
+    assert read(STATE).norms.tolist() == NORMS  # A JSON document is not split into lines.
+    with pytest.raises(LogError, match="over the limit of 4 lines"):
+        read(WITH_STEPS["csv"])
+
+
 def test_a_pipe_is_read_like_a_file():
     output, input_ = os.pipe()
     os.write(input_, STATE.encode())

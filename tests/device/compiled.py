@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from clipcore_torch._compute._fused import _triton
-from clipcore_torch._compute._fused._passes import DTYPES, Passes
+from clipcore_torch._compute._fused._triton import DTYPES, TritonKernels
 
 CPU = torch.device("cpu")
 POINTERS = {
@@ -21,7 +21,7 @@ POINTERS = {
 
 @pytest.fixture
 def ptx(monkeypatch):
-    """Each launch compiles its kernel instead, whose code then is in this list."""
+    """Make each launch compile its kernel instead, and return the list that gets the PTX code."""
     compiled = []
 
     def compile_only(kernel, programs, *tensors, **options):
@@ -30,33 +30,33 @@ def ptx(monkeypatch):
         aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(tensors))}
         signature = dict(zip(kernel.arg_names, types, strict=True))
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        compiled.append(triton.compile(source, GPUTarget("cuda", 90, 32), options).asm)
-        assert compiled[-1].pop("cubin")
-        compiled[-1] = compiled[-1]["ptx"]
+        stages = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm
+        assert stages["cubin"]
+        compiled.append(stages["ptx"])
 
     monkeypatch.setattr(_triton, "launch", compile_only)
     return compiled
 
 
-def over(dtype):
-    passes = Passes(CPU)
-    passes.aim_at([torch.zeros(3, dtype=dtype)])
-    return passes
+def kernels_for(dtype):
+    kernels = TritonKernels(CPU)
+    kernels.set_gradients([torch.zeros(3, dtype=dtype)])
+    return kernels
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_passes_move_16_bytes_at_once_and_have_a_path_for_odd_addresses(dtype, ptx):
-    over(dtype).norms(2.0)
-    over(dtype).scale(torch.ones(1, dtype=torch.float64))
+def test_the_kernels_move_16_bytes_at_once_and_handle_unaligned_addresses(dtype, ptx):
+    kernels_for(dtype).norms(2.0)
+    kernels_for(dtype).scale(torch.ones(1, dtype=torch.float64))
     measure, _, scale = ptx
     one_element = f"global.b{8 * dtype.itemsize}"
     for code, access in [(measure, "ld"), (scale, "ld"), (scale, "st")]:
         assert f"{access}.global.v4.b32" in code
         assert code.count(f"{access}.{one_element}") >= 32
-    assert ".f64" not in measure  # That is slow on consumer cards.
+    assert ".f64" not in measure  # Double precision is slow on consumer cards.
 
 
 @pytest.mark.parametrize("p", [1.0, 3.0, math.inf])
-def test_other_orders_of_the_norm(p, ptx):
-    over(torch.bfloat16).norms(p)
+def test_other_orders_of_the_norm_compile(p, ptx):
+    kernels_for(torch.bfloat16).norms(p)
     assert len(ptx) == 2

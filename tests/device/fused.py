@@ -1,6 +1,6 @@
-"""`fused=True`, on a card or in Triton's interpreter. See target.py.
+"""Tests `fused=True`, on a card or in Triton's interpreter. See target.py.
 
-A fall back to plain operations warns, and so fails any test that does not expect it.
+Falling back to plain operations gives a warning, which fails any test that does not expect it.
 """
 
 import copy
@@ -16,19 +16,20 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_torch
-from clipcore_torch._compute._fused import _check, _statistics, _step, _triton
-from clipcore_torch._compute._fused._passes import CHUNK, Passes
+from clipcore_torch._compute import _fused
+from clipcore_torch._compute._fused import _statistics, _triton
+from clipcore_torch._compute._fused._triton import CHUNK_SIZE, TritonKernels
 from device.launches import parameters
 from device.target import (
     DEVICE,
     DTYPES,
     IS_CARD,
-    Run,
+    Comparison,
     build,
-    in_numpy,
-    launched,
-    on_the_target,  # noqa: F401
+    measure_launches,
     only_on_a_card,
+    target_device,  # noqa: F401
+    to_numpy,
 )
 from launch import run_python, torch_ranks
 
@@ -66,30 +67,30 @@ def without_plain_steps():
     return mock.patch("clipcore_torch._runtime._runtime.clip_step", side_effect=AssertionError)
 
 
-def assert_alike(found, expected):
-    """Of plain data."""
+def assert_alike(actual, expected):
+    """Compare nested dicts and lists, with a tolerance for floats."""
     if isinstance(expected, dict):
-        assert found.keys() == expected.keys()
-        found, expected = list(found.values()), [expected[key] for key in found]
+        assert actual.keys() == expected.keys()
+        actual, expected = list(actual.values()), [expected[key] for key in actual]
     if isinstance(expected, list):
-        for pair in zip(found, expected, strict=True):
+        for pair in zip(actual, expected, strict=True):
             assert_alike(*pair)
     elif isinstance(expected, float):
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-9, nan_ok=True)
+        assert actual == pytest.approx(expected, rel=1e-4, abs=1e-9, nan_ok=True)
     else:
-        assert found == expected
+        assert actual == expected
 
 
 @pytest.mark.parametrize("text", RULES)
-def test_it_gives_the_numbers_of_numpy_and_the_state_of_plain_operations(text):
-    run, plain = Run(fused(text), SHAPES, DTYPES), clipcore_torch.Clipper(build(text))
+def test_a_fused_step_matches_numpy_and_leaves_the_state_of_a_plain_step(text):
+    run, plain = Comparison(fused(text), SHAPES, DTYPES), clipcore_torch.Clipper(build(text))
     steps = [(1, ()), (1.2, ["1.weight"]), (math.nan, ()), (0, ()), (0.8, ()), (math.inf, ())]
     for level, missing in [*steps, (300, ["0.weight"]), (1, list(SHAPES)), (20, ())]:
         run.draw(level, missing)
-        twins = {name: param.detach().requires_grad_() for name, param in run.params.items()}
+        copies = {name: param.detach().requires_grad_() for name, param in run.params.items()}
         for name, param in run.params.items():
-            twins[name].grad = None if param.grad is None else param.grad.clone()
-        plain(twins)
+            copies[name].grad = None if param.grad is None else param.grad.clone()
+        plain(copies)
         run.check()
     assert_alike(run.clip.state_dict(), plain.state_dict())
     if text.startswith("monitor"):
@@ -98,40 +99,43 @@ def test_it_gives_the_numbers_of_numpy_and_the_state_of_plain_operations(text):
 
 @pytest.mark.parametrize("p", [1, 2, 3, 0.5, math.inf])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_norms_are_float64s_over_the_whole_range(dtype, p):
+def test_norms_match_float64_over_the_whole_range(dtype, p):
     info = torch.finfo(dtype)
-    sizes = [1, CHUNK - 1, CHUNK, 2 * CHUNK + 1]
-    grads = [torch.randn(size) for size in sizes] + [torch.full((CHUNK + 5,), 0.7), torch.zeros(3)]
-    # None is subnormal, which the interpreter widens wrongly from bfloat16.
+    sizes = [1, CHUNK_SIZE - 1, CHUNK_SIZE, 2 * CHUNK_SIZE + 1]
+    grads = [torch.randn(size) for size in sizes] + [
+        torch.full((CHUNK_SIZE + 5,), 0.7),
+        torch.zeros(3),
+    ]
+    # No value is subnormal, since the interpreter widens those wrongly from bfloat16.
     grads += [(1 + torch.rand(9)) * level for level in (info.max / 2, info.max**0.5, info.tiny)]
     grads = [grad.to(DEVICE, dtype) for grad in grads]
     grads.append(grads[3][1:])
-    passes = Passes(grads[0].device)
-    passes.aim_at(grads)
-    expected = [np.linalg.norm(in_numpy(grad), p) for grad in grads]
-    assert_allclose(in_numpy(passes.norms(float(p))), expected, rtol=1e-6 if p in (1, 2) else 1e-5)
+    kernels = TritonKernels(grads[0].device)
+    kernels.set_gradients(grads)
+    expected = [np.linalg.norm(to_numpy(grad), p) for grad in grads]
+    assert_allclose(to_numpy(kernels.norms(float(p))), expected, rtol=1e-6 if p in (1, 2) else 1e-5)
 
-    grads[3][CHUNK + 7], grads[1][-1] = math.nan, -math.inf
-    found = in_numpy(passes.norms(float(p)))
-    assert (found[1], math.isnan(found[3])) == (math.inf, True)
+    grads[3][CHUNK_SIZE + 7], grads[1][-1] = math.nan, -math.inf
+    actual = to_numpy(kernels.norms(float(p)))
+    assert (actual[1], math.isnan(actual[3])) == (math.inf, True)
 
 
 def test_a_gradient_may_have_more_chunks_than_one_block_joins(monkeypatch):
-    monkeypatch.setattr("clipcore_torch._compute._fused._passes.CHUNK", 256)
+    monkeypatch.setattr(_triton, "CHUNK_SIZE", 256)
     grad = torch.randn(256 * 513 + 1, device=DEVICE)
-    passes = Passes(grad.device)
-    passes.aim_at([grad])
-    assert passes.norms(2.0).item() == pytest.approx(np.linalg.norm(in_numpy(grad)), rel=1e-6)
+    kernels = TritonKernels(grad.device)
+    kernels.set_gradients([grad])
+    assert kernels.norms(2.0).item() == pytest.approx(np.linalg.norm(to_numpy(grad)), rel=1e-6)
 
 
-def test_it_follows_gradients_that_move_and_leaves_their_neighbours_alone():
-    run = Run(fused("clip_norm(1)"), {"a": (4, 3, 2, 2), "b": (6, 2)}, [torch.float32])
+def test_gradients_may_move_in_memory_and_their_neighbours_stay_unchanged():
+    run = Comparison(fused("clip_norm(1)"), {"a": (4, 3, 2, 2), "b": (6, 2)}, [torch.float32])
     a, b = run.params.values()
     run.step()
     old, before = a.grad, a.grad.clone()
     bucket = torch.randn(1 + 48 + 12 + 1, device=DEVICE)
     ends = bucket[[0, -1]]
-    a.grad = bucket[1:49].view(4, 2, 2, 3).permute(0, 3, 1, 2)  # Channels last.
+    a.grad = bucket[1:49].view(4, 2, 2, 3).permute(0, 3, 1, 2)  # This layout is channels-last.
     b.grad = bucket[49:61].view(2, 6).T
     run.check()
     assert torch.equal(old, before)
@@ -141,7 +145,7 @@ def test_it_follows_gradients_that_move_and_leaves_their_neighbours_alone():
 
 def test_the_tensors_may_change_in_number_and_size():
     clip = fused("spike_guard()")
-    for sizes in ([4], [1, 3], [2, 2], [CHUNK + 1]):
+    for sizes in ([4], [1, 3], [2, 2], [CHUNK_SIZE + 1]):
         params = parameters([(size,) for size in sizes], [torch.float32], DEVICE)
         for param in params:
             param.grad.fill_(1)
@@ -161,21 +165,21 @@ def test_the_tensors_may_change_in_number_and_size():
         ("monitor(spike_guard())", 20),
     ],
 )
-def test_a_few_launches_without_a_wait_even_if_the_gradients_move(text, most):
+def test_a_step_takes_few_launches_and_no_wait_even_if_the_gradients_move(text, max_launches):
     shapes = [(64, 32), (64,)] * 150
     clip, params = fused(text), parameters(shapes, DTYPES[:2], DEVICE)
     clip(params)
-    held = [param.grad for param in params]
-    for param, grad in zip(params, held, strict=True):
+    old_grads = [param.grad for param in params]
+    for param, grad in zip(params, old_grads, strict=True):
         param.grad = grad * 100
-    assert launched(lambda: clip(params)) <= most
+    assert measure_launches(lambda: clip(params)) <= max_launches
 
 
 @pytest.mark.skipif(IS_CARD, reason="only the interpreter shows each load and store")
-def test_a_calm_step_reads_each_element_once_and_writes_none():
+def test_an_unclipped_step_reads_each_element_once_and_writes_none():
     from triton.runtime import interpreter
 
-    run = Run(fused("spike_guard(scope='tensor')"), SHAPES, [torch.float32])
+    run = Comparison(fused("spike_guard(scope='tensor')"), SHAPES, [torch.float32])
     run.step()
     size, moved = sum(param.numel() for param in run.params.values()), {}
 
@@ -186,8 +190,8 @@ def test_a_calm_step_reads_each_element_once_and_writes_none():
             addresses = pointers.data[args[mask_at].data.astype(bool)]
             for param in run.params.values():
                 start = param.grad.data_ptr()
-                is_own = (addresses >= start) & (addresses < start + param.grad.nbytes)
-                moved[name] = moved.get(name, 0) + is_own.sum()
+                is_inside = (addresses >= start) & (addresses < start + param.grad.nbytes)
+                moved[name] = moved.get(name, 0) + is_inside.sum()
             return original(self, pointers, *args)
 
         return mock.patch.object(interpreter.InterpreterBuilder, name, method)
@@ -201,7 +205,7 @@ def test_a_calm_step_reads_each_element_once_and_writes_none():
 
 
 def test_loading_and_resetting_compile_nothing_and_a_copy_is_fused_too():
-    run = Run(fused("zclip(warmup_steps=2, scope='tensor', max_norm=9)"), FEW, DTYPES)
+    run = Comparison(fused("zclip(warmup_steps=2, scope='tensor', max_norm=9)"), FEW, DTYPES)
     run.step()
     run.step()
     saved = run.clip.state_dict()
@@ -217,8 +221,8 @@ def test_loading_and_resetting_compile_nothing_and_a_copy_is_fused_too():
 
 
 def test_a_rule_that_keeps_changing_is_compiled_only_so_often(monkeypatch):
-    monkeypatch.setattr(_step, "MOST_COMPILATIONS", 2)
-    run = Run(fused("clip_norm(3)"), FEW, [torch.float32])
+    monkeypatch.setattr(_fused, "MAX_COMPILATIONS", 2)
+    run = Comparison(fused("clip_norm(3)"), FEW, [torch.float32])
     run.step()
     run.clip.rule = run.reference.rule = clipcore.clip_norm(2)
     run.step()
@@ -227,14 +231,14 @@ def test_a_rule_that_keeps_changing_is_compiled_only_so_often(monkeypatch):
         run.step()
 
 
-def test_more_clippers_than_torch_compile_keeps_graphs_for_one_function():
+def test_the_recompile_limit_does_not_apply_across_clippers():
     for limit in (1, 2):
         with torch._dynamo.config.patch(recompile_limit=1), without_plain_steps():
-            Run(fused(clipcore.clip_norm(limit)), FEW, [torch.float32]).step()
+            Comparison(fused(clipcore.clip_norm(limit)), FEW, [torch.float32]).step()
 
 
 @pytest.mark.parametrize("in_kernel", [False, True])
-def test_attached_it_skips_bad_steps_and_spikes_of_the_norm_or_the_loss(in_kernel):
+def test_an_attached_clipper_skips_nonfinite_steps_and_spikes_of_the_norm_or_loss(in_kernel):
     spikes = clipcore.skip_spikes(window=4, warmup_steps=3, on="both", learn_from="boundary")
     clip = fused(clipcore.monitor(clipcore.chain(spikes, clipcore.clip_norm(1)), window=9, keep=4))
     weight = torch.zeros(1, device=DEVICE, requires_grad=True)
@@ -261,7 +265,7 @@ def test_step_guard_bounds_the_update_after_a_fused_clip():
     assert 0.99 * 0.95**2 - 1e-6 < weights[1][0] < 0.99
 
 
-def test_a_guards_default_rule_is_fused_and_gives_way_as_plain_operations_do():
+def test_a_guards_adaptive_bound_is_the_same_fused_and_plain():
     def trained(fused):
         model = torch.nn.ParameterList([torch.ones(5, device=DEVICE), torch.ones(3, device=DEVICE)])
         optimizer = torch.optim.SGD(model.parameters(), 1)
@@ -273,7 +277,7 @@ def test_a_guards_default_rule_is_fused_and_gives_way_as_plain_operations_do():
             optimizer.step()
         return [param[0].item() for param in model]
 
-    # Each step is a share of the weights that is 1.2 times the last, less what "auto" takes off.
+    # The bound on each update is 1.2 times the last, less the little that "auto" takes off.
     assert trained(True) == pytest.approx(trained(False), rel=1e-6)
     assert trained(True)[0] == pytest.approx(1.02 * 1.024 * 1.0288 * 1.03456, rel=5e-3)
 
@@ -287,7 +291,7 @@ def test_norms_that_the_host_reads_later_are_not_overwritten():
     assert clip._runtime.take_peak() == (7, 2)
 
 
-def test_shards_on_two_ranks_of_which_one_falls_back(tmp_path):
+def test_two_ranks_clip_their_shards_even_if_one_falls_back(tmp_path):
     codes, printed = run_python(["-m", "device.fused_ranks"], torch_ranks(2), tmp_path)
     assert codes == [0, 0], printed
 
@@ -316,8 +320,8 @@ class Branches(clipcore.Criterion):
     ],
     ids=str,
 )
-def test_a_rule_that_it_cannot_take_warns_once(rule, reason):
-    run = Run(fused(rule), FEW, [torch.float32])
+def test_a_rule_that_cannot_be_fused_warns_once(rule, reason):
+    run = Comparison(fused(rule), FEW, [torch.float32])
     with falls_back(reason):
         run.step()
     run.step()
@@ -331,11 +335,11 @@ def test_a_rule_that_it_cannot_take_warns_once(rule, reason):
         (lambda ones: ones.repeat(2)[::2], "gaps"),
     ],
 )
-def test_a_gradient_that_it_cannot_take_costs_only_that_step(grad, reason):
+def test_a_gradient_that_cannot_be_fused_affects_only_that_step(grad, reason):
     clip, ones = fused("clip_norm(1)"), torch.ones(4, device=DEVICE)
-    odd = grad(ones.clone())
-    param = torch.zeros(4, dtype=odd.dtype, device=DEVICE, requires_grad=True)
-    param.grad = odd
+    unfit = grad(ones.clone())
+    param = torch.zeros(4, dtype=unfit.dtype, device=DEVICE, requires_grad=True)
+    param.grad = unfit
     with falls_back(reason):
         clip(param)
     assert param.grad.to_dense().tolist() == [0.5] * 4
@@ -348,7 +352,7 @@ def test_a_gradient_that_it_cannot_take_costs_only_that_step(grad, reason):
 
 @pytest.mark.parametrize("broken", ["measure_chunks", "scale_chunks", "formula", "compiler"])
 def test_a_broken_kernel_is_found_before_it_touches_a_gradient(broken, monkeypatch):
-    launch, compiled = _triton.launch, _statistics.Statistics.run
+    launch, compiled = _triton.launch, _statistics.FusedStatistics.run
 
     def faulty(kernel, programs, *args, **options):
         if broken == "compiler":
@@ -362,18 +366,18 @@ def test_a_broken_kernel_is_found_before_it_touches_a_gradient(broken, monkeypat
 
     monkeypatch.setattr(_triton, "launch", faulty)
     if broken == "formula":
-        monkeypatch.setattr(_statistics.Statistics, "run", miscompiled)
-    run = Run(fused("spike_guard()"), SHAPES, [torch.float32])
+        monkeypatch.setattr(_statistics.FusedStatistics, "run", miscompiled)
+    run = Comparison(fused("spike_guard()"), SHAPES, [torch.float32])
     with falls_back("no ptxas" if broken == "compiler" else "disagree with plain operations"):
         run.step()
     run.step(100)
 
 
 def test_the_check_passes_beyond_a_warm_up_and_draws_no_random_number():
-    run = Run(fused("zclip(max_norm=None)"), FEW, [torch.float32])
+    run = Comparison(fused("zclip(max_norm=None)"), FEW, [torch.float32])
     run.draw()
     before = torch.get_rng_state()
-    with mock.patch.object(_check, "CALM_STEPS", run.clip.rule.limit.warmup_steps + 1):
+    with mock.patch.object(_statistics, "WARMUP_STEPS", run.clip.rule.limit.warmup_steps + 1):
         run.check()
     assert torch.equal(torch.get_rng_state(), before)
 

@@ -1,4 +1,4 @@
-"""One of the two ranks that fused.py starts. Each holds half of "experts" and all of the rest."""
+"""Runs one of two ranks for fused.py. Each holds half of "experts", and all of the rest."""
 
 import datetime
 import warnings
@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 import clipcore
 import clipcore_torch
-from device.target import DEVICE, as_on_a_card, in_numpy
+from device.target import DEVICE, accelerator_code_paths, to_numpy
 
 
 def main():
-    limit = datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", timeout=limit)
+    timeout = datetime.timedelta(seconds=200)
+    dist.init_process_group("gloo", timeout=timeout)
     rank = dist.get_rank()
     rule = clipcore.chain(
         clipcore.spike_guard(exclude="bias"), clipcore.clip_norm(3, scope="tensor")
@@ -22,7 +22,7 @@ def main():
     clip = clipcore_torch.Clipper(rule, sharded={"experts": dist.group.WORLD}, fused=True)
     reference, generator = clipcore.Clipper(rule), np.random.default_rng(0)
 
-    def own(name, whole):
+    def local_part(name, whole):
         return whole.reshape(2, -1)[rank] if name == "experts" else whole
 
     params = {
@@ -34,7 +34,7 @@ def main():
             name: level * generator.normal(size=12 if name == "experts" else 6) for name in params
         }
         for name, param in params.items():
-            param.grad = torch.tensor(own(name, whole[name])).to(param)
+            param.grad = torch.tensor(local_part(name, whole[name])).to(param)
         has_gaps = (step, rank) == (2, 1)
         if has_gaps:
             params["shared"].grad = params["shared"].grad.repeat_interleave(2)[::2]
@@ -43,9 +43,11 @@ def main():
             clip(params)
         assert sum("fused=True" in str(each.message) for each in caught) == has_gaps
         for name, expected in reference(whole).items():
-            np.testing.assert_allclose(in_numpy(params[name].grad), own(name, expected), rtol=1e-5)
+            np.testing.assert_allclose(
+                to_numpy(params[name].grad), local_part(name, expected), rtol=1e-5
+            )
     dist.destroy_process_group()
 
 
-with as_on_a_card():
+with accelerator_code_paths():
     main()

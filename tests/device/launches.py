@@ -1,8 +1,8 @@
 """Models how many kernels CUDA would launch for the operations that a call dispatches.
 
 The rules for lists are those of ATen's ForeachUtils.h and MultiTensorApply.cuh before CUDA 13,
-for tensors of one chunk each. A copy or a fill counts as a launch. on_card.py holds this model
-against the profiler.
+for tensors of one chunk each. A copy or a fill counts as a launch. on_card.py compares this
+model with the profiler.
 """
 
 import math
@@ -11,9 +11,9 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-FREE = {"empty", "empty_like", "empty_strided", "_unsafe_view", "promote_types"}
+WITHOUT_A_LAUNCH = {"empty", "empty_like", "empty_strided", "_unsafe_view", "promote_types"}
 TENSORS_IN_A_LAUNCH = {1: 110, 2: 64}
-"""By how many lists the kernel takes."""
+"""How many tensors share a launch, by the number of lists that the kernel takes."""
 TENSORS_IN_A_CAT = 128
 
 
@@ -22,7 +22,7 @@ def is_dense(tensor):
     return tensor.permute(in_memory_order).is_contiguous()
 
 
-def form(tensor):
+def memory_layout(tensor):
     strides = zip(tensor.stride(), tensor.shape, strict=True)
     return tensor.shape, [stride for stride, length in strides if length > 1]
 
@@ -30,13 +30,15 @@ def form(tensor):
 def shares_kernels(lists, scalars):
     tensors = [tensor for each in lists for tensor in each]
     is_one_kind = len({(tensor.dtype, tensor.device) for tensor in [*tensors, *scalars]}) == 1
-    are_alike = all(form(row[0]) == form(row[-1]) for row in zip(*lists, strict=True))
+    are_alike = all(
+        memory_layout(row[0]) == memory_layout(row[-1]) for row in zip(*lists, strict=True)
+    )
     return is_one_kind and are_alike and all(map(is_dense, tensors))
 
 
-def launches_of(operation, args):
+def count_launches(operation, args):
     name = operation.overloadpacket.__name__
-    if operation.is_view or operation.namespace == "prim" or name in FREE:
+    if operation.is_view or operation.namespace == "prim" or name in WITHOUT_A_LAUNCH:
         return 0
     if name in ("cat", "stack"):
         is_one_dtype = len({tensor.dtype for tensor in args[0]}) == 1
@@ -48,22 +50,25 @@ def launches_of(operation, args):
     scalars = [] if name.startswith("_amp") else [arg for arg in args if torch.is_tensor(arg)]
     if not shares_kernels(lists, scalars):
         return len(args[0])
+    launches = math.ceil(len(args[0]) / TENSORS_IN_A_LAUNCH[len(lists)])
     # A norm also clears a buffer first, and joins the chunks afterwards.
-    return math.ceil(len(args[0]) / TENSORS_IN_A_LAUNCH[len(lists)]) + 2 * (name == "_foreach_norm")
+    return launches + 2 if name == "_foreach_norm" else launches
 
 
 class Launches(TorchDispatchMode):
+    """Counts the modelled launches of each operation that runs in this mode."""
+
     def __init__(self):
         super().__init__()
         self.by_name = Counter()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.by_name[operation.__name__] += launches_of(operation, args)
+        self.by_name[operation.__name__] += count_launches(operation, args)
         return operation(*args, **(kwargs or {}))
 
 
 def parameters(shapes, dtypes, device):
-    """Small random gradients, in the dtypes by turns."""
+    """Return parameters with small random gradients, which take turns with the dtypes."""
     params = []
     for position, shape in enumerate(shapes):
         like = torch.ones(shape, dtype=dtypes[position % len(dtypes)], device=device)

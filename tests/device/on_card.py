@@ -1,4 +1,4 @@
-"""Plain operations on a real card: their numbers, launches and waits. See target.py."""
+"""Tests the results, launches and waits of plain operations on a card. See target.py."""
 
 import math
 
@@ -10,12 +10,12 @@ from device.launches import parameters
 from device.target import (
     DEVICE,
     DTYPES,
-    Run,
+    Comparison,
     build,
-    launched,
-    modelled,
-    on_the_target,  # noqa: F401
+    measure_launches,
+    model_launches,
     only_on_a_card,
+    target_device,  # noqa: F401
 )
 
 SHAPES = {"0.weight": (70, 300), "0.bias": (70,), "1.weight": (2, 5), "scalar": ()}
@@ -40,8 +40,8 @@ def drop_in(params):
         "chain(partition({'0': adagc(warmup_steps=2)}, normalize()), spike_guard())",
     ],
 )
-def test_it_gives_the_numbers_of_numpy(text, dtype):
-    run = Run(clipcore_torch.Clipper(build(text)), SHAPES, [dtype])
+def test_plain_operations_match_numpy(text, dtype):
+    run = Comparison(clipcore_torch.Clipper(build(text)), SHAPES, [dtype])
     for level in [1, 1, math.nan, 0, 1, 300]:
         # A bfloat16 factor is rounded down by up to a unit, and then the product is rounded.
         run.step(level, units=1.5)
@@ -52,11 +52,11 @@ def test_it_gives_the_numbers_of_numpy(text, dtype):
     ("text", "most"),
     [("spike_guard()", 90), ("autoclip()", 90), ("zclip()", 90), ("agc()", 1000), ("drop-in", 24)],
 )
-def test_launches_for_300_tensors_without_a_wait(text, most, dtype):
+def test_300_tensors_take_few_launches_and_no_wait(text, max_launches, dtype):
     clip = drop_in if text == "drop-in" else clipcore_torch.Clipper(build(text))
     params = parameters(MODEL, [dtype], DEVICE)
     clip(params)
-    assert launched(lambda: clip(params)) <= most
+    assert measure_launches(lambda: clip(params)) <= max_launches
 
 
 @only_on_a_card
@@ -64,11 +64,11 @@ def test_launches_for_300_tensors_without_a_wait(text, most, dtype):
 def test_the_model_counts_no_fewer_launches_than_the_profiler(dtype):
     clip, params = clipcore_torch.spike_guard(), parameters(MODEL, [dtype], DEVICE)
     clip(params)
-    assert launched(lambda: clip(params)) <= modelled(lambda: clip(params))
+    assert measure_launches(lambda: clip(params)) <= model_launches(lambda: clip(params))
 
 
 @only_on_a_card
-def test_a_captured_graph_goes_on_learning():
+def test_a_captured_graph_keeps_updating_the_limit():
     clip, (param,) = clipcore_torch.autoclip(50), parameters([(1,)], [torch.float32], DEVICE)
     param.grad.fill_(1)
     clip(param)

@@ -19,18 +19,20 @@ COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
 
 @dataclass
 class Hardware:
+    """The features of the simulated device, which tests may change."""
+
     has_float64: bool = True
     honours_found_inf: bool = True
     can_pin: bool = True
     waits: int = 0
-    """How often the host has read a value, or copied one over."""
+    """How often the host has waited, to read a value or to copy one to the device."""
 
 
 hardware = Hardware()
 
 
 class Stream:
-    """Waiting for an event counts unless a later one has been queued, and with it more work."""
+    """The main stream. Waiting for an event stalls the device only if no later one is queued."""
 
     events = 0
 
@@ -47,7 +49,7 @@ class Stream:
 
 
 class SideStream:
-    """It reads its tensors as late as it may, so that a missing wait gives wrong values."""
+    """A stream that reads its tensors as late as it may, so a missing wait gives wrong values."""
 
     active = None
 
@@ -55,7 +57,7 @@ class SideStream:
         self.queue = []
 
     def wait_stream(self, other):
-        """The main stream has always done its work."""
+        """Do nothing, since the main stream has always finished its work."""
 
     def run_queue(self):
         while self.queue:
@@ -80,6 +82,8 @@ torch.simulated.Stream, torch.simulated.stream = SideStream, on_stream
 
 
 class OnDevice(torch.Tensor):
+    """A tensor on the simulated device, whose values are in the CPU tensor `contents`."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
@@ -104,24 +108,25 @@ class OnDevice(torch.Tensor):
 
 
 class Simulation(TorchDispatchMode):
-    """Also catches the operations that make a tensor on the device out of nothing."""
+    """A mode that also catches the operations that create a tensor on the device."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         return execute(operation, args, kwargs or {})
 
 
 def execute(operation, args, kwargs):
+    """Run an operation on the CPU, with the waits, errors and rounding of an accelerator."""
     if kwargs.get("pin_memory"):
         if not hardware.can_pin:
             raise torch.AcceleratorError("CUDA error: out of memory")
         kwargs = {**kwargs, "pin_memory": False}
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
     on_host = [tensor for tensor in tensors if not isinstance(tensor, OnDevice)]
-    starts_there = len(on_host) < len(tensors)
-    ends_there = kwargs["device"].type == DEVICE.type if kwargs.get("device") else starts_there
-    if not (starts_there or ends_there):
+    reads_device = len(on_host) < len(tensors)
+    writes_device = kwargs["device"].type == DEVICE.type if kwargs.get("device") else reads_device
+    if not (reads_device or writes_device):
         return operation(*args, **kwargs)
-    is_read = operation is torch.ops.aten._local_scalar_dense.default or not ends_there
+    is_read = operation is torch.ops.aten._local_scalar_dense.default or not writes_device
     if is_read or (operation in COPIES and on_host):
         hardware.waits += not (kwargs.get("non_blocking") or args[2:] == (True,))
     elif any(tensor.ndim for tensor in on_host):
@@ -144,4 +149,4 @@ def execute(operation, args, kwargs):
         stream.queue.append(lambda: result.copy_(operation(*plain, **options)))
     if operation._schema.is_mutable:
         return args[0] if operation._schema.returns else None
-    return pytree.tree_map_only(torch.Tensor, OnDevice, result) if ends_there else result
+    return pytree.tree_map_only(torch.Tensor, OnDevice, result) if writes_device else result

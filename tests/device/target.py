@@ -1,4 +1,4 @@
-"""Where on_card.py and fused.py run: on a CUDA card, or with TRITON_INTERPRET=1 on the CPU.
+"""Chooses where on_card.py and fused.py run: a CUDA card, or with TRITON_INTERPRET=1 the CPU.
 
 The CPU then runs the code for accelerators, and a model stands in for the profiler. The default
 run collects neither file: use `python dev.py -s gpu` or `-s fused`.
@@ -15,9 +15,9 @@ from torch._inductor.scheduler import NopKernelSchedulerNode
 from torch.utils._python_dispatch import _disable_current_modes
 
 import clipcore
-from clipcore_torch._compute import _ops
+from clipcore_torch._compute import accelerator_ops
 from clipcore_torch._compute._fused import _triton
-from clipcore_torch._compute._fused._statistics import Statistics
+from clipcore_torch._compute._fused._statistics import FusedStatistics
 from clipcore_torch._runtime import _reports
 from device.launches import Launches
 
@@ -34,24 +34,25 @@ only_on_a_card = pytest.mark.skipif(not IS_CARD, reason="only on a card")
 
 
 @contextlib.contextmanager
-def as_on_a_card():
+def accelerator_code_paths():
+    """Without a card, make the CPU run the code that is written for accelerators."""
     with contextlib.ExitStack() as stack:
         if not IS_CARD:
             stack.enter_context(np.errstate(all="ignore"))
             for name, value in {
-                "_ops._CPU_OPS": _ops.accelerator_ops(DEVICE),
+                "_CPU_OPS": accelerator_ops(DEVICE),
                 "_kernels.DEVICES_THAT_SHARE_KERNELS": {"cpu"},
-                "_fused._step.DEVICES_WITH_TRITON": {"cpu"},
-                "_fused._check.CALM_STEPS": 1,
+                "_fused.DEVICES_WITH_TRITON": {"cpu"},
+                "_fused._statistics.WARMUP_STEPS": 1,
             }.items():
                 stack.enter_context(mock.patch(f"clipcore_torch._compute.{name}", value))
         yield
 
 
 @pytest.fixture(autouse=True)
-def on_the_target():
+def target_device():
     torch.manual_seed(0)
-    with as_on_a_card():
+    with accelerator_code_paths():
         yield
 
 
@@ -59,12 +60,12 @@ def build(text):
     return eval(text, vars(clipcore).copy())
 
 
-def launched(function):
-    """How many kernels, copies and fills it runs. It fails if the host waits for the device."""
-    return _profiled(function) if IS_CARD else modelled(function)
+def measure_launches(function):
+    """Count the kernels, copies and fills of a call, and fail if the host waits for the device."""
+    return _profile_launches(function) if IS_CARD else model_launches(function)
 
 
-def _profiled(function):
+def _profile_launches(function):
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         torch.cuda.set_sync_debug_mode("error")
@@ -78,8 +79,8 @@ def _profiled(function):
     return count
 
 
-def kernels_for_a_gpu(compiled):
-    """How many kernels Inductor plans for it with the scheduler that it uses for Triton."""
+def count_inductor_kernels(compiled):
+    """Count the kernels that Inductor plans for a call, with its scheduler for Triton."""
 
     class Planned(BaseException):
         pass
@@ -95,36 +96,38 @@ def kernels_for_a_gpu(compiled):
     return planned.value.args[0]
 
 
-def modelled(function):
-    seen, launch, run = Launches(), _triton.launch, Statistics.run
+def model_launches(function):
+    """Count a call's launches with the model in launches.py, and fail if the host waits."""
+    launches, launch, run = Launches(), _triton.launch, FusedStatistics.run
 
     def counted(*args, **options):
-        seen.by_name["triton"] += 1
+        launches.by_name["triton"] += 1
         with _disable_current_modes():  # The interpreter has operations of its own.
             launch(*args, **options)
 
     def compiled(statistics, *args):
         with _disable_current_modes():
-            seen.by_name["inductor"] += kernels_for_a_gpu(lambda: run(statistics, *args))
+            launches.by_name["inductor"] += count_inductor_kernels(lambda: run(statistics, *args))
             return run(statistics, *args)
 
     with (
-        mock.patch.object(Statistics, "run", compiled),
+        mock.patch.object(FusedStatistics, "run", compiled),
         mock.patch.object(_triton, "launch", counted),
-        mock.patch.object(_reports.Reports, "read", return_value=[]),  # It reads a CPU at once.
+        # On a CPU, this would read the step's results at once.
+        mock.patch.object(_reports.Reports, "read", return_value=[]),
         mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("the host waits")),
-        seen,
+        launches,
     ):
         function()
-    assert not seen.by_name["_local_scalar_dense.default"], "the host waits"
-    return seen.by_name.total()
+    assert not launches.by_name["_local_scalar_dense.default"], "the host waits"
+    return launches.by_name.total()
 
 
-def in_numpy(tensor):
+def to_numpy(tensor):
     return None if tensor is None else tensor.detach().cpu().double().numpy()
 
 
-class Run:
+class Comparison:
     """Steps a clipper on the device, beside the NumPy adapter in float64."""
 
     def __init__(self, clip, shapes, dtypes):
@@ -144,14 +147,14 @@ class Run:
         self.check(units)
 
     def check(self, units=1):
-        """Clip the gradients that are there. Each may be off by so many units in the last place."""
-        grads = {name: in_numpy(param.grad) for name, param in self.params.items()}
-        expected = self.reference(grads, {n: in_numpy(p) for n, p in self.params.items()})
+        """Clip the gradients, and compare them with NumPy's to so many units in the last place."""
+        grads = {name: to_numpy(param.grad) for name, param in self.params.items()}
+        expected = self.reference(grads, {n: to_numpy(p) for n, p in self.params.items()})
         norm, metrics = self.clip(self.params), self.reference.metrics()
         assert norm.item() == pytest.approx(metrics["norm"], rel=1e-5, nan_ok=True)
         for name, param in self.params.items():
             if param.grad is not None:
                 info = torch.finfo(param.dtype)
                 tolerance = {"rtol": 1e-4 + units * info.eps, "atol": info.tiny}
-                np.testing.assert_allclose(in_numpy(param.grad), expected[name], **tolerance)
+                np.testing.assert_allclose(to_numpy(param.grad), expected[name], **tolerance)
         assert self.clip.metrics() == pytest.approx(metrics, rel=1e-4, nan_ok=True)

@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-# PyTorch's own clipping and optimizers use these, and they have no public form.
+# PyTorch's own clipping and optimizers use these operations, but they have no public names.
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
@@ -15,8 +15,11 @@ foreach_sub = torch._foreach_sub
 assert_on_device = torch._assert_async
 
 
-def openmp_team_runner() -> ctypes.c_void_p | None:
-    """`GOMP_parallel` of the OpenMP that PyTorch has loaded, whose threads a second would fight."""
+def find_gomp_parallel() -> ctypes.c_void_p | None:
+    """Return the address of `GOMP_parallel` in the OpenMP library that PyTorch has loaded, if any.
+
+    The C kernel runs on PyTorch's threads through it. A second pool would compete for the cores.
+    """
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
     except (AttributeError, OSError):

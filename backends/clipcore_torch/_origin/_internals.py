@@ -1,49 +1,54 @@
-"""The private parts of PyTorch that a replay of a step depends on."""
+"""The private parts of PyTorch that a forward replay depends on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-__all__ = ["TorchDispatchMode"]
 
-
-def without_wrappers(model: nn.Module) -> nn.Module:
-    """Those of DDP and `torch.compile`, which would communicate or trace."""
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """Remove the wrappers of DDP and `torch.compile`, which would communicate or trace."""
     if isinstance(model, DistributedDataParallel):
-        return without_wrappers(model.module)
+        return unwrap_model(model.module)
     inner = model._modules.get("_orig_mod")
-    return model if inner is None else without_wrappers(inner)
+    return model if inner is None else unwrap_model(inner)
 
 
-def is_named_tuple(item: object) -> bool:
-    return isinstance(item, tuple) and hasattr(item, "_fields")
-
-
-def is_a_loss(module: nn.Module) -> bool:
+def is_loss_module(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.loss._Loss)
 
 
 def running_autograd_node() -> int | None:
-    """In a backward pass, what `autograd_nodes_made` returned just before the node was made."""
+    """Return the sequence number of the autograd node that is running, or None outside backward.
+
+    A node's number is the count of the nodes that its thread had made before it.
+    """
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
-def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
-    # Batch norm's kernels write the running statistics without declaring it.
+def tensor_leaves(tree: object) -> list[Tensor]:
+    """Return the tensors in the arguments or the result of an operation."""
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """Return the arguments that an operation is going to change in place."""
+    # The kernels of batch norm write the running statistics without declaring it.
     is_batch_norm = "batch_norm" in op.__name__
-    for position, declared in enumerate(op._schema.arguments):
-        value = args[position] if position < len(args) else kwargs.get(declared.name)
-        is_declared = declared.alias_info is not None and declared.alias_info.is_write
-        if is_declared or (is_batch_norm and declared.name.startswith("running_")):
-            yield value
+    written = []
+    for position, argument in enumerate(op._schema.arguments):
+        is_declared = argument.alias_info is not None and argument.alias_info.is_write
+        if is_declared or (is_batch_norm and argument.name.startswith("running_")):
+            written.append(args[position] if position < len(args) else kwargs.get(argument.name))
+    return tensor_leaves(written)
 
 
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The same object for all of its views. Sparse tensors and wrappers have none of their own."""
+def get_storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Return the storage that a tensor's views share, or None if it is sparse or a subclass."""
     is_plain = torch._C._has_storage(tensor) and type(tensor) in (Tensor, nn.Parameter)
     return tensor.untyped_storage() if is_plain else None

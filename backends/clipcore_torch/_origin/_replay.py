@@ -1,119 +1,205 @@
-"""Running one micro-batch again, under a tracer, so that nothing is left of it afterwards."""
+"""The forward replay: runs one micro-batch again under a `Tracer`, and leaves no trace of it.
 
+A forward pass can change buffers, counters, caches and random generators. Before the replay, a
+function that restores each of them goes on a list of undos. The caller owns that list, so that it
+can finish undoing a replay that was interrupted.
+"""
+
+import operator
+import random
+import sys
+import types
 import warnings
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from clipcore._engine._layout import unwrapped
 from clipcore._guard._nan_origin import CannotReplay, Origin
-from clipcore_torch._attach._patching import Undo, undo_all
-from clipcore_torch._origin._calls import Call
-from clipcore_torch._origin._internals import storage_of
-from clipcore_torch._origin._tracer import Source, Tracer
-from clipcore_torch._origin._untouched import Untouched
-from clipcore_torch._origin._values import (
-    Badness,
-    badness_of,
-    batch_size_of,
-    loss_in,
-    tensors_in,
-    with_tensors,
-)
+from clipcore_torch._attach._patching import undo_all
+from clipcore_torch._origin._internals import get_storage, tensor_leaves
+from clipcore_torch._origin._recording import ForwardPass, find_tensors, save_random_state
+from clipcore_torch._origin._tracer import Severity, Tracer, severity
 from clipcore_torch._params._internals import is_zero_partitioned, tensor_parallel_size
 from clipcore_torch._params._sharding import any_sharded
 
+_MAX_ATTRIBUTE_DEPTH = 4
+"""This depth reaches a module's attribute that is an object with a list of tuples of tensors."""
+_TRAINER_ATTRIBUTES = {"trainer", "_trainer", "_fabric", "accelerator"}
+"""These lead to data loaders and progress bars, which other threads write to."""
 
-def modules_of(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they have without any wrapper. Of a wrapper and its module, the latter."""
+
+def bare_named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules by their names without wrappers. A wrapped module replaces its wrapper."""
     names, modules = zip(*model.named_modules(), strict=True)
-    # As if each had a tensor, so that the model's own name, "", is treated as the others are.
-    bare = [name.removesuffix("x").removesuffix(".") for name in unwrapped(_with_tensor(names))]
-    return dict(zip(bare, modules, strict=True))
+    # `unwrapped` takes the names of tensors, so give each module a tensor called "x". The model's
+    # own name, which is empty, is then treated like the others.
+    tensor_names = unwrapped([f"{name}.x".removeprefix(".") for name in names])
+    bare_names = [name.removesuffix("x").removesuffix(".") for name in tensor_names]
+    return dict(zip(bare_names, modules, strict=True))
 
 
-def _with_tensor(names: tuple[str, ...]) -> list[str]:
-    return [f"{name}.x".removeprefix(".") for name in names]
-
-
-def is_whole(model: nn.Module) -> bool:
-    """Whether this rank can run it without the others."""
+def can_run_alone(model: nn.Module) -> bool:
+    """Return whether this rank can run the model without the other ranks."""
     params = list(model.parameters())
-    is_split = any(tensor_parallel_size(module) > 1 for module in model.modules())
-    return not (is_split or any_sharded(params) or any(map(is_zero_partitioned, params)))
+    is_parallel = any(tensor_parallel_size(module) > 1 for module in model.modules())
+    return not (is_parallel or any_sharded(params) or any(map(is_zero_partitioned, params)))
 
 
-class Replay:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._undos: list[Undo] = []
+def replay_forward_pass(
+    model: nn.Module,
+    forward: ForwardPass,
+    device: torch.device,
+    undos: list[Callable[[], Any]],
+    goes_backward: bool,
+) -> Origin | None:
+    """Run a forward pass again, and return where its NaN or inf began, or None if it had none.
 
-    def origin_in(self, call: Call, device: torch.device, *, goes_backward: bool) -> Origin | None:
-        """None if all stayed finite."""
-        try:
-            untouched = Untouched(self._model, device, self._undos)
-            with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
-                warnings.simplefilter("ignore")  # The first pass has given them.
-                tracer = Tracer(batch_size_of(call.inputs), untouched.before_writing)
-                with torch.enable_grad():
-                    return self._traced(call, tracer, goes_backward=goes_backward)
-        except Exception as error:  # A replay must never end the run that it is meant to help.
-            raise CannotReplay from error
-        finally:
-            self.tidy_up()
+    Args:
+        goes_backward: Also trace a backward pass, if the forward pass is finite.
 
-    def tidy_up(self) -> None:
-        """It can be called again after an interrupt."""
-        undo_all(self._undos)
-
-    def _traced(self, call: Call, tracer: Tracer, *, goes_backward: bool) -> Origin | None:
-        assert call.function is not None
-        modules = modules_of(self._model)
-        args, kwargs = with_tensors(call.inputs, Tensor.clone, lambda _: None)
-        _mark_what_is_given(tracer, modules, tensors_in([args, kwargs]))
-        tracer.follow(modules, self._undos)
-        with tracer, call.as_it_was():
-            output = call.function(*args, **kwargs)
-        tracer.look_at_output("", self._model, output)
-        loss = loss_in(output)
-        results = tensors_in(output) if loss is None else [loss]
-        if any(storage_of(result) is None for result in results):
-            raise CannotReplay  # The tracer cannot see into a tensor's subclass.
-        source = tracer.source_of(results)
-        # Logits may hold -inf, and the loop's own loss may still be finite.
-        may_be_meant = (
-            loss is None and max(map(badness_of, results), default=0) <= Badness.MINUS_INF
-        )
-        if source is not None and not (may_be_meant and (source.is_mask or goes_backward)):
-            if source.is_in_a_loss and loss is not None:
-                return Origin("loss", source.module or None, overflow=source.overflow)
-            return _origin_of(source)
-        if not goes_backward:
-            return None
-
-        results = [tensor for tensor in results if tensor.requires_grad]
-        # If the loss is the loop's own, any gradient will do to show a derivative that is infinite.
-        given = [torch.rand_like(t) if loss is None else torch.ones_like(t) for t in results]
-        params = [param for param in self._model.parameters() if param.requires_grad]
-        with tracer:
-            gradients = torch.autograd.grad(results, params, given, allow_unused=True)
-        source = tracer.source_of(tensors_in(gradients))
-        if source is not None and source.where == "forward":  # Its value was dropped, but no more.
-            return Origin("backward", source.module)
-        return None if source is None else _origin_of(source)
+    Raises:
+        CannotReplay: If anything fails. A replay must never end the run that it is meant to help.
+    """
+    try:
+        before_write = _save_state(model, device, undos)
+        with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+            warnings.simplefilter("ignore")  # The first pass has already given these warnings.
+            tracer = Tracer(forward.batch_size(), before_write)
+            with torch.enable_grad():
+                args, kwargs = forward.clone_inputs()
+                tracer.start(bare_named_modules(model), find_tensors([args, kwargs]), undos)
+                with tracer:
+                    output = forward.run(args, kwargs)
+                return _find_origin(model, tracer, output, goes_backward)
+    except Exception as error:
+        raise CannotReplay from error
+    finally:
+        undo_all(undos)
 
 
-def _mark_what_is_given(
-    tracer: Tracer, modules: Mapping[str, nn.Module], inputs: list[Tensor]
-) -> None:
-    for name, module in modules.items():
-        for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
-            if not nn.parameter.is_lazy(tensor):
-                tracer.mark(tensor, "weights", name)
-    for tensor in inputs:
-        tracer.mark(tensor, "input")
+def _find_origin(
+    model: nn.Module, tracer: Tracer, output: Any, goes_backward: bool
+) -> Origin | None:
+    """Return the origin of the non-finite values in a traced output, or else in its gradients."""
+    tracer.check_output("", model, output)
+    loss = _find_loss(output)
+    results = find_tensors(output) if loss is None else [loss]
+    if any(get_storage(result) is None for result in results):
+        raise CannotReplay  # The tracer cannot see into a subclass of Tensor.
+    # Logits may hold -inf on purpose, and the loss that the loop computes may still be finite.
+    may_be_intended = loss is None and max(map(severity, results), default=0) <= Severity.MINUS_INF
+    cause = tracer.find_cause(results)
+    if cause is not None and not (may_be_intended and (cause.is_mask or goes_backward)):
+        if cause.is_in_loss and loss is not None:
+            return Origin("loss", cause.module or None, overflow=cause.overflow)
+        return cause.to_origin()
+    if not goes_backward:
+        return None
+
+    results = [result for result in results if result.requires_grad]
+    # If the loop computes the loss, any gradient of the outputs will show an infinite derivative.
+    output_grads = [torch.rand_like(t) if loss is None else torch.ones_like(t) for t in results]
+    params = [param for param in model.parameters() if param.requires_grad]
+    with tracer:
+        grads = torch.autograd.grad(results, params, output_grads, allow_unused=True)
+    cause = tracer.find_cause(tensor_leaves(grads))
+    if cause is None:
+        return None
+    # The forward pass may have discarded a NaN, as `torch.where` does, that its derivative uses.
+    return Origin("backward", cause.module) if cause.where == "forward" else cause.to_origin()
 
 
-def _origin_of(source: Source) -> Origin:
-    return Origin(source.where, source.module, rows=source.rows, overflow=source.overflow)
+def _find_loss(output: object) -> Tensor | None:
+    """Return the loss in the output of a model that computes its own."""
+    if isinstance(output, Tensor):
+        return output if output.ndim == 0 else None
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, Tensor) else None
+
+
+# Undoing the side effects of a forward pass
+
+
+def _save_state(
+    model: nn.Module, device: torch.device, undos: list[Callable[[], Any]]
+) -> Callable[[Tensor], None]:
+    """Add to `undos` the functions that restore the random state and the model's attributes.
+
+    Returns:
+        A function to call before each write to a tensor. It saves the values if they are the
+        model's, so that only the tensors that a pass really changes are copied.
+    """
+    undos.append(save_random_state(device))
+    undos.append(partial(random.setstate, random.getstate()))
+    undos.append(partial(np.random.set_state, np.random.get_state()))  # noqa: NPY002
+    storages = set()
+    visited: set[int] = set()
+    for module in model.modules():
+        for item in _walk(vars(module), _MAX_ATTRIBUTE_DEPTH, visited):
+            if isinstance(item, Tensor) and not nn.parameter.is_lazy(item):
+                storages.add(get_storage(item))
+                undos.append(partial(_restore_data, item, item.data))
+            elif isinstance(item, torch.Generator):
+                undos.append(partial(item.set_state, item.get_state()))
+            elif isinstance(item, dict):
+                undos.append(partial(_restore_dict, item, dict(item)))
+            elif isinstance(item, list | deque | set):
+                undos.append(partial(_restore_items, item, list(item)))
+
+    def before_write(tensor: Tensor) -> None:
+        storage = get_storage(tensor)
+        if storage is not None and storage in storages:
+            undos.append(partial(tensor.data.copy_, tensor.data.clone()))
+
+    return before_write
+
+
+def _walk(item: Any, depth: int, visited: set[int]) -> Iterator[object]:
+    """Yield `item` and what it holds, down to `depth` containers, and each object only once."""
+    if depth < 0 or id(item) in visited:
+        return
+    visited.add(id(item))
+    yield item
+    children = []
+    if isinstance(item, dict):
+        children = [value for key, value in item.items() if key not in _TRAINER_ATTRIBUTES]
+    elif isinstance(item, list | deque | set | tuple):
+        children = list(item)
+    elif not isinstance(item, Tensor | torch.Generator) and _is_user_object(item):
+        yield from _walk(vars(item), depth, visited)
+    for child in children:
+        yield from _walk(child, depth - 1, visited)
+
+
+def _is_user_object(item: object) -> bool:
+    """Return whether `item` may hold the user's data, unlike a function, a lock or a logger."""
+    is_stdlib = type(item).__module__.partition(".")[0] in sys.stdlib_module_names
+    holds_data = isinstance(item, types.SimpleNamespace) or not (is_stdlib or callable(item))
+    return holds_data and hasattr(item, "__dict__")
+
+
+def _restore_data(tensor: Tensor, data: Tensor) -> None:
+    """Undo an assignment to `tensor.data`."""
+    if get_storage(tensor) is not get_storage(data):
+        tensor.data = data
+
+
+def _restore_dict(current: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    for key in current.keys() - saved.keys():
+        del current[key]
+    for key, value in saved.items():
+        if key not in current or current[key] is not value:
+            current[key] = value
+
+
+def _restore_items(current: list[Any] | deque[Any] | set[Any], saved: list[Any]) -> None:
+    if len(current) != len(saved) or any(map(operator.is_not, current, saved)):
+        current.clear()
+        refill = current.update if isinstance(current, set) else current.extend
+        refill(saved)

@@ -1,10 +1,13 @@
-"""Following NaN and inf from operation to operation, back to the one that first made them.
+"""Follows NaN and inf from operation to operation, back to the one that first made them.
 
-Modules' outputs alone would not do. A mask's -inf runs through every block without harm, and a
-NaN may be made and then dropped, as in the branch that `torch.where` does not take.
+Checking the outputs of modules would not be enough. The -inf of an attention mask runs through
+every block without harm, and a NaN may be made and then dropped, as in the branch that
+`torch.where` does not take. So each storage with non-finite values is tagged with a `Cause`, which
+an operation's result inherits from its inputs.
 """
 
 import bisect
+import enum
 import functools
 import math
 import re
@@ -16,88 +19,139 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcore._guard._nan_origin import Where
+from clipcore._guard._nan_origin import MOST_ROWS, Origin, Where
 from clipcore_torch._attach._internals import autograd_nodes_made
-from clipcore_torch._attach._patching import Undo
 from clipcore_torch._origin import _internals
-from clipcore_torch._origin._values import Badness, bad_rows, badness_of, tensors_in
+from clipcore_torch._origin._recording import find_tensors
 
-_HAS_A_POLE = re.compile(r"div|log|reciprocal|rsqrt|atanh|pow")
-"""These make inf from small numbers too, which is no overflow."""
-_MIXES_FEATURES = re.compile(r"mm|conv|norm")
-"""No mask is meant to go through these."""
+_OPS_WITH_A_POLE = re.compile(r"div|log|reciprocal|rsqrt|atanh|pow")
+"""These operations make inf from small numbers too, which is not an overflow."""
+_OPS_THAT_MIX_FEATURES = re.compile(r"mm|conv|norm")
+"""No mask is meant to go through these operations."""
+
+
+class Severity(enum.IntEnum):
+    """The worst kind of value in a tensor. A mask holds nothing worse than -inf."""
+
+    FINITE = 0
+    MINUS_INF = 1
+    INF = 2
+    NAN = 3
+
+
+def has_float_values(tensor: Tensor) -> bool:
+    """Return whether a tensor holds real floating-point values of at least 16 bits."""
+    return tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_meta
+
+
+def severity(tensor: Tensor) -> Severity:
+    """Return the worst kind of value in a dense tensor. This waits for the device."""
+    if not (tensor.layout == torch.strided and has_float_values(tensor) and tensor.numel()):
+        return Severity.FINITE
+    low, high = torch.stack(tensor.detach().aminmax()).tolist()
+    if math.isnan(high):
+        return Severity.NAN
+    if high == math.inf:
+        return Severity.INF
+    return Severity.MINUS_INF if low == -math.inf else Severity.FINITE
+
+
+def nonfinite_rows(tensor: Tensor, batch_size: int | None) -> list[int] | None:
+    """Return the first rows with NaN or inf, or None if the first axis is not the batch's."""
+    if tensor.ndim == 0 or len(tensor) != batch_size:
+        return None
+    return (~_is_row_finite(tensor)).nonzero()[:MOST_ROWS, 0].tolist()
+
+
+def _is_row_finite(tensor: Tensor) -> Tensor:
+    return tensor.detach().isfinite().reshape(len(tensor), -1).all(1)
 
 
 @dataclass
-class Source:
+class Cause:
+    """The place where some non-finite values were first made. Four fields are as in `Origin`."""
+
     where: Where
     module: str | None
-    number: int
-    """An earlier one has a lower number."""
+    order: int
+    """The number of causes so far. It is 0 for the weights and inputs, which come before all."""
     is_mask: bool
-    """Whether it is -inf on purpose. Then the fault lies with whatever makes NaN of it."""
+    """True for values that are -inf on purpose. An operation that makes NaN of them is at fault."""
     overflow: str | None = None
     rows: list[int] | None = None
-    is_in_a_loss: bool = False
-    """Whether its module is a loss, or let nothing but a single number come to harm."""
+    is_in_loss: bool = False
+    """True if the module is a loss, or if only a scalar of its output was non-finite."""
     has_reached_a_layer: bool = False
-    """Whether it has passed through another module that is no loss, and so came before the loss."""
+    """True once the values have left another module that is not a loss, so they began before it."""
+
+    def to_origin(self) -> Origin:
+        return Origin(self.where, self.module, rows=self.rows, overflow=self.overflow)
 
 
 class Tracer(_internals.TorchDispatchMode):
-    """For one micro-batch. It waits for the device at every operation."""
+    """A dispatch mode that traces one micro-batch. It waits for the device at every operation.
 
-    def __init__(self, batch_size: int | None, before_writing: Callable[[Tensor], None]) -> None:
+    Args:
+        batch_size: The length of the first axis by which a tensor is recognised as a batch.
+        before_write: Called with each tensor that an operation is about to change in place.
+    """
+
+    def __init__(self, batch_size: int | None, before_write: Callable[[Tensor], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._batch_size = batch_size
-        self._before_writing = before_writing
-        self._sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
-        self._count = 0
-        self._running = [""]
+        self._before_write = before_write
+        self._causes: weakref.WeakKeyDictionary[Any, Cause] = weakref.WeakKeyDictionary()
+        """The cause of the non-finite values in each storage."""
+        self._cause_count = 0
+        self._module_stack = [""]
+        # The module `_node_modules[i]` made the autograd nodes from number `_first_nodes[i]` on.
         self._first_nodes = [0]
-        self._makers = [""]
-        """Which module made the autograd nodes from each of `_first_nodes` on."""
-        self._is_looking = False
+        self._node_modules = [""]
+        self._is_paused = False
 
-    def follow(self, modules: Mapping[str, nn.Module], undos: list[Undo]) -> None:
+    def start(
+        self, modules: Mapping[str, nn.Module], inputs: list[Tensor], undos: list[Callable[[], Any]]
+    ) -> None:
+        """Tag the weights and inputs, and add hooks to the modules, whose removal joins `undos`."""
         for name, module in modules.items():
-            if name and not isinstance(module, torch.jit.ScriptModule):  # That takes no hooks.
+            for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+                if not nn.parameter.is_lazy(tensor) and (level := severity(tensor)):
+                    self._tag(tensor, Cause("weights", name, 0, level == Severity.MINUS_INF))
+            if name and not isinstance(module, torch.jit.ScriptModule):  # That accepts no hooks.
                 enter = functools.partial(self._enter, name)
                 undos.append(module.register_forward_pre_hook(enter, prepend=True).remove)
-                undos.append(module.register_forward_hook(self._leave, always_call=True).remove)
+                undos.append(module.register_forward_hook(self._exit, always_call=True).remove)
+        for tensor in inputs:
+            if level := severity(tensor):
+                rows = nonfinite_rows(tensor, self._batch_size)
+                self._tag(tensor, Cause("input", None, 0, level == Severity.MINUS_INF, rows=rows))
 
-    def mark(self, tensor: Tensor, where: Where, module: str | None = None) -> None:
-        """A tensor that is there before the forward pass."""
-        if badness := badness_of(tensor):
-            rows = bad_rows(tensor, self._batch_size) if where == "input" else None
-            self._note(tensor, Source(where, module, 0, badness == Badness.MINUS_INF, rows=rows))
-
-    def source_of(self, tensors: Sequence[Tensor]) -> Source | None:
-        """Of the worst values in them. A mask counts only if there is nothing else."""
-        found = [
-            (source.is_mask, -badness, source.number, position, source)
-            for position, tensor in enumerate(tensors)
-            if (storage := _internals.storage_of(tensor)) is not None
-            and (source := self._sources.get(storage)) is not None
-            and (badness := badness_of(tensor))
+    def find_cause(self, tensors: Sequence[Tensor]) -> Cause | None:
+        """Return the earliest cause of the worst values in `tensors`. A mask comes last."""
+        candidates = [
+            ((cause.is_mask, -level, cause.order), cause)
+            for tensor in tensors
+            if (storage := _internals.get_storage(tensor)) is not None
+            and (cause := self._causes.get(storage)) is not None
+            and (level := severity(tensor))
         ]
-        return min(found)[-1] if found else None
+        return min(candidates, key=lambda pair: pair[0])[1] if candidates else None
 
-    def look_at_output(self, name: str, module: nn.Module, output: object) -> None:
-        self._is_looking = True
-        bad = [tensor for tensor in tensors_in(output) if badness_of(tensor)]
-        source = self.source_of(bad)
-        if source is not None and (source.where, source.module) == ("forward", name):
-            # If all rows come out bad, a layer such as batch norm may have spread the fault.
-            if bad[0].ndim and bad[0].isfinite().reshape(len(bad[0]), -1).all(1).any():
-                source.rows = bad_rows(bad[0], self._batch_size)
-            is_last = all(not tensor.ndim for tensor in bad) and not source.has_reached_a_layer
-            source.is_in_a_loss = _internals.is_a_loss(module) or is_last
-        elif source is not None:
-            source.has_reached_a_layer |= any(
-                tensor.ndim for tensor in bad
-            ) and not _internals.is_a_loss(module)
-        self._is_looking = False
+    def check_output(self, name: str, module: nn.Module, output: object) -> None:
+        """Add to a cause what can be learned from the output of a module."""
+        self._is_paused = True  # The operations below are not the model's.
+        nonfinite = [tensor for tensor in find_tensors(output) if severity(tensor)]
+        only_scalars = not any(tensor.ndim for tensor in nonfinite)
+        is_loss = _internals.is_loss_module(module)
+        cause = self.find_cause(nonfinite)
+        if cause is not None and (cause.where, cause.module) == ("forward", name):
+            # If no row is finite, a layer such as batch norm may have spread the values.
+            if nonfinite[0].ndim and _is_row_finite(nonfinite[0]).any():
+                cause.rows = nonfinite_rows(nonfinite[0], self._batch_size)
+            cause.is_in_loss = is_loss or (only_scalars and not cause.has_reached_a_layer)
+        elif cause is not None and not (only_scalars or is_loss):
+            cause.has_reached_a_layer = True
+        self._is_paused = False
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -105,59 +159,57 @@ class Tracer(_internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if "c10d" in op.namespace:
             raise RuntimeError("the other ranks may not come to this collective")
-        for tensor in tensors_in(list(_internals.written_arguments(op, args, kwargs))):
-            self._before_writing(tensor)
+        for tensor in _internals.written_tensors(op, args, kwargs):
+            self._before_write(tensor)
         result = op(*args, **kwargs)
-        if not (self._is_looking or op.is_view or "empty" in op.__name__):
-            for tensor in tensors_in(result):
-                if badness := badness_of(tensor):
+        # A view shares its storage's tag, and an empty tensor holds arbitrary bits.
+        if not (self._is_paused or op.is_view or "empty" in op.__name__):
+            for tensor in _internals.tensor_leaves(result):
+                if level := severity(tensor):
                     arguments = [*args, *kwargs.values()]
-                    self._note(tensor, self._source_after(op.__name__, arguments, tensor, badness))
+                    self._tag(tensor, self._explain(op.__name__, arguments, tensor, level))
         return result
 
-    def _source_after(
-        self, op: str, arguments: list[Any], result: Tensor, badness: Badness
-    ) -> Source:
-        inputs = tensors_in(arguments)
-        earlier = self.source_of(inputs)
-        if earlier is not None:
-            if not earlier.is_mask or badness == Badness.MINUS_INF:
-                return earlier
-            if _MIXES_FEATURES.search(op):
-                return replace(earlier, is_mask=False)
-        is_given = any(isinstance(each, float) and not math.isfinite(each) for each in arguments)
-        is_given |= any(badness_of(tensor) for tensor in inputs if tensor is not result)
-        is_given |= op.startswith("lift_fresh")
-        is_overflow = not (is_given or _HAS_A_POLE.match(op)) and bool(result.isinf().any())
-        node = _internals.running_autograd_node()
-        self._count += 1
-        return Source(
-            "forward" if node is None else "backward",
-            self._running[-1] if node is None else self._maker_of(node),
-            self._count,
-            is_mask=is_given and badness == Badness.MINUS_INF,
-            overflow=str(result.dtype).removeprefix("torch.") if is_overflow else None,
-            rows=bad_rows(result, self._batch_size) if node is None else None,
+    def _explain(self, op: str, arguments: list[Any], result: Tensor, level: Severity) -> Cause:
+        """Return the cause of an operation's non-finite result: an input's, or else a new one."""
+        inputs = _internals.tensor_leaves(arguments)
+        if (inherited := self.find_cause(inputs)) is not None:
+            if not inherited.is_mask or level == Severity.MINUS_INF:
+                return inherited
+            if _OPS_THAT_MIX_FEATURES.search(op):
+                return replace(inherited, is_mask=False)
+        # The operation may only pass on a non-finite number, untagged tensor or literal.
+        was_given = (
+            any(isinstance(arg, float) and not math.isfinite(arg) for arg in arguments)
+            or any(severity(tensor) for tensor in inputs if tensor is not result)
+            or op.startswith("lift_fresh")
         )
+        is_overflow = not (was_given or _OPS_WITH_A_POLE.match(op)) and bool(result.isinf().any())
+        overflow = str(result.dtype).removeprefix("torch.") if is_overflow else None
+        is_mask = was_given and level == Severity.MINUS_INF
+        self._cause_count += 1
+        if (node := _internals.running_autograd_node()) is not None:
+            module = self._node_modules[bisect.bisect_right(self._first_nodes, node) - 1]
+            return Cause("backward", module, self._cause_count, is_mask, overflow)
+        rows = nonfinite_rows(result, self._batch_size)
+        return Cause("forward", self._module_stack[-1], self._cause_count, is_mask, overflow, rows)
 
-    def _note(self, tensor: Tensor, source: Source) -> None:
-        if (storage := _internals.storage_of(tensor)) is not None:
-            self._sources[storage] = source
+    def _tag(self, tensor: Tensor, cause: Cause) -> None:
+        if (storage := _internals.get_storage(tensor)) is not None:
+            self._causes[storage] = cause
 
     def _enter(self, name: str, *_: object) -> None:
-        self._running.append(name)
-        self._note_maker()
+        self._module_stack.append(name)
+        self._record_running_module()
 
-    def _leave(self, module: nn.Module, inputs: object, output: object) -> None:
-        self.look_at_output(self._running.pop(), module, output)
-        self._note_maker()
+    def _exit(self, module: nn.Module, inputs: object, output: object) -> None:
+        self.check_output(self._module_stack.pop(), module, output)
+        self._record_running_module()
 
-    def _note_maker(self) -> None:
-        # Checkpointing runs modules again in the backward pass, whose thread counts on its own.
-        if _internals.running_autograd_node() is not None:
-            return
-        self._first_nodes.append(autograd_nodes_made())
-        self._makers.append(self._running[-1])
-
-    def _maker_of(self, node: int) -> str:
-        return self._makers[bisect.bisect_right(self._first_nodes, node) - 1]
+    def _record_running_module(self) -> None:
+        """Note that the next autograd nodes belong to the module that is running now."""
+        # Activation checkpointing runs modules again in the backward pass. That may have a thread
+        # of its own, which counts its nodes separately.
+        if _internals.running_autograd_node() is None:
+            self._first_nodes.append(autograd_nodes_made())
+            self._node_modules.append(self._module_stack[-1])

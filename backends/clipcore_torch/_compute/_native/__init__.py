@@ -1,10 +1,16 @@
-"""The optional kernel in kernel.c, which `hatch_build.py` compiles at install if it can."""
+"""The binding of kernel.c, which passes over many CPU tensors in one call.
+
+The kernel is optional: `hatch_build.py` compiles it at install time if there is a compiler. A call
+describes its tensors in a `Table`. The table lists those that the kernel cannot take, and the
+caller in `_cpu` handles them with PyTorch's operations.
+"""
 
 import array
 import ctypes
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,153 +22,151 @@ from torch import Tensor
 from clipcore_torch._compute import _internals
 from clipcore_torch._compute._kernels import has_no_gaps
 
-_SQUARES, _SQUARED_DISTANCES, _PRODUCTS, _SCALE, _MOVE_BACK = range(5)
-_FIELDS = 5
-_PLAIN = (Tensor, torch.nn.Parameter)
+# These mirror `enum operation` and the fields of `matrix` in kernel.c.
+_SQUARED_NORMS, _SQUARED_DISTANCES, _DOT_PRODUCTS, _SCALE, _SHRINK_CHANGES = range(5)
+_ADDRESS, _OTHER_ADDRESS, _DTYPE, _ROWS, _LENGTH, _FIELD_COUNT = range(6)
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Table(NamedTuple):
-    """Tensors as the kernel's `matrix`. One that it cannot read keeps its rows, with no length."""
+    """Tensors as the kernel sees them: each is a `matrix` with rows of equal length.
+
+    An operation has one result, or takes one factor, for each row. A tensor that is left out keeps
+    its rows, but with a length of 0, so that the other tensors' rows stay in their places.
+    """
 
     fields: Any
-    """A list of integers, or an array of them."""
+    """The fields of all matrices, as a flat list or `array.array` of integers."""
     rows: int
+    """The number of rows in all matrices together."""
     left_out: list[int]
-    """The positions of those."""
+    """The positions of the tensors that the kernel cannot take."""
+
+    def split_into_rows(self, row_counts: Sequence[int], unsuited: Sequence[int]) -> "Table":
+        """Return a table with so many rows for each tensor, which also leaves out `unsuited`."""
+        fields = list(self.fields)
+        sizes = fields[_LENGTH::_FIELD_COUNT]
+        fields[_ROWS::_FIELD_COUNT] = row_counts
+        fields[_LENGTH::_FIELD_COUNT] = [n // k for n, k in zip(sizes, row_counts, strict=True)]
+        for position in unsuited:
+            fields[position * _FIELD_COUNT + _LENGTH] = 0
+        return Table(fields, sum(row_counts), sorted({*self.left_out, *unsuited}))
 
 
 class Native:
-    """As it stands, for an install without the kernel: it leaves every tensor out."""
+    """One build of the kernel. Without a `path` it supports no dtype, and leaves all tensors out.
 
-    description = "PyTorch's operations (no native kernel was built at install)"
+    Autograd does not see what the kernel writes, so the caller must bump the tensors' versions.
+    """
 
-    def __init__(self) -> None:
-        self._kinds: dict[torch.dtype, int] = {}
+    def __init__(self, path: Path | None = None, variant: str = "") -> None:
+        self.description = "PyTorch's operations (no native kernel was built at install)"
+        self._dtype_codes: dict[torch.dtype, int] = {}
+        self._function = None
+        if path is None:
+            return
+        library = ctypes.CDLL(str(path))
+        self._function = library.clipcore_run
+        self._function.argtypes = [c_int, c_void_p, c_int64, c_void_p, c_int, c_void_p]
+        self._dtype_codes = {torch.float32: 0, torch.bfloat16: 1}
+        if c_int.in_dll(library, "clipcore_has_float16").value:
+            self._dtype_codes[torch.float16] = 2
+        # A forked child has none of its parent's threads, and would wait for them forever.
+        self._is_forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+        self._openmp = _internals.find_gomp_parallel()
+        threads = "PyTorch's threads" if self._openmp else "its own threads"
+        self.description = f"native ({variant}, on {threads})"
 
     def table(self, tensors: Sequence[Tensor | None]) -> Table:
-        """With a row for each tensor."""
+        """Return a table with one row for each tensor. A `None` gets an empty row."""
+        # With many small tensors this loop is most of the step, so it calls no helper.
         fields: list[int] = []
         left_out = []
-        kinds = self._kinds
+        dtype_codes = self._dtype_codes
         strided = torch.strided
-        for tensor in tensors:  # With many small tensors this loop is most of the step.
+        for tensor in tensors:
             if tensor is not None:
-                kind = kinds.get(tensor.dtype) if type(tensor) in _PLAIN else None
+                code = dtype_codes.get(tensor.dtype) if type(tensor) in _PLAIN_TYPES else None
                 if (
-                    kind is not None
+                    code is not None
                     and tensor.is_cpu
                     and tensor.layout is strided
                     and (tensor.is_contiguous() or has_no_gaps(tensor))
                     and (address := tensor.data_ptr())
                 ):
-                    fields += (address, 0, kind, 1, tensor.numel())
+                    fields += (address, 0, code, 1, tensor.numel())
                     continue
-                left_out.append(len(fields) // _FIELDS)
+                left_out.append(len(fields) // _FIELD_COUNT)
             fields += (0, 0, 0, 1, 0)
         return Table(fields, len(tensors), left_out)
 
-    def squares(self, table: Table) -> NDArray[np.float64]:
-        return self._run(_SQUARES, table, bytes(8 * table.rows))
+    def pair_table(self, firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> Table:
+        """Return a table with one row for each pair, if its two tensors lie alike in memory."""
+        table = self.table(firsts)
+        second_table = self.table(seconds)
+        fields = table.fields
+        fields[_OTHER_ADDRESS::_FIELD_COUNT] = second_table.fields[_ADDRESS::_FIELD_COUNT]
+        left_out = {*table.left_out, *second_table.left_out}
+        for i, (a, b) in enumerate(zip(firsts, seconds, strict=True)):
+            if i in left_out or (a.dtype, a.shape, a.stride()) != (b.dtype, b.shape, b.stride()):
+                left_out.add(i)
+                fields[i * _FIELD_COUNT + _LENGTH] = 0
+        return Table(fields, table.rows, sorted(left_out))
+
+    def squared_norms(self, table: Table) -> NDArray[np.float64]:
+        return self._run(_SQUARED_NORMS, table, bytes(8 * table.rows))
 
     def prepared_norms(self, table: Table) -> Callable[[], NDArray[np.float64]]:
-        """A function that gives the rows' 2-norms, for as long as the tensors stay in place."""
+        """Return a function that measures the rows' 2-norms, valid while no tensor is moved."""
         packed = table._replace(fields=array.array("q", table.fields))
-        return lambda: np.sqrt(self.squares(packed))
-
-    def table_of_pairs(self, firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> Table:
-        """With a row for each pair. Those whose elements do not lie alike are left out too."""
-        table = self.table(firsts)
-        others = self.table(seconds)
-        fields = table.fields
-        fields[1::_FIELDS] = others.fields[::_FIELDS]
-        left_out = {*table.left_out, *others.left_out}
-        for position, pair in enumerate(zip(firsts, seconds, strict=True)):
-            if position in left_out or not _are_alike(*pair):
-                left_out.add(position)
-                fields[position * _FIELDS + 4] = 0
-        return Table(fields, table.rows, sorted(left_out))
+        return lambda: np.sqrt(self.squared_norms(packed))
 
     def squared_distances(self, pairs: Table) -> NDArray[np.float64]:
         return self._run(_SQUARED_DISTANCES, pairs, bytes(8 * pairs.rows))
 
-    def products(self, pairs: Table) -> NDArray[np.float64]:
-        return self._run(_PRODUCTS, pairs, bytes(8 * pairs.rows))
-
-    def move_back(self, pairs: Table, shares: NDArray[np.float64]) -> None:
-        """Keep a share of the way from each second tensor to the first, as `scale` writes."""
-        self._run(_MOVE_BACK, pairs, shares.tobytes())
+    def dot_products(self, pairs: Table) -> NDArray[np.float64]:
+        return self._run(_DOT_PRODUCTS, pairs, bytes(8 * pairs.rows))
 
     def scale(self, table: Table, factors: NDArray[Any]) -> None:
-        """By a factor for each row. The caller tells autograd of the writes."""
+        """Multiply each row by its factor, in place."""
         assert factors.shape == (table.rows,)
         self._run(_SCALE, table, factors.astype(np.float64, copy=False).tobytes())
 
-    def _run(self, pass_: int, table: Table, doubles: bytes) -> NDArray[np.float64]:
-        return np.frombuffer(doubles).copy()
+    def shrink_changes(self, pairs: Table, fractions: NDArray[np.float64]) -> None:
+        """Move each pair's first tensor to a fraction of the way from the second, in place."""
+        self._run(_SHRINK_CHANGES, pairs, fractions.tobytes())
 
-
-class _Compiled(Native):
-    """The kernel, loaded through `ctypes`."""
-
-    def __init__(self, path: Path, variant: str) -> None:
-        library = ctypes.CDLL(str(path))
-        pointer = ctypes.c_void_p
-        self._function = library.clipcore_run
-        self._function.argtypes = [
-            ctypes.c_int,
-            pointer,
-            ctypes.c_int64,
-            pointer,
-            ctypes.c_int,
-            pointer,
-        ]
-        self._kinds = {torch.float32: 0, torch.bfloat16: 1}
-        if ctypes.c_int.in_dll(library, "clipcore_has_float16").value:
-            self._kinds[torch.float16] = 2
-        # A forked child has none of its parent's threads, and would wait for them for ever.
-        self._is_forked = False
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
-        self._team = _internals.openmp_team_runner()
-        threads = "PyTorch's threads" if self._team else "its own threads"
-        self.description = f"native ({variant}, on {threads})"
-
-    def _run(self, pass_: int, table: Table, doubles: bytes) -> NDArray[np.float64]:
-        # These tell their address ten times as fast as NumPy's arrays.
-        fields = array.array("q", table.fields) if type(table.fields) is list else table.fields
-        values = array.array("d", doubles)
-        matrices = fields.buffer_info()[0]
-        count = len(fields) // _FIELDS
-        threads = 1 if self._is_forked else torch.get_num_threads()
-        if self._function(pass_, matrices, count, values.buffer_info()[0], threads, self._team):
-            raise MemoryError("clipcore's kernel could not allocate its list of tasks")
+    def _run(self, operation: int, table: Table, row_values: bytes) -> NDArray[np.float64]:
+        """Call the kernel with a float64 for each row, and return those as it has left them."""
+        # An `array.array` gives its address ten times as fast as a NumPy array.
+        values = array.array("d", row_values)
+        if self._function is not None:
+            fields = array.array("q", table.fields) if type(table.fields) is list else table.fields
+            matrices = fields.buffer_info()[0]
+            count = len(fields) // _FIELD_COUNT
+            address = values.buffer_info()[0]
+            threads = 1 if self._is_forked else torch.get_num_threads()
+            if self._function(operation, matrices, count, address, threads, self._openmp):
+                raise MemoryError("clipcore's kernel could not allocate its list of tasks")
         return np.frombuffer(values)
 
 
-def in_rows(table: Table, rows: Sequence[int], unfit: Sequence[int]) -> Table:
-    """`table` with each tensor cut into so many rows, and with the `unfit` ones left out too."""
-    fields = list(table.fields)
-    fields[3::_FIELDS] = rows
-    fields[4::_FIELDS] = [size // n for size, n in zip(fields[4::_FIELDS], rows, strict=True)]
-    for position in unfit:
-        fields[position * _FIELDS + 4] = 0
-    return Table(fields, sum(rows), sorted({*table.left_out, *unfit}))
-
-
-def _are_alike(a: Tensor, b: Tensor) -> bool:
-    return a.dtype is b.dtype and a.shape == b.shape and a.stride() == b.stride()
-
-
 def load(variants: Sequence[str]) -> Native:
-    """The first that was built from this source. After a `git pull`, an older build may be here."""
+    """Load the first of `variants` that has been built from the present kernel.c.
+
+    A build's name holds the checksum of its source, since a `git pull` can leave an old build here.
+    """
     folder = Path(__file__).parent
     try:
-        version = f"{zlib.crc32((folder / 'kernel.c').read_bytes()):08x}"
+        checksum = zlib.crc32((folder / "kernel.c").read_bytes())
     except OSError:
         return Native()
     for variant in variants:
         try:
-            return _Compiled(folder / f"kernel-{version}.{variant}.so", variant)
+            return Native(folder / f"kernel-{checksum:08x}.{variant}.so", variant)
         except OSError:
             continue
     return Native()
@@ -173,4 +177,5 @@ NATIVE = load(["avx2", "portable"] if _HAS_AVX2 else ["portable"])
 
 
 def describe() -> str:
+    """Return the line that `clipcore info` shows for the CPU kernel."""
     return NATIVE.description

@@ -1,7 +1,9 @@
-/* Passes over the rows of many CPU tensors in one call.
+/* Measures or scales the rows of many CPU tensors in one call. Start reading at clipcore_run.
  *
- * It uses neither Python's headers nor PyTorch's, so one build serves every release of both. Sums
- * hold at any magnitude, and their bits depend neither on the threads nor on the instruction set.
+ * The rows are cut into tasks of similar size, and threads take batches of consecutive tasks. This
+ * file uses neither Python's headers nor PyTorch's, so one build serves every release of both. Sums
+ * of squares are accurate at any magnitude. No result depends on the number of threads or on the
+ * instruction set.
  */
 
 #include <pthread.h>
@@ -13,41 +15,44 @@
 #include <immintrin.h>
 #endif
 
-enum kind { FLOAT32, BFLOAT16, FLOAT16 };
-enum pass { SQUARES, SQUARED_DISTANCES, PRODUCTS, SCALE, MOVE_BACK };
+enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+/* The operations before SCALE only read, and give a sum for each row. The others write. */
+enum operation { SQUARED_NORMS, SQUARED_DISTANCES, DOT_PRODUCTS, SCALE, SHRINK_CHANGES };
 enum {
-    LANES = 32,         /* Partial sums, enough to hide the latency of an addition. */
-    BLOCK = 1024,       /* Elements that are widened, or summed in float32, at a time. */
-    TASK = 1 << 15,     /* Elements that one thread takes at least. */
-    THREADED = 1 << 17, /* Fewer elements do not repay waking the threads. */
-    SHARES_A_THREAD = 4,
+    LANES = 32,             /* This many partial sums hide the latency of an addition. */
+    BLOCK = 1024,           /* This many elements are widened, or summed in float32, at a time. */
+    TASK = 1 << 15,         /* A task has at most this many elements. */
+    MIN_THREADED = 1 << 17, /* Fewer elements than this do not repay waking the threads. */
+    BATCHES_PER_THREAD = 4,
 };
 
-/* A tensor without gaps, as rows of equal length. `other` is for a pass over two. */
-typedef struct { int64_t address, other, kind, rows, length; } matrix;
+/* A tensor without gaps, as rows of equal length. `other` is the address of a second tensor
+ * with the same layout, for the operations on pairs. */
+typedef struct { int64_t address, other, dtype, rows, length; } matrix;
 
-/* Several short rows, or a stretch of a long one. */
+/* Several short rows, or a part of one long row. */
 typedef struct {
-    const matrix *of;
+    const matrix *m;
     int64_t start, rows, length;
-    int64_t result;      /* The place of its first row among all tensors' rows. */
-    int64_t work_before; /* The elements of all earlier tasks. */
+    int64_t first_row;   /* The index of the task's first row among the rows of all tensors. */
+    int64_t work_before; /* The number of elements in all earlier tasks. */
     double sum;
 } task;
 
+/* One call of clipcore_run. `work` is the number of elements in all of its tasks. */
 typedef struct {
-    enum pass pass;
+    enum operation operation;
     double *values;
     task *tasks;
-    int64_t task_count, work, shares;
-    atomic_int_fast64_t next_share;
+    int64_t task_count, work, batch_count;
+    atomic_int_fast64_t next_batch;
 } job;
 
-/* Eight lanes, at any address. A compiler that is left to find them misses some. */
+/* Vectors of eight lanes, at any address. Compilers do not vectorise all loops by themselves. */
 typedef float floats __attribute__((vector_size(32), aligned(2), may_alias));
 typedef uint32_t words __attribute__((vector_size(32), aligned(2), may_alias));
 
-typedef void (*team_runner)(void (*)(void *), void *, unsigned, unsigned);
+typedef void (*gomp_parallel)(void (*)(void *), void *, unsigned, unsigned);
 
 /* On x86 without F16C, _Float16 is emulated, and slower than PyTorch. */
 #if defined(__F16C__) || (defined(__FLT16_MANT_DIG__) && defined(__aarch64__))
@@ -56,7 +61,7 @@ const int clipcore_has_float16 = 1;
 const int clipcore_has_float16 = 0;
 #endif
 
-static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline void widen_float16(const uint16_t *from, float *restrict to, int64_t count) {
     int64_t i = 0;
@@ -87,44 +92,45 @@ static inline float from_bfloat16(uint16_t half) {
     return value;
 }
 
-/* To the nearest, and halves to even. */
+/* Rounds to the nearest bfloat16, with ties to even. */
 static inline uint16_t to_bfloat16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return value != value ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
 }
 
-/* Up to BLOCK elements as float32: where they lie, or else in `buffer`. */
-static inline const float *widened(
-    int64_t address, enum kind kind, int64_t start, int64_t count, float *restrict buffer
+/* Returns up to BLOCK elements as float32, in place if they are float32 and else in `buffer`. */
+static inline const float *load_block(
+    int64_t address, enum dtype dtype, int64_t start, int64_t count, float *restrict buffer
 ) {
-    if (kind == FLOAT32) return (const float *)(intptr_t)address + start;
+    if (dtype == FLOAT32) return (const float *)(intptr_t)address + start;
     const uint16_t *halves = (const uint16_t *)(intptr_t)address + start;
-    if (kind == FLOAT16)
+    if (dtype == FLOAT16)
         widen_float16(halves, buffer, count);
     else
         for (int64_t i = 0; i < count; i++) buffer[i] = from_bfloat16(halves[i]);
     return buffer;
 }
 
-static inline float sum_of(const floats sums[4]) {
+static inline float sum_lanes(const floats sums[4]) {
     floats all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     return ((all[0] + all[4]) + (all[2] + all[6])) + ((all[1] + all[5]) + (all[3] + all[7]));
 }
 
-/* A float32 sum is good to a few parts in 1e7 while each lane's is this short. */
-static inline float quick_squares(const float *x, int64_t count) {
+/* Sums a block's squares in float32. With so few in each lane, that is good to a few parts in 1e7.
+ * `count` must be a multiple of LANES. */
+static inline float float_squares(const float *x, int64_t count) {
     floats sums[4] = {0};
     for (int64_t i = 0; i < count; i += LANES)
         for (int j = 0; j < 4; j++) {
-            floats some = *(const floats *)(x + i + 8 * j);
-            sums[j] += some * some;
+            floats chunk = *(const floats *)(x + i + 8 * j);
+            sums[j] += chunk * chunk;
         }
-    return sum_of(sums);
+    return sum_lanes(sums);
 }
 
-/* Two at a time, which needs neither a buffer nor a shuffle. */
-static inline float quick_bfloat16_squares(const uint16_t *x, int64_t count) {
+/* Does the same for bfloat16, on two elements at a time, which needs no buffer and no shuffle. */
+static inline float bfloat16_squares(const uint16_t *x, int64_t count) {
     floats sums[4] = {0};
     for (int64_t i = 0; i < count; i += LANES)
         for (int j = 0; j < 4; j += 2) {
@@ -133,96 +139,98 @@ static inline float quick_bfloat16_squares(const uint16_t *x, int64_t count) {
             sums[j] += lows * lows;
             sums[j + 1] += highs * highs;
         }
-    return sum_of(sums);
+    return sum_lanes(sums);
 }
 
-/* No square of a float32 overflows or vanishes in double precision. */
-static double careful_squares(const float *x, int64_t count) {
-    int has_any = 0;
-    for (int64_t i = 0; i < count; i++) has_any |= x[i] != 0;
+/* Sums squares in double precision, where no square of a float32 overflows or underflows. */
+static double double_squares(const float *x, int64_t count) {
+    int has_nonzero = 0;
+    for (int64_t i = 0; i < count; i++) has_nonzero |= x[i] != 0;
     double total = 0;
-    for (int64_t i = 0; has_any && i < count; i++) total += (double)x[i] * (double)x[i];
+    for (int64_t i = 0; has_nonzero && i < count; i++) total += (double)x[i] * (double)x[i];
     return total;
 }
 
 static inline int is_in_range(float squares) { return squares > 1e-28f && squares < 1e38f; }
 
-/* Of at most BLOCK elements. */
-static inline double block_squares(const matrix *of, int is_distance, int64_t start, int64_t count) {
-    float buffer[BLOCK], other_buffer[BLOCK], differences[BLOCK], quick;
-    int is_whole = count % LANES == 0;
-    if (of->kind == BFLOAT16 && is_whole && !is_distance) {
-        quick = quick_bfloat16_squares((const uint16_t *)(intptr_t)of->address + start, count);
-        if (is_in_range(quick)) return quick;
+/* Sums the squares of at most BLOCK elements, or of their differences from `other`. It tries
+ * float32 first, and double precision if that sum is out of range. */
+static inline double block_squares(const matrix *m, int is_distance, int64_t start, int64_t count) {
+    float buffer[BLOCK], other_buffer[BLOCK], differences[BLOCK], sum;
+    int fills_lanes = count % LANES == 0;
+    if (m->dtype == BFLOAT16 && fills_lanes && !is_distance) {
+        sum = bfloat16_squares((const uint16_t *)(intptr_t)m->address + start, count);
+        if (is_in_range(sum)) return sum;
     }
-    const float *x = widened(of->address, of->kind, start, count, buffer);
+    const float *x = load_block(m->address, m->dtype, start, count, buffer);
     if (is_distance) {
-        const float *y = widened(of->other, of->kind, start, count, other_buffer);
+        const float *y = load_block(m->other, m->dtype, start, count, other_buffer);
         for (int64_t i = 0; i < count; i++) differences[i] = x[i] - y[i];
         x = differences;
     }
-    if (is_whole && is_in_range(quick = quick_squares(x, count))) return quick;
-    return careful_squares(x, count);
+    if (fills_lanes && is_in_range(sum = float_squares(x, count))) return sum;
+    return double_squares(x, count);
 }
 
-static double sum_of_squares(const matrix *of, int is_distance, int64_t start, int64_t length) {
-    int64_t whole = length - length % LANES;
+static double sum_of_squares(const matrix *m, int is_distance, int64_t start, int64_t length) {
+    int64_t tail_start = length - length % LANES;
     double total = 0;
-    for (int64_t done = 0; done < whole; done += BLOCK)
-        total += block_squares(of, is_distance, start + done, smaller(BLOCK, whole - done));
-    if (whole < length) total += block_squares(of, is_distance, start + whole, length - whole);
+    for (int64_t done = 0; done < tail_start; done += BLOCK)
+        total += block_squares(m, is_distance, start + done, min64(BLOCK, tail_start - done));
+    if (tail_start < length)
+        total += block_squares(m, is_distance, start + tail_start, length - tail_start);
     return total;
 }
 
-static double sum_of_products(const matrix *of, int64_t start, int64_t length) {
+static double sum_of_products(const matrix *m, int64_t start, int64_t length) {
     double total = 0;
     for (int64_t done = 0; done < length; done += BLOCK) {
         float buffer[BLOCK], other_buffer[BLOCK];
-        int64_t count = smaller(BLOCK, length - done), i = 0;
-        const float *x = widened(of->address, of->kind, start + done, count, buffer);
-        const float *y = widened(of->other, of->kind, start + done, count, other_buffer);
+        int64_t count = min64(BLOCK, length - done), i = 0;
+        const float *x = load_block(m->address, m->dtype, start + done, count, buffer);
+        const float *y = load_block(m->other, m->dtype, start + done, count, other_buffer);
         floats sums[4] = {0};
         for (; i + LANES <= count; i += LANES)
             for (int j = 0; j < 4; j++)
                 sums[j] += *(const floats *)(x + i + 8 * j) * *(const floats *)(y + i + 8 * j);
-        total += sum_of(sums);
+        total += sum_lanes(sums);
         for (; i < count; i++) total += (double)x[i] * (double)y[i];
     }
     return total;
 }
 
-/* Keeps a share of the way from `other`. A share of 0 also clears a NaN. */
-static void move_back(const matrix *of, float share, int64_t start, int64_t length) {
+/* Moves elements to a fraction of the way from `other`. A fraction of 0 also removes a NaN. */
+static void shrink_change(const matrix *m, float fraction, int64_t start, int64_t length) {
     for (int64_t done = 0; done < length; done += BLOCK) {
         float buffer[BLOCK], other_buffer[BLOCK];
-        int64_t count = smaller(BLOCK, length - done);
-        float *x = (float *)widened(of->address, of->kind, start + done, count, buffer);
-        const float *y = widened(of->other, of->kind, start + done, count, other_buffer);
-        if (share == 0)
+        int64_t count = min64(BLOCK, length - done);
+        float *x = (float *)load_block(m->address, m->dtype, start + done, count, buffer);
+        const float *y = load_block(m->other, m->dtype, start + done, count, other_buffer);
+        if (fraction == 0)
             memcpy(x, y, count * sizeof(float));
         else
-            for (int64_t i = 0; i < count; i++) x[i] = y[i] + share * (x[i] - y[i]);
-        uint16_t *halves = (uint16_t *)(intptr_t)of->address + start + done;
-        if (of->kind == FLOAT16) narrow_float16(x, halves, count);
-        if (of->kind == BFLOAT16)
+            for (int64_t i = 0; i < count; i++) x[i] = y[i] + fraction * (x[i] - y[i]);
+        uint16_t *halves = (uint16_t *)(intptr_t)m->address + start + done;
+        if (m->dtype == FLOAT16) narrow_float16(x, halves, count);
+        if (m->dtype == BFLOAT16)
             for (int64_t i = 0; i < count; i++) halves[i] = to_bfloat16(x[i]);
     }
 }
 
-static void scale(const matrix *of, float factor, int64_t start, int64_t length) {
-    if (of->kind == FLOAT32) {
-        float *x = (float *)(intptr_t)of->address + start;
+static void scale(const matrix *m, float factor, int64_t start, int64_t length) {
+    if (m->dtype == FLOAT32) {
+        float *x = (float *)(intptr_t)m->address + start;
         for (int64_t i = 0; i < length; i++) x[i] *= factor;
         return;
     }
-    uint16_t *x = (uint16_t *)(intptr_t)of->address + start;
-    if (of->kind == BFLOAT16) {
+    uint16_t *x = (uint16_t *)(intptr_t)m->address + start;
+    if (m->dtype == BFLOAT16) {
         for (int64_t i = 0; i < length; i++) x[i] = to_bfloat16(from_bfloat16(x[i]) * factor);
         return;
     }
     for (int64_t done = 0; done < length; done += BLOCK) {
         float buffer[BLOCK];
-        int64_t count = smaller(BLOCK, length - done);
+        int64_t count = min64(BLOCK, length - done);
         widen_float16(x + done, buffer, count);
         for (int64_t i = 0; i < count; i++) buffer[i] *= factor;
         narrow_float16(buffer, x + done, count);
@@ -232,21 +240,25 @@ static void scale(const matrix *of, float factor, int64_t start, int64_t length)
 static void run_task(const job *job, task *task) {
     for (int64_t row = 0; row < task->rows; row++) {
         int64_t start = task->start + row * task->length;
-        double *value = job->values + task->result + row;
-        if (job->pass >= SCALE) {
+        double *value = job->values + task->first_row + row;
+        if (job->operation >= SCALE) {
             if (*value != 1)
-                (job->pass == SCALE ? scale : move_back)(task->of, *value, start, task->length);
+                (job->operation == SCALE ? scale : shrink_change)(
+                    task->m, *value, start, task->length
+                );
             continue;
         }
-        task->sum = job->pass == PRODUCTS
-            ? sum_of_products(task->of, start, task->length)
-            : sum_of_squares(task->of, job->pass == SQUARED_DISTANCES, start, task->length);
-        if (task->of->length <= TASK) *value = task->sum;
+        task->sum = job->operation == DOT_PRODUCTS
+            ? sum_of_products(task->m, start, task->length)
+            : sum_of_squares(task->m, job->operation == SQUARED_DISTANCES, start, task->length);
+        /* The parts of a long row are added up later, in a fixed order. */
+        if (task->m->length <= TASK) *value = task->sum;
     }
 }
 
-static int64_t first_task_of(const job *job, int64_t share) {
-    int64_t low = 0, high = job->task_count, work = job->work * share / job->shares;
+/* Finds where a batch starts, so that all batches have about the same number of elements. */
+static int64_t first_task(const job *job, int64_t batch) {
+    int64_t low = 0, high = job->task_count, work = job->work * batch / job->batch_count;
     while (low < high) {
         int64_t middle = (low + high) / 2;
         if (job->tasks[middle].work_before < work) low = middle + 1; else high = middle;
@@ -254,43 +266,43 @@ static int64_t first_task_of(const job *job, int64_t share) {
     return low;
 }
 
-static void run_shares(void *given) {
-    job *job = given;
-    for (int64_t share; (share = atomic_fetch_add(&job->next_share, 1)) < job->shares;) {
-        int64_t stop = first_task_of(job, share + 1);
-        for (int64_t i = first_task_of(job, share); i < stop; i++) run_task(job, job->tasks + i);
+static void run_batches(void *argument) {
+    job *job = argument;
+    for (int64_t batch; (batch = atomic_fetch_add(&job->next_batch, 1)) < job->batch_count;) {
+        int64_t stop = first_task(job, batch + 1);
+        for (int64_t i = first_task(job, batch); i < stop; i++) run_task(job, job->tasks + i);
     }
 }
 
-static void *run_shares_in_thread(void *job) {
-    run_shares(job);
+static void *run_batches_in_thread(void *job) {
+    run_batches(job);
     return NULL;
 }
 
-/* Where PyTorch has no OpenMP team to lend. Starting a thread takes as long as 2^19 elements. */
+/* Runs the job without OpenMP. Starting a thread takes as long as processing 2^19 elements. */
 static void run_in_new_threads(job *job, int64_t threads) {
-    int64_t wanted = smaller(threads - 1, job->work >> 20), started = 0;
-    pthread_t helpers[wanted + 1];
-    while (started < wanted && !pthread_create(helpers + started, NULL, run_shares_in_thread, job))
+    int64_t wanted = min64(threads - 1, job->work >> 20), started = 0;
+    pthread_t workers[wanted + 1];
+    while (started < wanted && !pthread_create(workers + started, NULL, run_batches_in_thread, job))
         started++;
-    run_shares(job);
-    while (started--) pthread_join(helpers[started], NULL);
+    run_batches(job);
+    while (started--) pthread_join(workers[started], NULL);
 }
 
-/* Counts the tasks and the work, and lists the tasks too if the job has room for them. */
-static void plan(job *job, const matrix *matrices, int64_t count) {
-    int64_t result = 0;
+/* Counts the tasks and their elements. If `job->tasks` is allocated, this also fills it. */
+static void plan_tasks(job *job, const matrix *matrices, int64_t count) {
+    int64_t first_row = 0;
     job->task_count = job->work = 0;
-    for (const matrix *of = matrices; of < matrices + count; result += of->rows, of++) {
-        if (of->length == 0) continue;
-        int64_t rows_a_task = of->length < TASK ? TASK / of->length : 1;
-        for (int64_t row = 0; row < of->rows; row += rows_a_task) {
-            int64_t rows = smaller(rows_a_task, of->rows - row);
-            for (int64_t done = 0; done < of->length; done += TASK) {
-                int64_t start = row * of->length + done, length = smaller(TASK, of->length - done);
+    for (const matrix *m = matrices; m < matrices + count; first_row += m->rows, m++) {
+        if (m->length == 0) continue;
+        int64_t rows_per_task = m->length < TASK ? TASK / m->length : 1;
+        for (int64_t row = 0; row < m->rows; row += rows_per_task) {
+            int64_t rows = min64(rows_per_task, m->rows - row);
+            for (int64_t done = 0; done < m->length; done += TASK) {
+                int64_t start = row * m->length + done, length = min64(TASK, m->length - done);
                 if (job->tasks)
                     job->tasks[job->task_count] =
-                        (task){of, start, rows, length, result + row, job->work, 0};
+                        (task){m, start, rows, length, first_row + row, job->work, 0};
                 job->task_count++;
                 job->work += rows * length;
             }
@@ -298,26 +310,28 @@ static void plan(job *job, const matrix *matrices, int64_t count) {
     }
 }
 
-/* `values` has a number for each row: a factor, or 0 to be replaced by the row's sum.
- * `run_team` is OpenMP's GOMP_parallel, or NULL. Returns 0, or 1 if memory ran out. */
+/* Runs one operation on `count` matrices. Returns 0, or 1 if memory ran out.
+ *
+ * `values` has a number for each row. That is the row's factor if the operation writes. Otherwise
+ * it must be 0, and is replaced by the row's sum. `openmp` is OpenMP's GOMP_parallel, or NULL. */
 int clipcore_run(
-    int pass, const matrix *matrices, int64_t count, double *values, int threads,
-    team_runner run_team
+    int operation, const matrix *matrices, int64_t count, double *values, int threads,
+    gomp_parallel openmp
 ) {
-    job job = {.pass = pass, .values = values, .shares = 1};
-    plan(&job, matrices, count);
+    job job = {.operation = operation, .values = values, .batch_count = 1};
+    plan_tasks(&job, matrices, count);
     if (!(job.tasks = malloc((job.task_count + 1) * sizeof(task)))) return 1;
-    plan(&job, matrices, count);
+    plan_tasks(&job, matrices, count);
 
-    if (threads < 2 || job.work < THREADED) {
-        run_shares(&job);
+    if (threads < 2 || job.work < MIN_THREADED) {
+        run_batches(&job);
     } else {
-        job.shares = (int64_t)threads * SHARES_A_THREAD;
-        /* The whole team, as in PyTorch: OpenMP ends the threads that a smaller one leaves out. */
-        if (run_team) run_team(run_shares, &job, threads, 0); else run_in_new_threads(&job, threads);
+        job.batch_count = (int64_t)threads * BATCHES_PER_THREAD;
+        /* Ask for all threads, as PyTorch does. OpenMP ends those that a smaller team omits. */
+        if (openmp) openmp(run_batches, &job, threads, 0); else run_in_new_threads(&job, threads);
     }
     for (const task *task = job.tasks; task < job.tasks + job.task_count; task++)
-        if (pass < SCALE && task->of->length > TASK) values[task->result] += task->sum;
+        if (operation < SCALE && task->m->length > TASK) values[task->first_row] += task->sum;
     free(job.tasks);
     return 0;
 }

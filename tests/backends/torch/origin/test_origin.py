@@ -1,4 +1,4 @@
-"""A guard says where a step's NaN or inf began, and looking changes nothing."""
+"""Tests that a guard reports where a NaN or inf began, and that its replay changes nothing."""
 
 import copy
 import json
@@ -20,7 +20,7 @@ import clipcore
 import clipcore_torch
 from clipcore_torch import lightning as for_lightning
 from clipcore_torch import transformers as for_hugging_face
-from clipcore_torch._origin import _calls
+from clipcore_torch._origin import _recording
 from guarded import rows
 from interrupts import interrupted_at
 from sweeps import sampled
@@ -29,11 +29,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the o
 
 
 def origin(where=None, module=None, micro_batch=None, rows=None, **more):
-    own = {"where": where, "module": module, "micro_batch": micro_batch, "rows": rows}
-    return {**own, "rank": 0, **more}
+    fields = {"where": where, "module": module, "micro_batch": micro_batch, "rows": rows}
+    return {**fields, "rank": 0, **more}
 
 
-def origins_of(guard):
+def origins_by_step(guard):
     return {event["step"]: event["origin"] for event in guard.events() if "origin" in event}
 
 
@@ -57,7 +57,7 @@ class Block(nn.Module):
 
 
 def net(function=torch.tanh):
-    """`function` sees the input as it is, but for a factor that is trained."""
+    """Return a model whose module "1.odd" applies `function` to the input, after a PReLU."""
     torch.manual_seed(0)
     scale = nn.PReLU(init=1.0)
     return nn.Sequential(scale, Block(function), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
@@ -68,7 +68,7 @@ def mean_square(output, target):
 
 
 class Loop:
-    """Each step has three micro-batches, whose features are from 1 to 2."""
+    """A training loop with three micro-batches in each step, whose features are from 1 to 2."""
 
     def __init__(self, model, is_guarded=True, loss=mean_square, fused=False, **options):
         self.model = self.call = model
@@ -78,7 +78,7 @@ class Loop:
         self.steps = 0
 
     def backward(self, value=None, column=1):
-        """`value` goes into row 5 of micro-batch 1."""
+        """Accumulate a step's gradients, with `value` in row 5 of micro-batch 1."""
         self.steps += 1
         self.model.zero_grad()
         batches = (1 + rows(self.steps, 24).sigmoid()).view(3, 8, 5)
@@ -97,7 +97,7 @@ class Loop:
 
 
 def masked_softmax(x):
-    """Each feature over 5 masks the rest of its row, and one over 50 masks all."""
+    """Apply a mask in which a feature over 5 hides the rest of its row, and one over 50 all."""
     mask = torch.zeros_like(x).masked_fill((x < 5) & (x.amax(1, True) > 5), -math.inf)
     mask[:, 0] = -math.inf
     return (x + mask.masked_fill(x > 50, -math.inf)).softmax(1)
@@ -124,10 +124,10 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_origin_is_named(case, fused, caplog):
     function, value, expected = CASES[case]
-    seen = []
-    loop = Loop(net(function), fused=fused, on_event=seen.append).step().step(value)
-    assert origins_of(loop.guard) == {2: expected}
-    assert json.dumps(seen) == json.dumps(loop.guard.events())
+    events = []
+    loop = Loop(net(function), fused=fused, on_event=events.append).step().step(value)
+    assert origins_by_step(loop.guard) == {2: expected}
+    assert json.dumps(events) == json.dumps(loop.guard.events())
     (line,) = caplog.messages
     assert line.startswith("guard: step 2 skipped: NaN or inf, which began in the ")
 
@@ -135,16 +135,18 @@ def test_the_origin_is_named(case, fused, caplog):
 @pytest.mark.parametrize("harmless", [masked_softmax, lambda x: x + (x - 9).detach().log().isnan()])
 def test_a_mask_or_a_nan_that_goes_away_is_not_to_blame(harmless):
     model = net(harmless)
-    model.insert(2, Function(lambda x: x * torch.tensor([1, math.nan if is_due else 1, 1, 1])))
-    is_due = False
+    model.insert(2, Function(lambda x: x * torch.tensor([1, math.nan if makes_nan else 1, 1, 1])))
+    makes_nan = False
     loop = Loop(model).step()
-    is_due = True
-    assert origins_of(loop.step().guard) == {2: origin("forward", "2", 0, [*range(8)])}
+    makes_nan = True
+    assert origins_by_step(loop.step().guard) == {2: origin("forward", "2", 0, [*range(8)])}
 
 
 def test_a_nan_that_the_model_fills_in_is_not_to_blame():
     model = nn.Sequential(Function(lambda x: x.nan_to_num(0)), net(torch.log))
-    assert origins_of(Loop(model).step(math.nan).guard) == {1: origin("forward", "1.1.odd", 1, [5])}
+    assert origins_by_step(Loop(model).step(math.nan).guard) == {
+        1: origin("forward", "1.1.odd", 1, [5])
+    }
 
 
 def test_rows_are_those_that_made_the_nan_and_not_those_that_batch_norm_spread_it_to():
@@ -153,7 +155,7 @@ def test_rows_are_those_that_made_the_nan_and_not_those_that_batch_norm_spread_i
             return super().forward(x.log())
 
     model = LogFirst(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    assert origins_of(Loop(model).step(-1).guard) == {1: origin("forward", "", 1, [5])}
+    assert origins_by_step(Loop(model).step(-1).guard) == {1: origin("forward", "", 1, [5])}
 
 
 def test_a_nan_that_goes_through_the_layers_did_not_begin_in_the_models_own_loss():
@@ -162,7 +164,7 @@ def test_a_nan_that_goes_through_the_layers_did_not_begin_in_the_models_own_loss
             return super().forward(x / x[:, 1:2]).square().mean()
 
     loop = Loop(WithLoss(nn.Linear(4, 1)), loss=lambda output, target: output)
-    assert origins_of(loop.step(0).guard) == {1: origin("forward", "", 1, [5])}
+    assert origins_by_step(loop.step(0).guard) == {1: origin("forward", "", 1, [5])}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -174,13 +176,13 @@ def test_packed_codes_are_not_to_blame_but_a_frozen_nan_is(dtype):
     loop = Loop(model).step(math.nan)
     model[1].linear.requires_grad_(False).weight.data[0, 0] = math.nan
     expected = {1: origin("input", None, 1, [5]), 2: origin("weights", "1.linear")}
-    assert origins_of(loop.step().guard) == expected
+    assert origins_by_step(loop.step().guard) == expected
 
 
 def test_with_checkpointing_a_backward_pass_in_another_thread_names_the_same_module(monkeypatch):
-    """An accelerator's backward pass has a thread of its own."""
+    """On an accelerator, the backward pass runs in a thread of its own."""
 
-    class Saving(nn.Sequential):
+    class Checkpointed(nn.Sequential):
         def forward(self, x):
             for block in self:
                 x = checkpoint(block, x, use_reentrant=False)
@@ -195,73 +197,75 @@ def test_with_checkpointing_a_backward_pass_in_another_thread_names_the_same_mod
             return pool.submit(run, _get_current_dispatch_mode()).result()
 
     monkeypatch.setattr(torch.autograd, "grad", in_a_thread)
-    for bad in range(1, 6):
-        blocks = [Block(torch.tanh if i != bad else lambda x: (0 * x).sqrt()) for i in range(6)]
-        (found,) = origins_of(Loop(Saving(*blocks)).step().guard).values()
-        assert (found["where"], found["module"]) == ("backward", f"{bad}.odd")
+    for faulty in range(1, 6):
+        blocks = [Block(torch.tanh if i != faulty else lambda x: (0 * x).sqrt()) for i in range(6)]
+        (result,) = origins_by_step(Loop(Checkpointed(*blocks)).step().guard).values()
+        assert (result["where"], result["module"]) == ("backward", f"{faulty}.odd")
 
 
-def test_the_loops_own_loss():
-    assert origins_of(Loop(net()).step(math.nan, column=4).guard) == {1: origin("loss", None, 1)}
+def test_a_nan_in_the_loss_that_the_loop_computes_is_found():
+    assert origins_by_step(Loop(net()).step(math.nan, column=4).guard) == {
+        1: origin("loss", None, 1)
+    }
     has_root = Loop(net(), loss=lambda output, target: (0 * output).sqrt().sum())
-    assert origins_of(has_root.step().guard) == {1: origin("backward")}
+    assert origins_by_step(has_root.step().guard) == {1: origin("backward")}
 
 
-def test_a_corrupt_weight_is_told_of_once(caplog):
+def test_a_corrupt_weight_is_reported_once(caplog):
     loop = Loop(net()).step()
     loop.model[1].linear.bias.data[2] = math.nan
-    assert origins_of(loop.step().step().guard) == {2: origin("weights", "1.linear")}
+    assert origins_by_step(loop.step().step().guard) == {2: origin("weights", "1.linear")}
     assert ["began in the weights" in line for line in caplog.messages] == [True, False]
     assert loop.model[1].linear.bias.isfinite().all()
 
 
-def test_a_corrupt_moment():
+def test_a_corrupt_moment_is_blamed_on_the_optimizer():
     loop = Loop(net()).step()
     loop.optimizer.state[loop.model[4].weight]["exp_avg"][0, 0] = math.nan
-    assert origins_of(loop.step().guard) == {2: origin("optimizer", "4")}
+    assert origins_by_step(loop.step().guard) == {2: origin("optimizer", "4")}
 
 
-def test_a_corrupt_moment_that_no_bound_holds_back():
+def test_a_corrupt_moment_is_blamed_on_the_optimizer_without_a_bound():
     loop = Loop(net(), rule="spike_guard").step()
     loop.optimizer.state[loop.model[4].weight]["exp_avg"][0, 0] = math.nan
-    assert origins_of(loop.step().step().guard) == {2: origin("optimizer", "4")}
+    assert origins_by_step(loop.step().step().guard) == {2: origin("optimizer", "4")}
 
 
 def test_weights_that_a_kept_nan_has_reached_are_not_to_blame():
     loop = Loop(net(), rule="spike_guard(nonfinite='keep')", recover=False).step().step(math.nan)
     assert loop.model[4].weight.isnan().all()
-    assert origins_of(loop.guard) == {2: origin("input", None, 1, [5])}
+    assert origins_by_step(loop.guard) == {2: origin("input", None, 1, [5])}
 
 
 def test_float16_weights_are_no_sign_of_a_loss_scale(caplog):
     loop = Loop(nn.Linear(4, 1).half(), loss=lambda output, target: (0 * output).sqrt().sum())
     loop.call = lambda x: loop.model(x.half())
-    assert origins_of(loop.step().guard) == {1: origin("backward")}
+    assert origins_by_step(loop.step().guard) == {1: origin("backward")}
     assert "began in the backward pass" in caplog.text
 
 
-def test_dropout_falls_as_it_did():
+def test_the_replay_draws_the_same_dropout_mask():
     model = net()
     model.insert(1, nn.Dropout(0.005))
     model[2].odd.function = torch.log
     loop = Loop(model)
     for _ in range(12):
         loop.step()
-    found = origins_of(loop.guard).values()
-    assert 2 <= len(found) <= 10
-    assert {(each["where"], each["module"]) for each in found} == {("forward", "2.odd")}
+    origins = origins_by_step(loop.guard).values()
+    assert 2 <= len(origins) <= 10
+    assert {(each["where"], each["module"]) for each in origins} == {("forward", "2.odd")}
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_under_activation_checkpointing(is_reentrant):
-    class Saving(nn.Sequential):
+def test_the_origin_is_found_under_activation_checkpointing(is_reentrant):
+    class Checkpointed(nn.Sequential):
         def forward(self, x):
             return self[1](checkpoint(self[0], x.requires_grad_(), use_reentrant=is_reentrant))
 
-    loop = Loop(Saving(net(torch.sqrt), nn.Linear(1, 1)))
+    loop = Loop(Checkpointed(net(torch.sqrt), nn.Linear(1, 1)))
     backward = origin("backward") if is_reentrant else origin("backward", "0.1.odd", 1)
-    found = origins_of(loop.step(-1).step(0).guard)
-    assert found == {1: origin("forward", "0.1.odd", 1, [5]), 2: backward}
+    origins = origins_by_step(loop.step(-1).step(0).guard)
+    assert origins == {1: origin("forward", "0.1.odd", 1, [5]), 2: backward}
 
 
 def test_a_compiled_model_is_not_traced_again():
@@ -269,13 +273,13 @@ def test_a_compiled_model_is_not_traced_again():
     model = torch.compile(net(torch.log), backend=lambda graph, _: graphs.append(graph) or graph)
     loop = Loop(model).step()
     count = len(graphs)
-    assert origins_of(loop.step(-1).step().guard) == {2: origin("forward", "1.odd", 1, [5])}
+    assert origins_by_step(loop.step(-1).step().guard) == {2: origin("forward", "1.odd", 1, [5])}
     assert len(graphs) == count > 0
 
 
 @pytest.mark.filterwarnings("ignore:the guard sees no loss")
 @pytest.mark.parametrize("sees_loss", [True, False])
-def test_a_loss_scalers_own_overflows_are_no_events_but_a_bad_batch_is(sees_loss, caplog):
+def test_a_loss_scalers_overflows_are_not_events_but_an_overflowing_batch_is(sees_loss, caplog):
     loop, scaler = Loop(net()), torch.amp.GradScaler("cpu", init_scale=2.0**20)
     for step in range(12):
         batch = rows(step, 8)
@@ -289,23 +293,23 @@ def test_a_loss_scalers_own_overflows_are_no_events_but_a_bad_batch_is(sees_loss
         scaler.step(loop.optimizer)
         scaler.update()
     assert scaler.get_scale() < 2.0**18
-    assert [*origins_of(loop.guard).values()] == [
+    assert [*origins_by_step(loop.guard).values()] == [
         origin("forward", "0", 0, [3], overflow="float16")
     ]
     assert len(caplog.messages) == 1
 
 
-# What is not known
+# Steps whose origin cannot be found
 
 
-def test_inputs_that_have_been_written_over_are_not_judged():
+def test_inputs_that_have_been_overwritten_are_not_blamed():
     loop = Loop(net(torch.log))
     batch = torch.zeros(8, 4)
     loop.guard.observe_loss(loss := loop.model(batch).sum())
     loss.backward()
     batch.fill_(math.nan)
     loop.optimizer.step()
-    assert origins_of(loop.guard) == {1: origin(None, None, 0)}
+    assert origins_by_step(loop.guard) == {1: origin(None, None, 0)}
 
 
 def test_a_pass_that_was_given_a_cache_is_not_run_again():
@@ -316,22 +320,25 @@ def test_a_pass_that_was_given_a_cache_is_not_run_again():
 
     loop, cache = Loop(Caching(4, 1)), types.SimpleNamespace(count=0)
     loop.call = lambda x: loop.model(x, cache=cache)
-    found = origins_of(loop.step(-1).step(math.nan).guard)
-    assert (found, cache.count) == ({1: origin(None, None, 1), 2: origin("input", None, 1, [5])}, 6)
+    origins = origins_by_step(loop.step(-1).step(math.nan).guard)
+    assert (origins, cache.count) == (
+        {1: origin(None, None, 1), 2: origin("input", None, 1, [5])},
+        6,
+    )
 
 
-def test_looks_are_limited_in_number_and_in_memory(monkeypatch):
+def test_replays_are_limited_in_number_and_in_memory(monkeypatch):
     calls = []
     loop = Loop(net(lambda x: calls.append(0) or x.log()))
     for _ in range(30):
         loop.step(-1)
     assert len(calls) == 3 * 30 + 10
-    assert origins_of(loop.guard)[30] == origin(None, None, 1)
-    monkeypatch.setattr(_calls, "_MOST_BYTES", 1)
-    assert origins_of(Loop(net(torch.log)).step(-1).guard) == {1: origin(None, None, 1)}
+    assert origins_by_step(loop.guard)[30] == origin(None, None, 1)
+    monkeypatch.setattr(_recording, "_MAX_INPUT_BYTES", 1)
+    assert origins_by_step(Loop(net(torch.log)).step(-1).guard) == {1: origin(None, None, 1)}
 
 
-# Looking changes nothing
+# A forward replay changes nothing
 
 
 class Stateful(nn.Module):
@@ -340,49 +347,55 @@ class Stateful(nn.Module):
         self.net = net(torch.sqrt)
         self.teacher = nn.Parameter(torch.ones(2), requires_grad=False)
         self.register_buffer("table", torch.ones(3), persistent=False)
-        self.cache = types.SimpleNamespace(seen=[], total=torch.zeros(()))
+        self.cache = types.SimpleNamespace(draws=[], total=torch.zeros(()))
         self.noise = torch.Generator().manual_seed(0)
         self.count = 0
 
     def forward(self, x):
         self.count += 1
-        self.cache.seen.append(random.random() + torch.rand((), generator=self.noise).item())
+        self.cache.draws.append(random.random() + torch.rand((), generator=self.noise).item())
         self.cache.total += 1
         self.table[1:].mul_(2)
         self.teacher.data = self.teacher.data / 2
         return self.net(x)
 
 
-def all_of(loop):
+def copy_all_state(loop):
     model = loop.model
-    own = model.count, model.cache.seen, model.cache.total, model.table, model.noise.get_state()
+    attributes = (
+        model.count,
+        model.cache.draws,
+        model.cache.total,
+        model.table,
+        model.noise.get_state(),
+    )
     grads = [param.grad for param in model.parameters()]
     hooks = [len(module._forward_hooks) for module in model.net.modules()]
     shared = torch.get_rng_state(), random.getstate()[1]
-    return copy.deepcopy((model.state_dict(), own, grads, hooks, shared))
+    return copy.deepcopy((model.state_dict(), attributes, grads, hooks, shared))
 
 
-def about_to_look():
+def loop_before_a_replay():
     loop = Loop(Stateful(), recover=False).step()
     loop.backward(0)
     return loop
 
 
-def test_looking_changes_nothing():
-    loop = about_to_look()
-    before = all_of(loop)
+def test_a_replay_changes_nothing():
+    loop = loop_before_a_replay()
+    before = copy_all_state(loop)
     loop.optimizer.step()
-    assert origins_of(loop.guard) == {2: origin("backward", "net.1.odd", 1)}
-    assert_close(all_of(loop), before, rtol=0, atol=0, equal_nan=True)
+    assert origins_by_step(loop.guard) == {2: origin("backward", "net.1.odd", 1)}
+    assert_close(copy_all_state(loop), before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("stride", sampled([23, 997], [997]))
-def test_nor_does_a_look_that_is_interrupted(stride):
-    for place in range(0, interrupted_at(-1, about_to_look().optimizer.step), stride):
-        loop = about_to_look()
-        before = all_of(loop)
+def test_an_interrupted_replay_changes_nothing(stride):
+    for place in range(0, interrupted_at(-1, loop_before_a_replay().optimizer.step), stride):
+        loop = loop_before_a_replay()
+        before = copy_all_state(loop)
         interrupted_at(place, loop.optimizer.step)
-        assert_close(all_of(loop), before, rtol=0, atol=0, equal_nan=True)
+        assert_close(copy_all_state(loop), before, rtol=0, atol=0, equal_nan=True)
         assert loop.step().guard.metrics()["steps"] >= 2
 
 
@@ -390,7 +403,7 @@ def test_origins_are_saved():
     first = Loop(net(torch.exp)).step(99).guard
     second = Loop(net()).guard
     second.load_state_dict(saved := json.loads(json.dumps(first.state_dict(), allow_nan=False)))
-    assert origins_of(second) == origins_of(first) != {}
+    assert origins_by_step(second) == origins_by_step(first) != {}
     event = json.loads(saved["journal"]["bad_steps"][0])
     event["origin"]["where"] = "elsewhere"
     saved["journal"]["bad_steps"][0] = json.dumps(event)
@@ -401,7 +414,7 @@ def test_origins_are_saved():
 # Trainers
 
 
-def test_in_lightning(tmp_path):
+def test_the_origin_is_found_in_lightning(tmp_path):
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -421,7 +434,7 @@ def test_in_lightning(tmp_path):
     options.update(max_epochs=1, accumulate_grad_batches=2, accelerator="cpu")
     trainer = lightning.Trainer(callbacks=[guard], enable_model_summary=False, **options)
     trainer.fit(Model(), torch.utils.data.DataLoader(data, batch_size=None))
-    assert origins_of(guard) == {
+    assert origins_by_step(guard) == {
         1: origin("input", None, 1, [2]),
         2: origin("backward", "net.1.odd", 0),
         3: origin("loss", None, 1),
@@ -431,7 +444,7 @@ def test_in_lightning(tmp_path):
 
 
 def llama_and_rows(fault):
-    """The fault is in step 2, and where it can be, in row 1 of micro-batch 1."""
+    """Return a model and data with a fault in step 2, if possible in row 1 of micro-batch 1."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3}
     config = transformers.LlamaConfig(vocab_size=20, num_attention_heads=2, **sizes)
@@ -451,20 +464,20 @@ def llama_and_rows(fault):
             row["labels"] = torch.full([6], -100)
     else:
         tokens[7, 2] = 19
-        is_odd = types.SimpleNamespace(now=None)
+        is_marked = types.SimpleNamespace(now=None)
         model.model.embed_tokens.register_forward_pre_hook(
-            lambda _, inputs: setattr(is_odd, "now", (inputs[0] == 19)[..., None])
+            lambda _, inputs: setattr(is_marked, "now", (inputs[0] == 19)[..., None])
         )
         if fault == "overflow":
             layer.mlp.act_fn = Function(
-                lambda x: x.half() * (1 + 1e4 * is_odd.now).half() * 1e4 / 1e4
+                lambda x: x.half() * (1 + 1e4 * is_marked.now).half() * 1e4 / 1e4
             )
         elif fault == "root of 0":
-            layer.mlp.act_fn = Function(lambda x: ((1 + x * x) * ~is_odd.now).sqrt())
+            layer.mlp.act_fn = Function(lambda x: ((1 + x * x) * ~is_marked.now).sqrt())
     return model, data
 
 
-class SpoilsAWeight(transformers.TrainerCallback):
+class CorruptAWeight(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         if state.global_step == 1:
             model.model.layers[2].self_attn.k_proj.weight.data[0, 0] = math.nan
@@ -481,7 +494,7 @@ IN_HUGGING_FACE = {
 
 
 @pytest.mark.parametrize("fault", IN_HUGGING_FACE)
-def test_in_hugging_face_with_accumulation(fault, tmp_path, caplog):
+def test_the_origin_is_found_in_hugging_face_with_accumulation(fault, tmp_path, caplog):
     class InOrder(transformers.Trainer):
         def _get_train_sampler(self, *_):
             return torch.utils.data.SequentialSampler(self.train_dataset)
@@ -489,12 +502,10 @@ def test_in_hugging_face_with_accumulation(fault, tmp_path, caplog):
     model, data = llama_and_rows(fault)
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
     options.update(use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True)
-    callbacks = [
-        guard := for_hugging_face.GuardCallback(),
-        *[SpoilsAWeight()] * (fault == "weight"),
-    ]
+    guard = for_hugging_face.GuardCallback()
+    callbacks = [guard, CorruptAWeight()] if fault == "weight" else [guard]
     arguments = transformers.TrainingArguments(str(tmp_path), logging_steps=1, **options)
     InOrder(model, arguments, train_dataset=data, callbacks=callbacks).train()
-    assert origins_of(guard) == {2: IN_HUGGING_FACE[fault]}
+    assert origins_by_step(guard) == {2: IN_HUGGING_FACE[fault]}
     skipped, *rolled_back = [line for line in caplog.messages if "guard" in line]
     assert (skipped[:14], len(rolled_back)) == ("guard: step 2 ", fault == "weight")

@@ -154,7 +154,7 @@ def test_the_tensors_may_change_in_number_and_size():
 
 
 @pytest.mark.parametrize(
-    ("text", "most"),
+    ("text", "max_launches"),
     [
         ("spike_guard()", 14),
         ("autoclip()", 25),

@@ -49,7 +49,7 @@ def test_plain_operations_match_numpy(text, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("text", "most"),
+    ("text", "max_launches"),
     [("spike_guard()", 90), ("autoclip()", 90), ("zclip()", 90), ("agc()", 1000), ("drop-in", 24)],
 )
 def test_300_tensors_take_few_launches_and_no_wait(text, max_launches, dtype):

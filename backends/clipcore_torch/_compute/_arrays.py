@@ -56,7 +56,9 @@ class TorchNamespace:
             captured, since the graph would go on reading a number after it has left the cache.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, cache_scalars: bool = True):
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_scalars: bool = True
+    ) -> None:
         self._device = device
         self._dtype = dtype
         self._cache_scalars = cache_scalars

@@ -1,6 +1,5 @@
 """Cheap copies of tensors: of weights before an update, and of small results for the host."""
 
-import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -112,9 +111,10 @@ def concatenate_tensors(tensors: Sequence[Tensor]) -> tuple[Tensor, list[slice]]
     vector = _cat([part.to(device, statistics_dtype(device)) for part in parts])
     slices = [slice(0)] * len(tensors)
     start = 0
-    for position in itertools.chain(*groups):
-        slices[position] = slice(start, start + tensors[position].numel())
-        start = slices[position].stop
+    for group in groups:
+        for position in group:
+            slices[position] = slice(start, start + tensors[position].numel())
+            start = slices[position].stop
     return vector, slices
 
 

@@ -32,13 +32,14 @@ from clipcore_torch._params._sharding import is_distributed, local_part
 
 _MAX_ORIGIN_BYTES = 1024
 _MAX_MODULE_NAME = 128
+"""A longer name is cut short between ranks, so that the origin fits into those bytes."""
 
 
 class RecordedStep(NamedTuple):
     """What this rank has kept of one step. The core's evidence class explains the three flags."""
 
     calls: list[ForwardPass | None]
-    """Each micro-batch's forward pass, or None where there was no memory for its inputs."""
+    """Each micro-batch's forward pass, or None where its inputs were not recorded."""
     losses: list[Tensor]
     has_loss_scale: bool
     keeps_bad_gradients: bool
@@ -61,7 +62,7 @@ class Inspector:
         return _TorchEvidence(self, step, device, may_replay and can_run_alone(self.model))
 
     def tidy_up(self) -> None:
-        """Finish undoing a forward replay that was interrupted. Safe to call at any time."""
+        """Finish undoing a forward replay that was interrupted. This is safe at any time."""
         undo_all(self.undos)
 
 

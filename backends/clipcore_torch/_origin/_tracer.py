@@ -69,20 +69,20 @@ def _is_row_finite(tensor: Tensor) -> Tensor:
 
 @dataclass
 class Cause:
-    """The place where some non-finite values were first made. Four fields are as in `Origin`."""
+    """The place where some non-finite values were first made. It becomes an `Origin`."""
 
     where: Where
     module: str | None
     order: int
     """The number of causes so far. It is 0 for the weights and inputs, which come before all."""
     is_mask: bool
-    """True for values that are -inf on purpose. An operation that makes NaN of them is at fault."""
+    """The values are -inf on purpose, so an operation that makes NaN of them is at fault."""
     overflow: str | None = None
     rows: list[int] | None = None
     is_in_loss: bool = False
-    """True if the module is a loss, or if only a scalar of its output was non-finite."""
+    """The module is a loss, or only a scalar of its output was non-finite."""
     has_reached_a_layer: bool = False
-    """True once the values have left another module that is not a loss, so they began before it."""
+    """The values have passed through another layer, so they cannot have begun in the loss."""
 
     def to_origin(self) -> Origin:
         return Origin(self.where, self.module, rows=self.rows, overflow=self.overflow)
@@ -178,7 +178,7 @@ class Tracer(_internals.TorchDispatchMode):
                 return inherited
             if _OPS_THAT_MIX_FEATURES.search(op):
                 return replace(inherited, is_mask=False)
-        # The operation may only pass on a non-finite number, untagged tensor or literal.
+        # An operation that is given a non-finite number, tensor or literal has not computed it.
         was_given = (
             any(isinstance(arg, float) and not math.isfinite(arg) for arg in arguments)
             or any(severity(tensor) for tensor in inputs if tensor is not result)

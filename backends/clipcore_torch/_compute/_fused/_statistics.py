@@ -38,7 +38,7 @@ _UNUSUAL_NORMS = (50.0, math.nan, 0.0, math.inf, 1.0)
 
 
 class UnfusableError(Exception):
-    """The fused kernels cannot take this step. The message completes "..., because"."""
+    """The fused kernels cannot take this step. The message follows "because" in a warning."""
 
 
 class FusedStatistics:

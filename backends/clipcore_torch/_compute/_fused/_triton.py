@@ -8,8 +8,8 @@ a launch takes one chunk, which it finds through these tables on the device:
 - `first_chunks` has the number of chunks before each gradient, and finally that of all chunks.
 - `partials` receives two numbers for each chunk: a sum of powers, and the scale of its elements.
 
-`TritonKernels` keeps the tables and launches the kernels, which follow it in this file. The module
-can be imported without Triton.
+`TritonKernels` keeps the tables and launches the kernels, which are at the end of this file. The
+module can be imported without Triton.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ from clipcore_torch._params._tensors import (
 )
 
 _NOTICES = Notices()
-"""For the whole process, since a function has nowhere else to count its calls."""
+"""The warnings of the whole process, since a function has nowhere else to count its calls."""
 
 
 def clip_grad_norm_(
@@ -47,22 +47,22 @@ def clip_grad_norm_(
     Unlike PyTorch's own, it adds no epsilon, and a NaN or inf does not spread to the other
     gradients. `foreach` is accepted for compatibility: the kernels are chosen by device.
     """
-    limit = _limit("max_norm", max_norm)
+    limit = _check_limit("max_norm", max_norm)
     p = float(norm_type)
-    found = collect_parameters(parameters)
-    if not found.params:
-        if isinstance(parameters, types.GeneratorType):  # The words that PyTorch's tests look for.
+    named = collect_parameters(parameters)
+    if not named.params:
+        if isinstance(parameters, types.GeneratorType):  # PyTorch's tests expect these words.
             warn_when_traced_too(
                 "`parameters` is an empty generator, no gradient clipping will occur."
             )
         return torch.zeros(())
-    step = _tensors_to_clip(found)
+    step = _tensors_to_clip(named)
     _count_call(step)
     gradients = Gradients(step.ops, step.grads)
     with torch.no_grad(), without_numpy_warnings(step.ops):
-        norm = _total(step, gradients, p, error_if_nonfinite)
-        _shrink(gradients, norm, limit)
-        return _returned(step, norm, p)
+        norm = _compute_norm(step, gradients, p, error_if_nonfinite)
+        _scale_to_limit(gradients, norm, limit)
+        return _to_result(step, norm, p)
 
 
 def get_total_norm(
@@ -71,18 +71,18 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The norm of all `tensors` together, such as a model's gradients, as a plain 0-d tensor.
+    """Return the norm of all `tensors` together, such as gradients, as a plain 0-d tensor.
 
     DTensors count whole. Plain tensors count as they are on this rank, FSDP1's shards too.
     """
-    given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    if not given:
+    grads = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if not grads:
         return torch.zeros(())
-    step = _tensors_to_measure(given)
+    step = _tensors_to_measure(grads)
     p = float(norm_type)
     with torch.no_grad(), without_numpy_warnings(step.ops):
-        norm = _total(step, Gradients(step.ops, step.grads), p, error_if_nonfinite)
-        return _returned(step, norm, p)
+        norm = _compute_norm(step, Gradients(step.ops, step.grads), p, error_if_nonfinite)
+        return _to_result(step, norm, p)
 
 
 def clip_grads_with_norm_(
@@ -92,15 +92,15 @@ def clip_grads_with_norm_(
 
     Unlike PyTorch's own, it adds no epsilon, and a NaN or inf leaves the gradients as they are.
     """
-    limit = _limit("max_norm", max_norm)
-    found = collect_parameters(parameters)
-    given: Any = total_norm
-    whole = given.full_tensor() if is_dtensor(given) else torch.as_tensor(given)
-    if found.params:
-        step = _tensors_to_scale(found)
+    limit = _check_limit("max_norm", max_norm)
+    named = collect_parameters(parameters)
+    norm: Any = total_norm
+    norm = norm.full_tensor() if is_dtensor(norm) else torch.as_tensor(norm)
+    if named.params:
+        step = _tensors_to_scale(named)
         _count_call(step)
         with torch.no_grad(), without_numpy_warnings(step.ops):
-            _shrink(Gradients(step.ops, step.grads), as_statistic(step, whole), limit)
+            _scale_to_limit(Gradients(step.ops, step.grads), as_statistic(step, norm), limit)
 
 
 def clip_grad_value_(
@@ -110,9 +110,9 @@ def clip_grad_value_(
 
     As in PyTorch, an inf is clipped and a NaN stays. `foreach` is accepted for compatibility.
     """
-    limit = _limit("clip_value", clip_value)
-    found = collect_parameters(parameters)
-    step = _tensors_to_scale(found)
+    limit = _check_limit("clip_value", clip_value)
+    named = collect_parameters(parameters)
+    step = _tensors_to_scale(named)
     _count_call(step)
     with torch.no_grad():
         step.ops.kernels.clamp(step.grads, limit, step.ops.xp.ones(1, dtype=step.ops.xp.bool))
@@ -124,37 +124,36 @@ def _count_call(step: StepTensors) -> None:
         _NOTICES.observe_call(is_idle=all(grad is None for grad in step.grads))
 
 
-def _limit(name: str, value: float) -> float:
+def _check_limit(name: str, value: float) -> float:
     limit = float(value)
     if limit < 0 or math.isnan(limit):
         warn_when_traced_too(f"{name} is negative or NaN, which ruins the gradients or clips none")
     return limit
 
 
-def _tensors_to_clip(found: NamedParameters) -> StepTensors:
-    if any_sharded(found.params):
-        return distributed_tensors(found, None)
-    return local_tensors(found, with_layout=False)
+def _tensors_to_clip(named: NamedParameters) -> StepTensors:
+    if any_sharded(named.params):
+        return distributed_tensors(named, None)
+    return local_tensors(named, with_layout=False)
 
 
-def _tensors_to_scale(found: NamedParameters) -> StepTensors:
-    """Flat shards can be scaled or clamped as they are, without knowing their group."""
-    has_dtensors = any(map(is_dtensor, found.params))
-    return _tensors_to_clip(found) if has_dtensors else local_tensors(found, with_layout=False)
+def _tensors_to_scale(named: NamedParameters) -> StepTensors:
+    # Flat shards can be scaled or clamped as they are, without knowing their process group.
+    has_dtensors = any(map(is_dtensor, named.params))
+    return _tensors_to_clip(named) if has_dtensors else local_tensors(named, with_layout=False)
 
 
 def _tensors_to_measure(grads: list[Tensor]) -> StepTensors:
-    """They stand in for their parameters too."""
-    found = NamedParameters(
-        [_summed(t.detach() if t.requires_grad else t) for t in grads], None, [], []
-    )
-    if any(map(is_dtensor, found.params)):
-        step = distributed_tensors(found, None)
+    """Treat bare tensors as gradients. Each also stands in for its parameter."""
+    tensors = [_sum_partials(grad.detach() if grad.requires_grad else grad) for grad in grads]
+    named = NamedParameters(tensors, None, [], [])
+    if any(map(is_dtensor, named.params)):
+        step = distributed_tensors(named, None)
         return step._replace(grads=list(step.weights))
-    return whole_tensors(found.params, list(found.params), UNKNOWN)
+    return whole_tensors(named.params, list(named.params), UNKNOWN)
 
 
-def _summed(tensor: Any) -> Tensor:
+def _sum_partials(tensor: Any) -> Tensor:
     if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
         from torch.distributed.tensor import Replicate
 
@@ -163,8 +162,10 @@ def _summed(tensor: Any) -> Tensor:
     return cast(Tensor, tensor)
 
 
-def _total(step: StepTensors, gradients: Gradients, p: float, error_if_nonfinite: bool) -> Array:
-    norm = gradients.total(None, p) if p > 0 else _norm_of_odd_order(step, p)
+def _compute_norm(
+    step: StepTensors, gradients: Gradients, p: float, error_if_nonfinite: bool
+) -> Array:
+    norm = gradients.total(None, p) if p > 0 else _compute_pseudo_norm(step, p)
     if error_if_nonfinite and not step.ops.xp.isfinite(norm)[0]:
         raise RuntimeError(
             f"The total norm of order {p} for gradients from `parameters` is non-finite, so it "
@@ -173,15 +174,15 @@ def _total(step: StepTensors, gradients: Gradients, p: float, error_if_nonfinite
     return norm
 
 
-def _returned(step: StepTensors, norm: Array, p: float) -> Tensor:
+def _to_result(step: StepTensors, norm: Array, p: float) -> Tensor:
     is_foreach = isinstance(step.ops.kernels, ForeachKernels) and p in (2, math.inf)
     if is_foreach and not has_doubles(step.weights):
-        # It came from float32 squares or elements, and so needs no kernels to keep it finite.
+        # The norm came from float32 squares or elements, so it fits without further kernels.
         return cast(Tensor, norm)[0].float()
     return returned_norm(step, norm)
 
 
-def _shrink(gradients: Gradients, norm: Array, limit: float) -> None:
+def _scale_to_limit(gradients: Gradients, norm: Array, limit: float) -> None:
     xp = gradients.ops.xp
     ceiling = filled_like(xp, norm, limit)
     over = (norm < math.inf) & (norm > ceiling)
@@ -189,8 +190,8 @@ def _shrink(gradients: Gradients, norm: Array, limit: float) -> None:
     gradients.written()
 
 
-def _norm_of_odd_order(step: StepTensors, p: float) -> Array:
-    """An order of 0 or less gives no true norm, and no rule takes one. PyTorch defines it."""
+def _compute_pseudo_norm(step: StepTensors, p: float) -> Array:
+    """Let PyTorch compute an order of 0 or less, which is no true norm and which no rule takes."""
     if step.ops.ranks.has_shards:
         raise ValueError(f"norm_type must be above 0 for sharded gradients, got {p}")
     grads = [grad for grad in step.grads if grad is not None]

@@ -5,7 +5,7 @@ from typing import Any
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
-from clipcore_torch._configured import configured_guard
+from clipcore_torch.transformers import guard_from_config
 
 __all__ = ["GuardPlugin"]
 
@@ -13,7 +13,7 @@ _SOURCE = "the config's clipcore_guard"
 
 
 class _Settings(BaseModel):
-    """axolotl drops the keys of a config that no schema has."""
+    """The schema of the plugin's key, without which axolotl would drop it from a config."""
 
     clipcore_guard: dict[str, Any] | None = None
 
@@ -34,10 +34,11 @@ class GuardPlugin(BasePlugin):  # type: ignore[misc]
     """
 
     def register(self, cfg: Any) -> None:
-        configured_guard(cfg.get("clipcore_guard"), _SOURCE)  # To fail before the model loads.
+        # A mistake in the settings should raise before the model loads.
+        guard_from_config(cfg.get("clipcore_guard"), _SOURCE)
 
     def get_input_args(self) -> str:
         return f"{__name__}.{_Settings.__name__}"
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[Any]:
-        return [configured_guard(cfg.get("clipcore_guard"), _SOURCE)]
+        return [guard_from_config(cfg.get("clipcore_guard"), _SOURCE)]

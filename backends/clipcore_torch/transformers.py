@@ -1,8 +1,9 @@
 """clipcore in Hugging Face's `Trainer`."""
 
+import inspect
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from clipcore._errors import require, warn
@@ -13,21 +14,14 @@ from transformers import Trainer
 from transformers.trainer_callback import TrainerCallback
 
 from clipcore import Recovery, Rule
-from clipcore._guard._settings import GuardSettings
-from clipcore._rules._text import rule_for_callback
-from clipcore_torch._attach._patching import replace_attribute, wrap_method
+from clipcore_torch._attach._internals import Undo, replace_attribute, wrap_method
+from clipcore_torch._callbacks import ClipCallbackBase, GuardCallbackBase, warn_of_trainer_clipping
 from clipcore_torch._clipper import Clipper
 from clipcore_torch._drop_ins import clip_grad_norm_
-from clipcore_torch._guard import clipper_for_guard
-from clipcore_torch._guard._callback import GuardingCallback
-from clipcore_torch._guard._runtime import GuardRuntime
-from clipcore_torch._guard._supervisor import GuardSupervisor
-from clipcore_torch._integrations._callback import AttachingCallback, warn_of_own_clipping
-from clipcore_torch._integrations._deepspeed._engine import Saveable
-from clipcore_torch._integrations._deepspeed._internals import turn_off_own_clipping
+from clipcore_torch._integrations._internals import turn_off_own_clipping
 from clipcore_torch._params._internals import calling_object, is_fsdp1_wrapper
 from clipcore_torch._params._misuse import find_engine
-from clipcore_torch._runtime._runtime import OnEvent
+from clipcore_torch._runtime import OnEvent
 
 __all__ = ["ClipCallback", "GuardCallback"]
 
@@ -39,14 +33,14 @@ class _StateWhenSaved:
     from JSON arguments, which cannot hold a user's criterion or clipper.
     """
 
-    def __init__(self, callback: Saveable) -> None:
+    def __init__(self, callback: ClipCallbackBase) -> None:
         self._callback = callback
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self._callback.state_dict(),)
 
 
-class ClipCallback(AttachingCallback, TrainerCallback):
+class ClipCallback(ClipCallbackBase, TrainerCallback):
     """Clips once each optimizer step, logs the metrics, and keeps its history in checkpoints.
 
     Set `max_grad_norm=0` in the `TrainingArguments`, or the Trainer clips to 1 first.
@@ -55,35 +49,19 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         rule: A rule from `clipcore`, or a `clipcore_torch.Clipper`, which is then used itself.
             Text such as `"step_guard()"` stands for its rule. The default is
             `monitor(spike_guard())`.
-        on_event: As in `Clipper.attach`.
+        on_event: A function that gets each event, as in `Clipper.attach`.
     """
 
     _last_run: "tuple[weakref.ref[object], dict[str, Any]] | None" = None
     """The model of the last `train()`, and the state that the first one began with."""
 
-    _stop_watching: Callable[[], None] | None = None
-    """Takes the wrapper that passes on the losses off the Trainer."""
-
-    _restore_trainers_norm: Callable[[], None] | None = None
-
     def __init__(
         self, rule: Rule | Clipper | str | None = None, *, on_event: OnEvent | None = None
     ) -> None:
-        clipper = rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule))
-        super().__init__(clipper, on_event)
+        super().__init__(rule, on_event)
 
     def __getstate__(self) -> dict[str, Any]:
-        of_a_run = dict.fromkeys(["_last_run", "_stop_watching", "_restore_trainers_norm"])
-        return {**super().__getstate__(), **of_a_run}
-
-    def _detach(self) -> None:
-        super()._detach()
-        if self._stop_watching is not None:
-            self._stop_watching()
-            self._stop_watching = None
-        if self._restore_trainers_norm is not None:
-            self._restore_trainers_norm()
-            self._restore_trainers_norm = None
+        return {**super().__getstate__(), "_last_run": None}
 
     @property
     def _key(self) -> str:
@@ -93,14 +71,14 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         if "lomo" in args.optim or "layerwise" in args.optim:
             raise ValueError(
                 f"optim={args.optim.value!r} updates weights during backward, before any global "
-                "norm exists, so nothing would be clipped"
-                ": choose another optim"
+                "norm exists, so nothing would be clipped: choose another optim"
             )
-        # The Trainer gives a callback neither itself, nor its engine, nor the other callbacks.
+        # The Trainer passes a callback neither itself, nor its engine, nor the other callbacks, so
+        # only the stack leads to them.
         trainer = calling_object(Trainer)
         engine = find_engine(getattr(trainer, "model_wrapped", None))
         self._detach()
-        self._meet_trainers_clipping(args, engine)
+        self._handle_trainer_clipping(args, engine)
         callbacks = []
         # Loggers come before users' callbacks, and would miss the metrics.
         if trainer is not None:
@@ -109,7 +87,7 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             handler.callbacks = callbacks
         else:
             warn("ClipCallback could not move ahead of the loggers, which may miss its metrics")
-        self._find_label(callbacks)
+        self._choose_label(callbacks)
         (logged,) = self._logged
         logged.attach(
             kwargs["optimizer"] if engine is None else engine, kwargs["model"], self._on_event
@@ -117,13 +95,13 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         if self._repairs_buffers():
             logged.repair_buffers_of(kwargs["model"])
         if trainer is not None:
-            self._restore_trainers_norm = _measure_without_writing(trainer)
-        self._start_over_for_a_new(kwargs["model"])
+            self._patches += _measure_without_writing(trainer)
+        self._reset_if_new_model(kwargs["model"])
         if isinstance(saved := state.stateful_callbacks.get(self._key), dict):
             self.load_state_dict(saved)
         logged.begin_logs(self._label)
         self._begin_run(trainer)
-        # An engine is shown each loss itself.
+        # An engine's patch collects the losses itself.
         if logged.runtime.wants_loss and engine is None:
             self._observe_losses_of(trainer)
         state.stateful_callbacks[self._key] = _StateWhenSaved(self)
@@ -132,12 +110,13 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         self._logged[0].before_forward()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._logged[0].runtime.losses.forget()  # A GradScaler may have dropped their step.
+        self._logged[0].runtime.losses.clear()  # A GradScaler may have dropped their step.
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
             (logged,) = self._logged
-            metrics = logged.labelled(self._for_the_log({**self.metrics(), **logged.peak()}))
+            metrics = {**self.metrics(), **logged.take_peak()}
+            metrics = logged.add_label(self._select_metrics(metrics))
             kwargs["logs"].update(metrics)
             # That list goes into trainer_state.json, and JSON has no inf or NaN.
             state.log_history[-1].update({k: v for k, v in metrics.items() if math.isfinite(v)})
@@ -148,33 +127,34 @@ class ClipCallback(AttachingCallback, TrainerCallback):
         self._log_events(is_first_rank=state.is_world_process_zero, is_last=True)
         self._detach()
 
-    def _meet_trainers_clipping(self, args: Any, engine: Any) -> None:
-        if engine is None:  # Attaching to one warns of its own setting.
-            warn_of_own_clipping("max_grad_norm", args.max_grad_norm, "0")
+    def _handle_trainer_clipping(self, args: Any, engine: Any) -> None:
+        if engine is None:  # Attaching to an engine warns of the engine's own setting.
+            warn_of_trainer_clipping("max_grad_norm", args.max_grad_norm, "0")
 
     def _begin_run(self, trainer: Any) -> None:
-        """The clipper is attached, and has any checkpoint's state."""
+        """Let a subclass start, once the clipper is attached and has any checkpoint's state."""
 
     def _observe_losses_of(self, trainer: Any) -> None:
-        """The Trainer shows no callback the loss of each micro-batch."""
+        """Wrap `training_step`, since the Trainer shows no callback the loss of a micro-batch."""
         if trainer is None:
             raise ValueError(
-                "the rule needs the loss, but ClipCallback cannot find its Trainer"
-                ": use a rule that judges the norm, such as skip_spikes(on='norm')"
+                "the rule needs the loss, but ClipCallback cannot find its Trainer: use a rule "
+                "that judges the norm, such as skip_spikes(on='norm')"
             )
 
-        def observed(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def step_and_observe(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             share = training_step(*args, **kwargs)  # The shares of one step add up to its loss.
-            if self._stop_watching is stop:  # Another wrapper may have kept this one in place.
+            if undo in self._patches:  # Another wrapper may have kept this one in place.
                 usual = trainer.args.gradient_accumulation_steps
                 count = getattr(trainer, "current_gradient_accumulation_steps", usual)
-                self._logged[0].runtime.losses.observe(share * count, weight=1 / count)
+                self._logged[0].runtime.losses.add(share * count, weight=1 / count)
             return share
 
-        stop = self._stop_watching = wrap_method(trainer, "training_step", observed)
+        undo = wrap_method(trainer, "training_step", step_and_observe)
+        self._patches.append(undo)
 
-    def _start_over_for_a_new(self, model: object) -> None:
-        """With `model_init`, each `train()` is a new run. It begins as the first one did."""
+    def _reset_if_new_model(self, model: object) -> None:
+        """Go back to the first state if the model is new, as each is under `model_init`."""
         if self._last_run is None:
             self._last_run = weakref.ref(model), self.state_dict()
         last_model, first_state = self._last_run
@@ -183,40 +163,25 @@ class ClipCallback(AttachingCallback, TrainerCallback):
             self._last_run = weakref.ref(model), first_state
 
 
-class GuardCallback(GuardingCallback, ClipCallback):
+class GuardCallback(GuardCallbackBase, ClipCallback):
     """A `clipcore_torch.Guard` on the Trainer's optimizer, with its state in the checkpoints.
 
     It turns `max_grad_norm` off while the Trainer trains, and logs six metrics, which begin with
     `guard/`. The arguments are those of `Guard`.
     """
 
-    def __init__(
-        self,
-        rule: Rule | Clipper | str | None = None,
-        *,
-        recover: Recovery | bool = True,
-        limit_rate: bool = True,
-        stacked: str | Sequence[str] = (),
-        on_event: OnEvent | None = None,
-    ) -> None:
-        ClipCallback.__init__(self, clipper_for_guard(rule, stacked), on_event=on_event)
-        settings = GuardSettings.checked(recover, limit_rate)
-        self._guard = GuardRuntime(self._clipper, settings, on_event, has_own_rule=rule is not None)
-        self._patches = []
-
-    def _add_hooks(self, supervisor: GuardSupervisor) -> None:
-        supervisor.watch_the_inputs()
-
-    def _meet_trainers_clipping(self, args: Any, engine: Any) -> None:
+    def _handle_trainer_clipping(self, args: Any, engine: Any) -> None:
         self._patches.append(replace_attribute(args, "max_grad_norm", 0.0))
         if engine is not None:
-            self._patches.append(turn_off_own_clipping(engine))
+            self._patches += turn_off_own_clipping(engine)
 
     def _begin_run(self, trainer: Any) -> None:
-        self._start_guarding()
+        self._start_guarding(watches_inputs=True)
         # Only after the last callback is it known whether the Trainer will save or evaluate.
-        for name in () if trainer is None else ("on_step_end", "on_epoch_end"):
-            self._patches.append(wrap_method(trainer.callback_handler, name, self._after_callbacks))
+        if trainer is not None:
+            handler = trainer.callback_handler
+            for name in ("on_step_end", "on_epoch_end"):
+                self._patches.append(wrap_method(handler, name, self._after_callbacks))
 
     def _after_callbacks(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = call(*args, **kwargs)
@@ -225,22 +190,44 @@ class GuardCallback(GuardingCallback, ClipCallback):
         return control
 
 
-def _measure_without_writing(trainer: Any) -> Callable[[], None] | None:
-    """The Trainer logs the norm by clipping to inf, which can spread one NaN to every gradient.
-
-    Returns the way back, unless an engine takes that norm in a way of its own.
-    """
+def _measure_without_writing(trainer: Any) -> list[Undo]:
+    """Take the Trainer's norm for it. Its own way, clipping to inf, can spread a NaN everywhere."""
     accelerator = trainer.accelerator
     if not accelerator.distributed_type.name.startswith(("NO", "MULTI_", "FSDP")):
-        return None
+        return []  # An engine takes the norm in a way of its own.
 
     def clip(
-        own: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float = 2
+        original: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float = 2
     ) -> Any:
         if max_norm != math.inf:
-            return own(parameters, max_norm, norm_type)
+            return original(parameters, max_norm, norm_type)
         accelerator.unscale_gradients()
         measured = trainer.model if is_fsdp1_wrapper(trainer.model) else parameters
         return clip_grad_norm_(measured, max_norm, norm_type)
 
-    return wrap_method(accelerator, "clip_grad_norm_", clip)
+    return [wrap_method(accelerator, "clip_grad_norm_", clip)]
+
+
+def guard_from_config(settings: object, source: str) -> GuardCallback:
+    """Make a `GuardCallback` for the plugins of axolotl and ms-swift, from the data of their YAML.
+
+    Args:
+        settings: The callback's arguments as a mapping, or None for the defaults.
+        source: The place where the user wrote them, for the message of an error.
+    """
+    try:
+        arguments = _check_arguments(GuardCallback, {} if settings is None else settings)
+        if isinstance(recover := arguments.get("recover"), Mapping):
+            arguments["recover"] = Recovery(**_check_arguments(Recovery, recover))
+        return GuardCallback(**arguments)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in {source}: {error}") from None
+
+
+def _check_arguments(build: Callable[..., object], settings: object) -> dict[str, Any]:
+    keys = [name for name in inspect.signature(build).parameters if name != "on_event"]
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"expected a mapping with any of the keys {keys}, got {settings!r}")
+    if unknown := [key for key in settings if key not in keys]:
+        raise ValueError(f"unknown key {unknown[0]!r}; the keys are {keys}")
+    return dict(settings)

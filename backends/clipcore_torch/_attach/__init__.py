@@ -1,7 +1,7 @@
-"""One step of an optimizer, from its start to its outcome. `_step` is the place to start reading.
+"""Attaching clippers to optimizers. `_optimizer_step` is the place to start following a step.
 
-This module ties clippers to optimizers, in a run and in its copies. Users' pickles name it, with
-`_restored` and `_CopiedWithClippers`.
+This module makes the attachments, in a run and in its copies and pickles. Users' pickles name it,
+with `_restored` and `_CopiedWithClippers`, so those must keep their names.
 """
 
 import copy
@@ -13,17 +13,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from clipcore._errors import warn
-from clipcore_torch._attach import _internals
-from clipcore_torch._attach._attachment import TARGETS, Attachment, are_same
-from clipcore_torch._attach._interceptor import OptimizerTarget
+from clipcore_torch._attach._attachment import PATCHES, Attachment, are_same
+from clipcore_torch._attach._internals import replace_attribute, update_accelerate_step
+from clipcore_torch._attach._optimizer_step import OptimizerPatch
 from clipcore_torch._attach._optimizers import param_ids, unwrap_optimizers
-from clipcore_torch._attach._patching import replace_attribute
-from clipcore_torch._runtime._base import BaseClipper, runtime_of
-from clipcore_torch._runtime._runtime import OnEvent
+from clipcore_torch._runtime import OnEvent, get_runtime
 
 
 class Handle:
-    """Returned by `Clipper.attach`. `remove()` ends it, and so does leaving a `with` block."""
+    """The result of `Clipper.attach`. `remove()` detaches, and so does leaving a `with` block."""
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
@@ -38,61 +36,68 @@ class Handle:
         self.remove()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        tie = self._attachment
-        return _restored, (tie.clipper, tie.optimizers, tie.model, tie.is_attached(), tie.on_event)
+        old = self._attachment
+        return _restored, (
+            old.clipper,
+            old.optimizers[:],
+            old.model,
+            old.is_attached(),
+            old.on_event,
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
-        return _copied(self._attachment, memo)
+        return _copy_attachment(self._attachment, memo)
 
 
 def attach_to_optimizers(
-    clipper: BaseClipper, given: object, model: nn.Module | None, on_event: OnEvent | None
+    clipper: object, given: object, model: nn.Module | None, on_event: OnEvent | None
 ) -> Attachment:
-    """`given` is an optimizer or a list of them, perhaps inside a trainer's wrappers."""
-    unwrapped = unwrap_optimizers(given, may_skip=runtime_of(clipper).policy.may_skip)
-    optimizers = [each.optimizer for each in unwrapped]
-    for existing in filter(None, (_find(clipper, optimizer) for optimizer in optimizers)):
-        if not (existing.came_with_a_copy and are_same(existing.optimizers, optimizers)):
+    """Attach to an optimizer or to a list of them, which may be inside a trainer's wrappers."""
+    unwrapped = unwrap_optimizers(given, may_skip=get_runtime(clipper).policy.may_skip)
+    optimizers = [optimizer for optimizer, _ in unwrapped]
+    for optimizer in optimizers:
+        if (existing := _find_attachment(clipper, optimizer)) is None:
+            continue
+        if not (existing.is_from_copy and are_same(existing.optimizers, optimizers)):
             raise ValueError(
                 "this clipper is attached to this optimizer already: attach once, outside the loop"
             )
-        existing.came_with_a_copy = False
+        existing.is_from_copy = False
         existing.model = model
         existing.on_event = on_event
         return existing
     _warn_of_other_optimizers(clipper, optimizers)
-    targets = [target_for(optimizer) for optimizer in optimizers]
-    for each, target in zip(unwrapped, targets, strict=True):
-        for wrapper in each.wrappers:
-            _internals.show_accelerate_the_step(wrapper, target.step)
-    return Attachment(clipper, targets, model, on_event)
+    patches = [patch_optimizer(optimizer) for optimizer in optimizers]
+    for patch, (_, wrappers) in zip(patches, unwrapped, strict=True):
+        for wrapper in wrappers:
+            patch.undos += update_accelerate_step(wrapper, patch.step)
+    return Attachment(clipper, patches, model, on_event)
 
 
-def target_for(optimizer: Optimizer) -> OptimizerTarget:
-    """It wraps the optimizer's `step`, unless that is done already."""
-    target = TARGETS.get(id(optimizer))
-    if not isinstance(target, OptimizerTarget):
-        target = OptimizerTarget(optimizer)
+def patch_optimizer(optimizer: Optimizer) -> OptimizerPatch:
+    """Return the optimizer's patch, and make it if there is none."""
+    patch = PATCHES.get(id(optimizer))
+    if not isinstance(patch, OptimizerPatch):
+        patch = OptimizerPatch(optimizer)
         if not hasattr(optimizer, "__deepcopy__"):
             copier = _CopiedWithClippers(optimizer)
-            target.patches.append(replace_attribute(optimizer, "__deepcopy__", copier))
-    return target
+            patch.undos.append(replace_attribute(optimizer, "__deepcopy__", copier))
+    return patch
 
 
-def _find(clipper: BaseClipper, optimizer: Optimizer) -> Attachment | None:
-    target = TARGETS.get(id(optimizer))
-    return None if target is None else target.attachment_of(clipper)
+def _find_attachment(clipper: object, optimizer: Optimizer) -> Attachment | None:
+    patch = PATCHES.get(id(optimizer))
+    return None if patch is None else patch.find_attachment(clipper)
 
 
-def _warn_of_other_optimizers(clipper: BaseClipper, optimizers: Sequence[Optimizer]) -> None:
-    """One that holds some of the same parameters is being replaced, and is no mistake."""
-    own = set[int]().union(*map(param_ids, optimizers))
+def _warn_of_other_optimizers(clipper: object, optimizers: Sequence[Optimizer]) -> None:
+    ids = param_ids(*optimizers)
 
     def has_another() -> bool:
-        others = [t for t in TARGETS.values() if isinstance(t, OptimizerTarget)]
-        return any(
-            t.attachment_of(clipper) and own.isdisjoint(param_ids(t.wrapped)) for t in others
-        )
+        # An optimizer that holds some of the same parameters is being replaced, which is fine.
+        patches = [each for each in PATCHES.values() if isinstance(each, OptimizerPatch)]
+        attached = [patch.target for patch in patches if patch.find_attachment(clipper)]
+        return any(ids.isdisjoint(param_ids(optimizer)) for optimizer in attached)
 
     if not has_another():
         return
@@ -107,49 +112,47 @@ def _warn_of_other_optimizers(clipper: BaseClipper, optimizers: Sequence[Optimiz
         )
 
 
-# Copies and pickles
-
-
 def _restored(
-    clipper: BaseClipper,
+    clipper: object,
     given: Optimizer | list[Optimizer],
     model: nn.Module | None,
     is_attached: bool,
     on_event: OnEvent | None,
 ) -> Handle:
+    """Rebuild a handle from the parts of a pickle or a copy."""
     optimizers = given if isinstance(given, list) else [given]
-    attachment = _find(clipper, optimizers[0])
+    attachment = _find_attachment(clipper, optimizers[0])
     if attachment is None:
-        attachment = Attachment(clipper, [*map(target_for, optimizers)], model, on_event)
-    attachment.came_with_a_copy = True
+        attachment = Attachment(clipper, [*map(patch_optimizer, optimizers)], model, on_event)
+    attachment.is_from_copy = True
     if not is_attached:
         attachment.remove()
     return Handle(attachment)
 
 
-def _copied(tie: Attachment, memo: dict[int, Any]) -> Handle:
-    clipper, optimizers, model = copy.deepcopy((tie.clipper, tie.optimizers, tie.model), memo)
-    return _restored(clipper, optimizers, model, tie.is_attached(), tie.on_event)
+def _copy_attachment(old: Attachment, memo: dict[int, Any]) -> Handle:
+    clipper, optimizers, model = copy.deepcopy((old.clipper, old.optimizers[:], old.model), memo)
+    return _restored(clipper, optimizers, model, old.is_attached(), old.on_event)
 
 
 def attach_copies(memo: dict[int, Any]) -> None:
-    """Tie together whichever clippers and optimizers one `deepcopy` has finished all of."""
-    for target in list(TARGETS.values()):
+    """Copy each attachment whose clipper and optimizers a running `deepcopy` has all finished."""
+    for patch in list(PATCHES.values()):
         finished = [
             each
-            for each in target.attachments
-            if all(id(part) in memo for part in (each.clipper, *each.targets))
+            for each in patch.attachments
+            if all(id(part) in memo for part in (each.clipper, *each.patches))
         ]
         for each in finished:
-            _copied(each, memo)
-        if finished:  # They clip in the originals' order, whichever was copied first.
+            _copy_attachment(each, memo)
+        if finished:  # The copies clip in the originals' order, whichever was copied first.
             order = {id(memo[id(each.clipper)]): i for i, each in enumerate(finished)}
-            copies = TARGETS[id(memo[id(target.wrapped)])].attachments
+            copies = PATCHES[id(memo[id(patch.target)])].attachments
             copies.sort(key=lambda each: order.get(id(each.clipper), len(order)))
 
 
 class _CopiedWithClippers:
-    """An optimizer's `__deepcopy__`. PyTorch's own copy drops whatever is attached."""
+    """An optimizer's `__deepcopy__`, needed because PyTorch's own copy drops what is attached."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -161,7 +164,7 @@ class _CopiedWithClippers:
             copied = copy.deepcopy(optimizer, memo)
         finally:
             vars(optimizer)["__deepcopy__"] = self
-        if (target := TARGETS.get(id(optimizer))) is not None:
-            memo[id(target)] = target  # It says that the optimizer's copy is complete.
+        if (patch := PATCHES.get(id(optimizer))) is not None:
+            memo[id(patch)] = patch  # This entry says that the optimizer's copy is complete.
             attach_copies(memo)
         return copied

@@ -1,9 +1,10 @@
-"""The private parts of optimizers, schedulers, scalers and modules that a step depends on."""
+"""Reaching into other libraries' objects: reversible patches, and the private parts of a step."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,36 +13,67 @@ from torch.utils.hooks import RemovableHandle
 
 from clipcore_torch._params._internals import calling_object, frames, method_owners
 
-_VERSION = operator.attrgetter("_version")
+Undo: TypeAlias = Callable[[], None]
+
 TAKES_FOUND_INF = "_step_supports_amp_scaling"
-"""An optimizer's attribute, which a GradScaler reads at each of its steps."""
+"""The attribute of an optimizer that a GradScaler reads at each of its steps."""
+_VERSION = operator.attrgetter("_version")
+
+
+def replace_attribute(owner: object, name: str, value: object) -> Undo:
+    """Set an attribute on an instance, and return a function that undoes this.
+
+    If someone else has replaced `value` by then, their value stays, since it may call ours.
+    """
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    return functools.partial(_restore_attribute, owner, name, value, before)
+
+
+def _restore_attribute(owner: object, name: str, value: object, before: dict[str, object]) -> None:
+    if vars(owner).get(name) is value:
+        vars(owner).pop(name, None)
+        vars(owner).update(before)
+
+
+def wrap_method(owner: object, name: str, around: Callable[..., object]) -> Undo:
+    """Replace a method on an instance. `around` gets the old method, and then its arguments."""
+    method = getattr(owner, name)
+    wrapped = functools.wraps(method)(functools.partial(around, method))
+    return replace_attribute(owner, name, wrapped)
+
+
+def undo_all(undos: list[Undo]) -> None:
+    """Call the functions, last first, and empty the list. One that is interrupted stays in it."""
+    while undos:
+        undos[-1]()
+        undos.pop()
 
 
 def takes_found_inf(optimizer: Optimizer) -> bool:
-    """Whether the optimizer's fused kernels skip a step on the flag that a GradScaler sets."""
+    """Return whether the optimizer's fused kernels skip a step on the flag of a GradScaler."""
     return getattr(optimizer, TAKES_FOUND_INF, False) is True
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that does not call `Optimizer.__init__` has no place for them."""
+    """Return False for a wrapper that does not call `Optimizer.__init__`, and so has no hooks."""
     return {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} <= vars(optimizer).keys()
 
 
 def runs_hooks(optimizer: Optimizer) -> bool:
-    """Whether hooks run around the whole of `step`, and not just around a parent class's."""
+    """Return whether hooks run around the whole of `step`, and not just a parent class's."""
     return bool(getattr(type(optimizer).step, "hooked", False))
 
 
-def has_earlier_hook(optimizer: Optimizer, ours: Sequence[RemovableHandle]) -> bool:
-    """Whether `step` is going to run another pre-hook, and then the first of `ours`."""
-    if not ours or not runs_hooks(optimizer):
+def has_earlier_hook(optimizer: Optimizer, our_hooks: Sequence[RemovableHandle]) -> bool:
+    """Return whether `step` will run another pre-hook before the first of `our_hooks`."""
+    if not our_hooks or not runs_hooks(optimizer):
         return False
-    registered = list(optimizer._optimizer_step_pre_hooks)
-    return ours[0].id in registered[1:]
+    return our_hooks[0].id in list(optimizer._optimizer_step_pre_hooks)[1:]
 
 
-def has_other_post_hook(optimizer: Optimizer, ours: Sequence[RemovableHandle]) -> bool:
-    return bool(optimizer._optimizer_step_post_hooks.keys() - {hook.id for hook in ours})
+def has_other_post_hook(optimizer: Optimizer, our_hooks: Sequence[RemovableHandle]) -> bool:
+    return bool(optimizer._optimizer_step_post_hooks.keys() - {hook.id for hook in our_hooks})
 
 
 def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
@@ -52,11 +84,13 @@ def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) ->
 
 
 def can_step_in_batches(
-    optimizer: Optimizer, ours: Sequence[RemovableHandle], own_step: object
+    optimizer: Optimizer, our_hooks: Sequence[RemovableHandle], instance_step: object
 ) -> bool:
-    """Whether no hook or wrapper would notice that `step` is called several times.
+    """Return whether `step` can be called several times without a hook or a wrapper noticing.
 
-    `own_step` is the optimizer's attribute of that name. A scheduler's only sets a flag.
+    Args:
+        instance_step: The `step` that someone had set on the instance, or None. A scheduler's does
+            no harm, since it only sets a flag.
     """
     module = sys.modules[Optimizer.__module__]
     hooks = {
@@ -65,55 +99,49 @@ def can_step_in_batches(
         *module._global_optimizer_pre_hooks,
         *module._global_optimizer_post_hooks,
     }
-    code = getattr(own_step, "__code__", None)
-    is_a_schedulers = code is not None and code.co_filename == lr_scheduler.__file__
-    return hooks == {hook.id for hook in ours} and (own_step is None or is_a_schedulers)
+    code = getattr(instance_step, "__code__", None)
+    is_from_scheduler = code is not None and code.co_filename == lr_scheduler.__file__
+    return hooks == {hook.id for hook in our_hooks} and (instance_step is None or is_from_scheduler)
 
 
-def tell_scheduler_of_step(optimizer: Optimizer) -> None:
-    """Otherwise it would warn that it is stepped before the optimizer."""
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it is stepped before the optimizer."""
     vars(optimizer)["_opt_called"] = True
 
 
-def show_accelerate_the_step(wrapper: Any, step: Callable[..., object]) -> None:
-    """With a GradScaler, accelerate keeps the `step` that it first saw, and puts that back."""
-    if "_optimizer_original_step_method" in vars(wrapper):
-        from accelerate.optimizer import patch_optimizer_step
+def update_accelerate_step(wrapper: Any, step: Callable[..., object]) -> list[Undo]:
+    """Give `step` to accelerate, which under a GradScaler keeps restoring the one it first saw."""
+    if "_optimizer_original_step_method" not in vars(wrapper):
+        return []
+    from accelerate.optimizer import patch_optimizer_step
 
-        wrapper._optimizer_original_step_method = step
-        wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, step)
+    patched = patch_optimizer_step(wrapper, step)
+    return [
+        replace_attribute(wrapper, "_optimizer_original_step_method", step),
+        replace_attribute(wrapper, "_optimizer_patched_step_method", patched),
+    ]
 
 
-def unscaled_already(scaler: Any, optimizer: Optimizer) -> bool:
+def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
 
 
-def show_scaler_the_overflows(scaler: Any, optimizer: Optimizer) -> None:
-    """An optimizer that takes the scaler does this in its step, and `update` counts on it."""
+def record_overflows(scaler: Any, optimizer: Optimizer) -> None:
+    """Run the check that `scaler.update` expects from an optimizer that takes the scaler."""
     scaler._check_inf_per_device(optimizer)
 
 
-def is_filling_state(optimizer: Optimizer) -> bool:
-    """Whether this step only serves torch.distributed.checkpoint to create the optimizer's state.
-
-    It has a rate of 0, as the first of a warm-up has, and ranks cannot agree on whether all
-    gradients are 0 without a collective. So only the stack can tell.
-    """
-    if getattr(optimizer, "state", True):
-        return False
-    rates = [group.get("lr", 0) for group in optimizer.param_groups]
-    is_still = all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates)
-    return is_still and any("init_optim_state" in frame.f_code.co_name for frame in frames())
-
-
-def autograd_nodes_made() -> int:
-    """It grows with each forward pass that a backward pass can follow."""
+def count_autograd_nodes() -> int:
+    """Return a number that grows with each forward pass that a backward pass can follow."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
+autograd_nodes_made = count_autograd_nodes  # FORWARD
+
+
 def versions(tensors: Sequence[Tensor | None]) -> list[int]:
-    """One grows with each write to the tensor, or to another view of the same buffer."""
+    """Return each tensor's version, which grows with each write to any view of its memory."""
     try:
         return [*map(_VERSION, tensors)]
     except (AttributeError, RuntimeError):  # None and an inference tensor have no version.
@@ -121,28 +149,43 @@ def versions(tensors: Sequence[Tensor | None]) -> list[int]:
 
 
 def saved_buffer_names(module: nn.Module) -> Iterator[str]:
-    names = module._buffers.keys()
-    return (name for name in names if name not in module._non_persistent_buffers_set)
+    return (name for name in module._buffers if name not in module._non_persistent_buffers_set)
 
 
-def buffer_named(module: nn.Module, name: str) -> Tensor | None:
-    """It is quicker than `getattr`, and a parametrization computes nothing for it."""
+def get_buffer(module: nn.Module, name: str) -> Tensor | None:
+    """Return a buffer faster than `getattr` does, and without running a parametrization."""
     return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
 
 
-def is_stepping(optimizer: Optimizer) -> bool:
-    """Whether the caller is inside `optimizer.step`.
+# PyTorch offers no hook or attribute for the three facts below, so they come from the stack.
 
-    Hooks fire again when a subclass calls `super().step()`, and none fires when a step raises, so
-    only the stack can tell. A step through the wrapper that `attach` installs never asks.
+
+def is_filling_state(optimizer: Optimizer) -> bool:
+    """Return whether torch.distributed.checkpoint steps only to create the optimizer's state.
+
+    Such a step has a learning rate of 0, but so has the first step of a warm-up. Its gradients are
+    0 too, but the ranks could not agree on that without a collective.
+    """
+    if getattr(optimizer, "state", True):
+        return False
+    lrs = [group.get("lr", 0) for group in optimizer.param_groups]
+    is_lr_zero = all(getattr(lr, "is_cpu", True) and lr == 0 for lr in lrs)
+    return is_lr_zero and any("init_optim_state" in frame.f_code.co_name for frame in frames())
+
+
+def is_stepping(optimizer: Optimizer) -> bool:
+    """Return whether the caller is inside `optimizer.step`.
+
+    Hooks cannot count this: they fire again when a subclass calls `super().step()`, and none fires
+    when a step raises. A step through the wrapper that `attach` installs never asks.
     """
     return any(owner is optimizer for owner in method_owners("step"))
 
 
-def stepping_scaler() -> Any:
-    """The GradScaler whose `step` is running, if one is.
+def find_stepping_scaler() -> Any:
+    """Return the GradScaler whose `step` is running, or None.
 
-    It tells an unfused optimizer nothing, so only the stack shows that the other optimizers of a
-    list still have scaled gradients.
+    A scaler passes nothing to an unfused optimizer, so nothing else shows that the other optimizers
+    of a list still have scaled gradients.
     """
     return calling_object(torch.amp.GradScaler, "step")

@@ -1,10 +1,16 @@
-"""What a step asks of a `torch.optim.Optimizer`."""
+"""What happens inside `optimizer.step()` once a clipper is attached.
+
+Hooks alone would not do: they cannot stop a step, some optimizers run none, and none runs after an
+exception. So `OptimizerPatch` wraps `step` on the instance, and each call becomes an
+`OptimizerStep`. Hooks only catch the calls through a reference to `step` from before `attach`, and
+let the user's own hooks run before the clipping and after the bound.
+"""
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,42 +18,183 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from clipcore._errors import warn
-from clipcore_torch._attach import _internals
-from clipcore_torch._attach._attachment import Attachment
-from clipcore_torch._attach._loss_scale import NO_CHANGE, scale_gradients, unscaled
-from clipcore_torch._attach._optimizers import params_of
-from clipcore_torch._attach._patching import replace_attribute
-from clipcore_torch._attach._step import Step, compiled_only_inside, never_compiled
+from clipcore_torch._attach import _internals, _optimizers
+from clipcore_torch._attach._attachment import Attachment, F, Step, StepPatch, never_compiled
+from clipcore_torch._attach._internals import replace_attribute, undo_all
+from clipcore_torch._params._misuse import refuse_step_on_a_partition
 from clipcore_torch._params._parameters import NamedParameters
 
+_compiled_only_inside = cast(
+    Callable[[F], F], functools.partial(torch.compiler.disable, recursive=False)
+)
+"""A decorator for functions on the way to the optimizer's own step, which may still be compiled."""
 
-@dataclass
-class WrappedOptimizer:
-    """An optimizer, and what its steps need to know of how it was wrapped."""
 
-    optimizer: Optimizer
-    inner_step: Callable[..., object]
-    """`optimizer.step` as it was before."""
-    instance_step: object
-    """The same if it was set on the instance, as a scheduler's is, and otherwise None."""
-    is_stock: bool
-    our_hooks: list[RemovableHandle]
-    clears_gradients: bool = False
-    """Whether the last real step left the gradients None."""
+class _Skipped(BaseException):
+    """Ends the optimizer's `step` early, also from inside a closure or a hook."""
+
+
+class OptimizerPatch(StepPatch):
+    """The wrapper and the hooks on one optimizer, however many clippers are attached to it.
+
+    Attributes:
+        step: The method that replaces `optimizer.step`.
+        inner_step: `optimizer.step` as it was before.
+        instance_step: The same if it was set on the instance, as a scheduler's is, or else None.
+        clears_gradients: True if the last step that was not skipped left the gradients None.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer)
+        self.inner_step: Callable[..., object] = optimizer.step
+        self.instance_step = vars(optimizer).get("step")
+        self.is_stock = _optimizers.is_stock(optimizer)
+        self.clears_gradients = False
+        self.hooks: list[RemovableHandle] = []
+        self._running: OptimizerStep | None = None
+        self._has_stepped = False
+        self._is_scaler_waiting = False
+        """True if a GradScaler has begun a step, and the optimizer has not stepped since."""
+
+        # Schedulers and GradScaler inspect `step`, so it is a method with the old one's attributes.
+        @functools.wraps(type(optimizer).step)
+        def step(owner: Optimizer, /, *args: Any, **kwargs: Any) -> object:
+            if owner is not optimizer:  # A copy took this attribute along.
+                return type(owner).step(owner, *args, **kwargs)
+            return self._run_step(args, kwargs)
+
+        attributes = getattr(self.instance_step, "__dict__", {})
+        vars(step).update(attributes, __wrapped__=type(optimizer).step)
+        self.step = types.MethodType(step, optimizer)
+        self.undos.append(replace_attribute(optimizer, "step", self.step))
+        if not _internals.takes_found_inf(optimizer):
+            probe = _optimizers.ScalerProbe(self._on_scaler_step)
+            self.undos.append(replace_attribute(optimizer, _internals.TAKES_FOUND_INF, probe))
+        if _internals.takes_hooks(optimizer):
+            self.hooks = [
+                optimizer.register_step_pre_hook(self._pre_hook),
+                # It goes first, since the others may read the weights, as a moving average does.
+                _internals.register_first_post_hook(optimizer, self._post_hook),
+            ]
+            self.undos += [hook.remove for hook in self.hooks]
+
+    def remove(self) -> None:
+        if self._running is not None and not self._running.is_wrapped:
+            undo_all(self._running.undos)
+        super().remove()
+
+    def join_running_step(self, attachment: Attachment) -> None:
+        """Let a clipper take part in the current step, if it was attached from inside a closure."""
+        if not _internals.is_stepping(self.target):
+            return
+        step = self._running
+        if step is None:
+            step = self._running = OptimizerStep(self, [], (), {})
+            step.depth = 1
+        step.attachments.append(attachment)
+        if step.is_decided or not step.has_closure:
+            step.decide([attachment])
+
+    @_compiled_only_inside
+    def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Clip, run or skip the optimizer's own step, and end the step whatever happens."""
+        if not self.attachments or (self._running is not None and self._running.is_wrapped):
+            return self.inner_step(*args, **kwargs)
+        had_grad_enabled = torch.is_grad_enabled()
+        try:
+            step = self._new_step(args, kwargs, is_compiled=_is_traced())
+            step.is_wrapped = True
+            try:
+                try:
+                    args, kwargs = step.begin()
+                    result = self.inner_step(*args, **kwargs)
+                    step.check_after_stepping()
+                except _Skipped:
+                    result = step.skip()
+                step.end()
+            except BaseException:
+                step.end()  # The exception may also be a Ctrl-C inside `end`.
+                raise
+            return result
+        except BaseException:
+            _optimizers.remove_scaler_attributes(self.target)
+            torch.set_grad_enabled(had_grad_enabled)  # A Ctrl-C can skip the end of `no_grad`.
+            raise
+        finally:
+            self._running = None
+
+    @never_compiled
+    def _new_step(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_compiled: bool = False
+    ) -> "OptimizerStep":
+        if self._running is not None:  # A step that only the hooks saw has raised.
+            undo_all(self._running.undos)
+        if not self._has_stepped:
+            refuse_step_on_a_partition()
+            self._has_stepped = True
+        self._is_scaler_waiting = False
+        attachments = [] if _internals.is_filling_state(self.target) else self.attachments
+        self._running = OptimizerStep(self, attachments, args, kwargs, is_compiled=is_compiled)
+        return self._running
+
+    @never_compiled
+    def _pre_hook(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        step = self._running
+        if step is not None and (step.is_wrapped or _internals.is_stepping(self.target)):
+            step.depth += 1
+            if not (step.is_decided or step.has_closure):  # The step has waited for earlier hooks.
+                step.decide(step.attachments)
+            return None
+        step = self._new_step(args[1:], kwargs)
+        step.depth = 1
+        rest, kwargs = step.begin()
+        return (args[0], *rest), kwargs
+
+    @never_compiled
+    def _post_hook(self, *_: object) -> None:
+        step = self._running
+        if step is None:
+            return
+        step.depth -= 1
+        if step.depth != 0:
+            return
+        if not step.is_wrapped:
+            self._running = None
+            step.end()
+            step.check_after_stepping()
+            return
+        # The other hooks are to see the weights as the bound and a guard have left them.
+        may_change_weights = step.bounds or any(each.observer for each in step.attachments)
+        if may_change_weights and _internals.runs_hooks(self.target):
+            step.end()
+
+    def _on_scaler_step(self, scaler: object) -> None:
+        for attachment in self.attachments:
+            attachment.watch_scaler(scaler)
+        if self._is_scaler_waiting:  # The scaler dropped the last step.
+            for attachment in self.attachments:
+                if attachment.patches[0] is self:  # A list's optimizers share their steps.
+                    attachment.runtime.diagnosis.count_steps(1, {"loss scale": 1})
+        self._is_scaler_waiting = True
 
 
 class OptimizerStep(Step):
     """One call of `optimizer.step(*args, **kwargs)`.
 
     The gradients are final at once, or after the hooks that were there first, or, if there is a
-    closure, only when the optimizer has called it.
+    closure, only when the optimizer has called it. `decide` runs at that moment.
+
+    Attributes:
+        is_wrapped: True if the call came through the wrapper, which can leave out a skipped step.
+            If only the hooks see the call, a skipped step runs without gradients.
+        depth: How many calls of `step` have run their pre-hooks, and not yet their post-hooks.
     """
 
-    _found: NamedParameters
+    _params: NamedParameters
 
     def __init__(
         self,
-        wrapped: WrappedOptimizer,
+        patch: OptimizerPatch,
         attachments: Sequence[Attachment],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -55,107 +202,107 @@ class OptimizerStep(Step):
         is_compiled: bool = False,
     ) -> None:
         super().__init__(attachments)
+        self.is_wrapped = False
+        self.is_decided = False
         self.depth = 0
-        """How many calls of `step` have run their pre-hooks, and not yet their post-hooks."""
-        self.args = args
-        self.kwargs = kwargs
         self.has_closure = callable(kwargs.get("closure") or (args[0] if args else None))
-        self._wrapped = wrapped
-        self._optimizer = wrapped.optimizer
+        self._patch = patch
+        self._optimizer: Optimizer = patch.target
+        self._args = args
+        self._kwargs = kwargs
         self._is_compiled = is_compiled
+        self._is_skipped = False
         self._loss: object = None
         self._param_with_grad: Tensor | None = None
 
     @never_compiled
     def begin(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Decide now if the gradients are final. Returns the arguments for the optimizer's step."""
-        args = self.args
-        kwargs = self.kwargs
+        """Decide now if the gradients are final, and return the arguments for the inner step."""
+        args, kwargs = self._args, self._kwargs
         if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._deciding_after(kwargs["closure"])}
+            return args, {**kwargs, "closure": self._wrap_closure(kwargs["closure"])}
         if self.has_closure:
-            return (self._deciding_after(args[0]), *args[1:]), kwargs
-        hooks = self._wrapped.our_hooks
-        if not (self.can_stop and _internals.has_earlier_hook(self._optimizer, hooks)):
+            return (self._wrap_closure(args[0]), *args[1:]), kwargs
+        hooks = self._patch.hooks
+        if not (self.is_wrapped and _internals.has_earlier_hook(self._optimizer, hooks)):
             self.decide(self.attachments)
         return args, kwargs
 
     def decide(self, attachments: Sequence[Attachment]) -> None:
-        self._found = params_of(self._optimizer)
-        super().decide(attachments)
-        if self.is_skipped:
-            self._hide_gradients()
-            if not self._wrapped.is_stock:
-                warn(
-                    f"{type(self._optimizer).__name__}.step was called through a reference from "
-                    "before attach, so the step runs without gradients instead of not at all: "
-                    "attach first"
-                )
+        """Clip, and get ready for the update. To skip a wrapped step, raise `_Skipped`."""
+        optimizer = self._optimizer
+        params = self._params = _optimizers.get_params(optimizer)
+        self.is_decided = True
+        with self._unscale_gradients():
+            for attachment in attachments:
+                skip = attachment.decide(optimizer, params, self._loss, is_skipped=self._is_skipped)
+                if isinstance(skip, Tensor):
+                    self._set_found_inf(skip)
+                else:
+                    self._is_skipped |= skip
+        if not self._is_skipped:
+            self.start_update(attachments, [optimizer])
+            self._param_with_grad = next((p for p in params.params if p.grad is not None), None)
+            if self.bounds and not self._step_all_batches_but_the_last():
+                self.copy_weights(params.params)
             return
-        self._param_with_grad = next((p for p in self._found.params if p.grad is not None), None)
-        if self.bounds and not self._step_all_batches_but_the_last():
-            self.copy_weights(self._found.params)
+        if self.is_wrapped:
+            raise _Skipped
+        self._hide_gradients()
+        if not self._patch.is_stock:
+            warn(
+                f"{type(optimizer).__name__}.step was called through a reference from before "
+                "attach, so the step runs without gradients instead of not at all: attach first"
+            )
 
-    def bound_update(self) -> None:
-        if self.bounds and not self._wrapped.is_stock:
-            for attachment in self.attachments:
-                attachment.follow_replaced_weights()
-        super().bound_update()
+    @never_compiled
+    def skip(self) -> object:
+        """Do what even a skipped step has to do, and return what `step` would have returned."""
+        self._hide_gradients()
+        _internals.mark_as_stepped(self._optimizer)
+        return self._loss
 
     @never_compiled
     def check_after_stepping(self) -> None:
         if not self.is_decided:
             raise RuntimeError(
-                "the optimizer never called its closure, so nothing was clipped"
-                ": call backward yourself, and step without a closure"
+                "the optimizer never called its closure, so nothing was clipped: call backward "
+                "yourself, and step without a closure"
             )
         if self._param_with_grad is not None:
-            self._wrapped.clears_gradients = self._param_with_grad.grad is None
+            self._patch.clears_gradients = self._param_with_grad.grad is None
 
-    @compiled_only_inside
-    def _run_optimizer(self) -> object:
-        args, kwargs = self.begin()
-        result = self._wrapped.inner_step(*args, **kwargs)
-        self.check_after_stepping()
-        return result
+    def bound_update(self) -> None:
+        if not self._patch.is_stock:
+            for attachment in self.attachments:
+                attachment.follow_replaced_weights()
+        super().bound_update()
 
-    @never_compiled
-    def _skip_optimizer(self) -> object:
-        self._hide_gradients()
-        _internals.tell_scheduler_of_step(self._optimizer)
-        return self._loss
-
-    def _unscaled_gradients(self) -> contextlib.AbstractContextManager[None]:
-        # A GradScaler leaves the unscaling to a fused optimizer, which must not do it again.
-        if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
-            # Not a division, whose divisor a device would round to the gradients' dtype.
-            scale_gradients(self._found.params, scale.reciprocal())
-            self.patches.append(replace_attribute(self._optimizer, "grad_scale", None))
-        # Other optimizers take the scaler itself, and expect the gradients as they came.
-        scaler = self.kwargs.get("grad_scaler")
-        if scaler is None or not scaler.is_enabled():
-            return NO_CHANGE
-        _internals.show_scaler_the_overflows(scaler, self._optimizer)
-        zeroes = any(each.runtime.policy.on_bad_step == "zero" for each in self.attachments)
-        return unscaled([self._optimizer], zeroes_bad_steps=zeroes)
-
-    def _optimizers(self) -> Sequence[Optimizer]:
-        return [self._optimizer]
-
-    def _clip(self, attachment: Attachment) -> bool:
+    def _unscale_gradients(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context inside which the gradients have no loss scale."""
         optimizer = self._optimizer
-        skip = attachment.decide(optimizer, self._found, self._loss, is_skipped=self.is_skipped)
-        if not isinstance(skip, Tensor):
-            return skip
-        # The fused kernel skips on this flag, which a GradScaler or another clipper may have set.
-        flag = skip.float()
-        if (earlier := getattr(optimizer, "found_inf", None)) is not None:
-            flag = torch.maximum(flag, earlier.to(flag.device).clamp(max=1).reshape(()))
-        self.patches.append(replace_attribute(optimizer, "found_inf", flag))
-        return False
+        # A GradScaler leaves the unscaling to a fused optimizer, which must not do it again.
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            # In a division, a device would round the divisor to the gradients' dtype.
+            _optimizers.scale_gradients(self._params.params, scale.reciprocal())
+            self.undos.append(replace_attribute(optimizer, "grad_scale", None))
+        # Other optimizers take the scaler itself, and expect the gradients as they came.
+        scaler = self._kwargs.get("grad_scaler")
+        if scaler is None or not scaler.is_enabled():
+            return _optimizers.NO_CHANGE
+        _internals.record_overflows(scaler, optimizer)
+        zeroes = any(each.runtime.policy.on_bad_step == "zero" for each in self.attachments)
+        return _optimizers.unscale_temporarily([optimizer], zeroes_nonfinite=zeroes)
 
-    def _deciding_after(self, closure: Callable[[], object]) -> Callable[[], object]:
-        def deciding_closure() -> object:
+    def _set_found_inf(self, skip: Tensor) -> None:
+        """Set the flag on which a fused kernel skips. A scaler or a clipper may have set it too."""
+        flag = skip.float()
+        if (earlier := getattr(self._optimizer, "found_inf", None)) is not None:
+            flag = torch.maximum(flag, earlier.to(flag.device).clamp(max=1).reshape(()))
+        self.undos.append(replace_attribute(self._optimizer, "found_inf", flag))
+
+    def _wrap_closure(self, closure: Callable[[], object]) -> Callable[[], object]:
+        def run_and_decide() -> object:
             self._loss = closure()
             if self.is_decided:
                 raise RuntimeError(
@@ -165,34 +312,33 @@ class OptimizerStep(Step):
             self.decide(self.attachments)
             return self._loss
 
-        return never_compiled(deciding_closure)
+        return never_compiled(run_and_decide)
 
     def _step_all_batches_but_the_last(self) -> bool:
-        """Says if it could. The call that is under way then steps the last batch alone.
+        """Step and bound one batch at a time, and return False if that is not possible.
 
         PyTorch's optimizers treat each tensor on its own, so only one batch needs a copy at a time.
+        The call of `step` that is under way then steps the last batch alone.
         """
-        optimizer = self._optimizer
-        wrapped = self._wrapped
-        if len(self.bounds) > 1 or self._is_compiled or not (self.can_stop and wrapped.is_stock):
+        optimizer, patch, bound = self._optimizer, self._patch, self.bounds[0]
+        if len(self.bounds) > 1 or len(bound.batches) < 2:
             return False
-        if not self.bounds[0].has_several_batches():
+        if self._is_compiled or not (self.is_wrapped and patch.is_stock):
             return False
-        number_of = self.bounds[0].batch_numbers()
-        numbers = sorted({number_of[id(p)] for p in self._found.params if id(p) in number_of})
-        if len(numbers) < 2 or not _internals.can_step_in_batches(
-            optimizer, wrapped.our_hooks, wrapped.instance_step
-        ):
+        batch_of = bound.batch_numbers()
+        numbers = sorted({batch_of[id(p)] for p in self._params.params if id(p) in batch_of})
+        if len(numbers) < 2:
             return False
-        whole = [group["params"] for group in optimizer.param_groups]
-        self.patches.append(functools.partial(_set_params, optimizer, whole))
-        self.depth += 1  # So that the hooks of these calls do not end the step.
+        if not _internals.can_step_in_batches(optimizer, patch.hooks, patch.instance_step):
+            return False
+        groups = [group["params"] for group in optimizer.param_groups]
+        self.undos.append(functools.partial(_set_params, optimizer, groups))
+        self.depth += 1  # This keeps the hooks of these calls from ending the step.
         for number in numbers:
-            batch = [
-                [p for p in own if number_of.get(id(p), numbers[0]) == number] for own in whole
-            ]
+            # Parameters without a bound go with the first batch.
+            batch = [[p for p in g if batch_of.get(id(p), numbers[0]) == number] for g in groups]
             _set_params(optimizer, batch)
-            self.copy_weights([p for own in batch for p in own], only_with_gradients=True)
+            self.copy_weights([p for group in batch for p in group], only_with_gradients=True)
             if number != numbers[-1]:
                 type(optimizer).step(optimizer)
                 self.bound_update()
@@ -200,23 +346,27 @@ class OptimizerStep(Step):
         return True
 
     def _hide_gradients(self) -> None:
-        """Until the step ends, so that an optimizer that cannot be stopped has nothing to apply."""
-        params = self._found.params
-        if not self._wrapped.clears_gradients:
+        """Set the gradients to None until the step ends, so that no optimizer can apply them."""
+        params = self._params.params
+        if not self._patch.clears_gradients:
             grads = [param.grad for param in params]
-            self.patches.append(functools.partial(self._show_gradients, grads))
+            self.undos.append(functools.partial(self._restore_gradients, grads))
         for param in params:
             param.grad = None
 
-    def _show_gradients(self, grads: list[Tensor | None]) -> None:
-        # If the loop counts on `step` or a hook to clear them, bad gradients would otherwise stay.
-        may_clear = not self._wrapped.is_stock or _internals.has_other_post_hook(
-            self._optimizer, self._wrapped.our_hooks
-        )
-        for param, grad in zip(self._found.params, grads, strict=True):
+    def _restore_gradients(self, grads: list[Tensor | None]) -> None:
+        # The loop may count on `step` or a hook to clear the gradients, and NaN would then stay.
+        patch = self._patch
+        may_clear = not patch.is_stock or _internals.has_other_post_hook(patch.target, patch.hooks)
+        for param, grad in zip(self._params.params, grads, strict=True):
             param.grad = grad.detach().zero_() if may_clear and grad is not None else grad
 
 
 def _set_params(optimizer: Optimizer, by_group: list[list[Tensor]]) -> None:
     for group, params in zip(optimizer.param_groups, by_group, strict=True):
         group["params"] = params
+
+
+def _is_traced() -> bool:
+    """Ask in a frame of its own, which `torch.compile` traces although it skips the caller's."""
+    return torch.compiler.is_compiling()

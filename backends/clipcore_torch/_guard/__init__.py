@@ -1,32 +1,48 @@
-"""The guard for PyTorch. `_supervisor` is its part in a step, and `_backend` serves the core."""
+"""The guard for PyTorch. `_observer` is its part in each step, and the place to start reading.
 
-from collections.abc import Mapping, Sequence
+The core's `Controller` makes every decision. The modules here measure for it and act for it:
+
+- `_observer` gathers a step's values and calls the controller, which calls `_backend`.
+- `_training_state` lists the tensors that training changes, and `_snapshot` saves and restores
+  them, with `_copies` to move the bytes.
+- `_writes` and `_weight_stats` measure the weights, and `_learning_rate` scales the learning rate.
+- `_hooks` watches the model's inputs and losses, and `_rank_group` finds the other ranks.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from clipcore import Recovery, Rule
-from clipcore._guard._log import rule_for_guard
+from clipcore._errors import warn
+from clipcore._guard._log import GuardLog, SavedGuard, rule_for_guard
 from clipcore._guard._settings import GuardSettings
-from clipcore_torch._clipper import Clipper, with_settings_of
-from clipcore_torch._guard._runtime import GuardRuntime
-from clipcore_torch._guard._supervisor import GuardSupervisor
-from clipcore_torch._integrations._attaching import attach
-from clipcore_torch._runtime._base import runtime_of
-from clipcore_torch._runtime._runtime import OnEvent
+from clipcore._guard._slots import prepare_folder
+from clipcore._report import report_as_text
+from clipcore_torch._attach._attachment import Attachment
+from clipcore_torch._attach._internals import Undo, replace_attribute, undo_all
+from clipcore_torch._clipper import Clipper, copy_settings
+from clipcore_torch._guard._observer import GuardObserver
+from clipcore_torch._guard._rank_group import RankGroup, can_find_replicas, has_other_ranks
+from clipcore_torch._guard._training_state import TrainingState, find_training_state
+from clipcore_torch._integrations import attach
+from clipcore_torch._integrations._join import stop_sharing
+from clipcore_torch._runtime import OnEvent, get_runtime
 
 
 class Guard:
     """Clips spikes, bounds updates, and rolls a failing run back to a healthy state.
 
-    It works inside every `optimizer.step()` until `remove()`. In a distributed run, every rank
-    needs one.
+    The guard works inside every `optimizer.step()` until `remove()`. In a distributed run, every
+    rank needs one.
 
     Args:
         optimizer: An optimizer, a list of them, or a DeepSpeed engine.
-        model: It gives the parameters their names, and holds the buffers.
-        rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
+        model: The module that gives the parameters their names, and holds the buffers.
+        rule: Any rule, or its text. A rule without a `monitor` gets one. The default is
             `step_guard()`, and may improve between releases. A `Clipper` lends its
             rule, its history and its settings.
         recover: A `clipcore.Recovery`, or whether to use the default one.
@@ -34,7 +50,7 @@ class Guard:
             tests and sweeps.
         stacked: Name patterns of tensors whose first axis counts experts or layers. Each slice is
             then a tensor of its own, named as in `experts.w[3]`.
-        on_event: It is called with each event, on every rank. The host then waits for the device
+        on_event: A function that gets each event, on every rank. The host then waits for the device
             at every step.
 
     >>> import torch, clipcore_torch
@@ -61,20 +77,23 @@ class Guard:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        self._clipper = clipper = clipper_for_guard(rule, stacked)
-        runtime_of(clipper).check_on_event(on_event)
+        self._clipper = clipper = make_guard_clipper(rule, stacked)
+        get_runtime(clipper).check_on_event(on_event)
         settings = GuardSettings.checked(recover, limit_rate)
-        self._guard = GuardRuntime(clipper, settings, on_event, has_own_rule=rule is not None)
+        self._guard = GuardLifecycle(clipper, settings, on_event, has_own_rule=rule is not None)
         self._attachment = attach(clipper, optimizer, model, on_event, saved_by=self)
         try:
-            self._guard.start(self._attachment, _hook_into_the_model)
+            self._guard.start(self._attachment, watches_inputs=True, watches_losses=True)
         except BaseException:
-            self._attachment.remove()
+            self.remove()
             raise
 
     @property
     def max_skipped_steps(self) -> int | None:
-        """How many skipped steps in a row raise `FloatingPointError`: 100, or None for no limit."""
+        """The number of skipped steps in a row that raises `FloatingPointError`, or None.
+
+        The default is 100.
+        """
         return self._clipper.max_skipped_steps
 
     @max_skipped_steps.setter
@@ -82,30 +101,31 @@ class Guard:
         self._clipper.max_skipped_steps = count
 
     def observe_loss(self, loss: Tensor | float) -> None:
-        """Call it once for each micro-batch, with the unscaled loss, before the backward pass.
+        """Pass on the unscaled loss of one micro-batch, before its backward pass.
 
-        It is not needed if the model's output has a `loss`, if `step` gets a closure that returns
+        This is not needed if the model's output has a `loss`, if `step` gets a closure that returns
         one, or with DeepSpeed. It waits for the device only if more losses come than the last step
         had, as in a loop that skips the step after a NaN loss.
         """
-        self._clipper.observe_loss(loss)
-        if (supervisor := self._guard.supervisor) is not None:
-            supervisor.note_loss(loss)
+        if (observer := self._guard.observer) is not None:
+            observer.observe_loss(loss)
+        else:
+            self._clipper.observe_loss(loss)
 
     def metrics(self) -> dict[str, Any]:
-        """Those of `Clipper.metrics`, the count of `rollbacks`, and the `rate_factor`."""
+        """Return what `Clipper.metrics` does, the count of `rollbacks`, and the `rate_factor`."""
         return self._guard.log.metrics(self._clipper.metrics())
 
     def events(self) -> list[dict[str, Any]]:
-        """Spikes, steps with NaN or inf, rises of the loss and rollbacks, the oldest first."""
+        """Return the spikes, non-finite steps, rises of the loss and rollbacks, oldest first."""
         return self._guard.log.events(self._clipper.events())
 
     def report(self) -> str:
-        """What `clipcore report` prints: what happened, what was done, and what to change."""
-        return self._guard.report(self._clipper.state_dict())
+        """Return what `clipcore report` prints: what happened, what was done, what to change."""
+        return report_as_text(self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        """The rule, its history and the record of rollbacks, as plain JSON data. No snapshots."""
+        """Return the rule, its history and the record of rollbacks as JSON, without snapshots."""
         return self._guard.state_dict(self._clipper.state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -122,6 +142,7 @@ class Guard:
             self._guard.stop()
         finally:
             self._attachment.remove()
+            stop_sharing(self._attachment.runtime)
 
     def __repr__(self) -> str:
         return f"Guard({self._clipper.rule!r}, {self._guard.settings.as_arguments()})"
@@ -130,14 +151,114 @@ class Guard:
         raise TypeError("a guard cannot be pickled or copied: save its state_dict() instead")
 
 
-def _hook_into_the_model(supervisor: GuardSupervisor) -> None:
-    supervisor.watch_the_losses()
-    supervisor.watch_the_inputs()
-
-
-def clipper_for_guard(given: Rule | Clipper | str | None, stacked: str | Sequence[str]) -> Clipper:
-    if not isinstance(given, Clipper):
-        return Clipper(rule_for_guard(given), stacked=stacked)
-    clipper = with_settings_of(given, rule_for_guard(given.rule), stacked)
-    clipper.load_state_dict(given.state_dict())
+def make_guard_clipper(rule: Rule | Clipper | str | None, stacked: str | Sequence[str]) -> Clipper:
+    """Return a new clipper, with a monitor, for the `rule` argument of a guard."""
+    if not isinstance(rule, Clipper):
+        return Clipper(rule_for_guard(rule), stacked=stacked)
+    clipper = copy_settings(rule, rule_for_guard(rule.rule), stacked)
+    clipper.load_state_dict(rule.state_dict())
     return clipper
+
+
+class GuardLifecycle:
+    """Starts and stops a guard's observer, for `Guard` and the trainers' callbacks alike.
+
+    It holds the settings and the log, which outlive a resume. The observer does not: each load
+    replaces it, and so drops the snapshots.
+
+    Attributes:
+        observer: The observer of the current run, or None while nothing is guarded.
+        has_own_rule: True if the user gave a rule, which a loaded state must then not replace.
+    """
+
+    def __init__(
+        self,
+        clipper: Clipper,
+        settings: GuardSettings,
+        on_event: OnEvent | None,
+        *,
+        has_own_rule: bool,
+    ) -> None:
+        self.settings = settings
+        self.observer: GuardObserver | None = None
+        self.log = GuardLog()
+        self.has_own_rule = has_own_rule
+        self._runtime = get_runtime(clipper)
+        self._on_event = on_event
+        self._undos: list[Undo] = []
+        self._arguments: tuple[Any, ...] = ()
+        """The arguments of `_start` for the current run, which a resume uses again."""
+
+    def start(
+        self, attachment: Attachment, *, watches_inputs: bool, watches_losses: bool = False
+    ) -> None:
+        """Guard the attachment's steps. The weights of the next one are the first to be trusted.
+
+        The flags say which hooks to put on the model. A trainer may supply the same things itself.
+        """
+        self.stop()
+        training = find_training_state(attachment)
+        ranks = RankGroup(training.device())
+        self._start(attachment.innermost(), training, ranks, watches_inputs, watches_losses)
+
+    def stop(self, *, restores: bool = True) -> None:
+        """Free the snapshots. With `restores`, first use them to remove any corruption."""
+        if self.observer is None:
+            return
+        try:
+            self.observer.close(restores=restores)
+        finally:
+            self.observer, self._arguments = None, ()
+            undo_all(self._undos)
+            self._runtime.has_guard = False
+            self._runtime.losses.clear()
+
+    def restart(self, log: GuardLog) -> None:
+        """Go on with another log and no snapshots, since the weights are being replaced."""
+        arguments = self._arguments
+        self.stop(restores=False)
+        self.log = log
+        if arguments:
+            self._start(*arguments)
+
+    def before_saving(self) -> None:
+        if self.observer is not None:
+            self.observer.before_saving()
+
+    def state_dict(self, clipper_state: object) -> dict[str, Any]:
+        return SavedGuard(repr(self._runtime.rule), clipper_state, self.log).dump()
+
+    def load_state_dict(self, state: object, load_clipper: Callable[[Any], None]) -> None:
+        saved = SavedGuard.load(state)
+        if not self.has_own_rule and saved.rule_text not in (None, repr(self._runtime.rule)):
+            self._runtime.load_with_rule(saved.rule(), saved.first_clipper())
+        load_clipper(saved.clipper)
+        self.restart(saved.log)
+
+    def _start(
+        self,
+        attachment: Attachment,
+        training: TrainingState,
+        ranks: RankGroup,
+        watches_inputs: bool,
+        watches_losses: bool,
+    ) -> None:
+        settings = self.settings
+        if settings.recovery is not None and (problem := training.why_it_cannot_roll_back()):
+            warn(f"{problem}: recovery is off, and steps are still clipped and bounded")
+            settings = settings._replace(recovery=None)
+        if settings.recovery is not None:
+            prepare_folder(settings.recovery.folder)
+        if not (training.has_learning_rates() and can_find_replicas()):
+            settings = settings._replace(limits_rate=False)
+        self.log.on_event = self._on_event
+        self.log.is_first_process = not has_other_ranks() or dist.get_rank() == 0
+        self.observer = GuardObserver(self._runtime, training, ranks, settings, self.log)
+        self._arguments = attachment, training, ranks, watches_inputs, watches_losses
+        self.observer.add_hooks(watches_inputs=watches_inputs, watches_losses=watches_losses)
+        self._undos.append(replace_attribute(attachment, "observer", self.observer))
+        if self._on_event is not None:  # The log passes the monitor's events on among its own.
+            self._undos.append(
+                replace_attribute(attachment, "on_event", self.log.add_monitor_event)
+            )
+        self._runtime.has_guard = True

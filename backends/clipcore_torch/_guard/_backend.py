@@ -1,4 +1,4 @@
-"""The primitives with which the core's controller guards a PyTorch run."""
+"""The primitives with which the core's controller guards a PyTorch run: stats and snapshots."""
 
 import contextlib
 import functools
@@ -18,45 +18,55 @@ from clipcore._guard._nan_origin import Origin, origin_of
 from clipcore._guard._settings import GuardSettings
 from clipcore._guard._slots import Slot
 from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._tensor_parts import TensorPart
 from clipcore._guard._unchecked import UpdateChecks
 from clipcore_torch._attach._buffers import BufferRepair
+from clipcore_torch._compute._kernels import statistics_dtype
 from clipcore_torch._compute._namespace import EagerNamespace
-from clipcore_torch._compute._ops import statistics_dtype
 from clipcore_torch._compute._transfer import OnTheirWay, in_one_vector, is_on_a_device
-from clipcore_torch._guard._copies import SideStreams, pinned_blocks
-from clipcore_torch._guard._peers import Peers
-from clipcore_torch._guard._shares import Part, shared_parts
-from clipcore_torch._guard._snapshot import RunTensors, SavedRun
-from clipcore_torch._guard._trained import Trained
+from clipcore_torch._guard._copies import (
+    SideStreams,
+    allocate_pinned,
+    find_replicated_parts,
+    has_streams,
+)
+from clipcore_torch._guard._rank_group import RankGroup
+from clipcore_torch._guard._snapshot import FlatState, TorchSnapshot
+from clipcore_torch._guard._training_state import TrainingState
 from clipcore_torch._guard._weight_stats import UnclearedGradient, start_measuring_weights
 from clipcore_torch._guard._writes import WriteTracker
 from clipcore_torch._origin._inspector import Evidence, Inspector, agreed
-from clipcore_torch._runtime._runtime import Runtime
+from clipcore_torch._runtime import Runtime
 
 _FLAGS = [flag for flag in Findings if flag]
-_TRIES_TO_FIND_REPLICAS = 2
+_STEPS_TO_FIND_REPLICAS = 2
 _STEP_MODULUS = 1021
 """The ranks compare their counts of steps modulo this prime, so that float32 sums them exactly."""
 
 
 @dataclass(slots=True)
 class RankStats:
-    """One rank's part of `StepStats`. The numbers and tensors are summed over the ranks."""
+    """One rank's part of the core's `StepStats`, which explains most of the fields.
+
+    Each field is a number, or a tensor on the device. All are summed over the ranks in one
+    collective, so `ranks` becomes their count. `is_first_step` and `step` show whether the ranks
+    are at the same step. `objective` is the number whose gradient the step applies.
+    """
 
     loss_total: Any = 0.0
     loss_count: Any = 0.0
     was_dropped: Any = 0.0
     was_skipped: Any = 0.0
     was_bounded: Any = 0.0
-    has_bad_gradients: Any = 0.0
-    has_bad_update: Any = 0.0
+    has_nonfinite_gradients: Any = 0.0
+    has_nonfinite_update: Any = 0.0
     has_ruined_buffers: Any = 0.0
     norm: Any = 0.0
     clipped_norm: Any = 0.0
     update_ratio: Any = 0.0
     share_far_over: Any = 0.0
     weight_change: Any = 0.0
-    rate: Any = 0.0
+    lr: Any = 0.0
     loss_scale: Any = 0.0
     predicted_fall: Any = 0.0
     objective: Any = 0.0
@@ -69,65 +79,55 @@ class RankStats:
 
 
 _FIELDS = [each.name for each in fields(RankStats)]
-_VALUES_OF = operator.attrgetter(*_FIELDS)
+_get_values = operator.attrgetter(*_FIELDS)
 
 
 class TorchBackend(Backend):
-    """The supervisor hands it each step through `end_step`.
+    """Measures, saves and restores a run for the controller. `end_step` hands it each step.
 
     Attributes:
-        recovers: Without recovery it touches no tensor.
-        acts: Whether it recovers or limits the rate. If not, each rank keeps its stats to itself.
-        rate_factor: Multiplies the learning rate in each step.
-        steps: How many steps the run has counted.
+        recovers: True if the guard may roll back. Otherwise it writes to no tensor.
+        acts: True if the guard recovers or limits the learning rate. Otherwise each rank keeps its
+            stats to itself.
+        lr_factor: The factor on the learning rate that the controller has asked for.
+        steps: The number of steps that the run has counted.
         owners: The parameter behind each of the rule's tensors, as of the last step.
-        has_shares: Whether any snapshot has been divided among the peers.
+        has_divided_snapshots: True once any snapshot has been divided among the ranks.
     """
 
     way_to_pass_the_loss = "call guard.observe_loss(loss) for each micro-batch"
     fate_of_unsaved_moments = "restarts the optimizer"
 
     def __init__(
-        self, runtime: Runtime, trained: Trained, peers: Peers, settings: GuardSettings
+        self, runtime: Runtime, training: TrainingState, ranks: RankGroup, settings: GuardSettings
     ) -> None:
         self.recovers = settings.recovery is not None
         self.acts = self.recovers or settings.limits_rate
-        self.rate_factor = 1.0
+        self.lr_factor = 1.0
         self.steps: int = runtime.metrics()["steps"]
-        self.peers = peers
-        self.streams = SideStreams()
-        self.has_shares = False
-        self.inspector = Inspector(trained.model, trained.optimizers)
-        self.buffers = BufferRepair(trained.model) if self.recovers else None
-        self.writes = WriteTracker(trained)
-        self.checks = UpdateChecks()
-        self.uncleared = UnclearedGradient()
         self.owners: Sequence[Tensor] = ()
+        self.has_divided_snapshots = False
+        self.ranks = ranks
+        self.streams = SideStreams()
+        self.inspector = Inspector(training.model, training.optimizers)
+        self.buffers = BufferRepair(training.model) if self.recovers else None
+        self.writes = WriteTracker(training)
+        self.update_checks = UpdateChecks()
+        self.uncleared = UnclearedGradient()
         self._runtime = runtime
-        self._trained = trained
-        self._ended: tuple[RankStats, Evidence, bool] | None = None
-        self._tries = 0
-        self._peers_without_replicas = 1
-        """Once this many peers have shown no equal tensors, they are not compared again."""
-
-    @property
-    def device(self) -> torch.device:
-        """Where the clipper's state is."""
-        return self.peers.device
+        self._training = training
+        self._unsent: tuple[RankStats, Evidence, bool] | None = None
+        self._calls = 0
+        """The number of steps that have ended under this backend, dropped steps included."""
+        self._ranks_without_replicas = 1
+        """A group of this size has shown no equal tensors, and is not compared again."""
 
     def has_peers(self) -> bool:
-        return self.acts and self.peers.size > 1
+        """Return whether other ranks take the guard's decisions together with this one."""
+        return self.acts and self.ranks.size > 1
 
     def may_have_unknown_replicas(self) -> bool:
-        return self.acts and self.peers.is_searching()
-
-    def end_step(self, own: RankStats, evidence: Evidence, *, can_wait: bool) -> None:
-        """Repair the buffers and measure the weights, for the `send_stats` that follows."""
-        if self.recovers and self.buffers is not None:
-            own.has_ruined_buffers = self.buffers.after_step(own.was_skipped)
-            own.weight_change = self.writes.after_update(own.was_skipped, own.has_bad_gradients)
-        self._tries += 1
-        self._ended = own, evidence, can_wait
+        return self.acts and self.ranks.is_searching()
 
     def clock(self) -> int:
         return self.steps
@@ -135,168 +135,187 @@ class TorchBackend(Backend):
     def step(self) -> int:
         return self.steps
 
-    def send_stats(self, own: Findings) -> PendingStats:
-        assert self._ended is not None
-        (values, evidence, can_wait), self._ended = self._ended, None
-        if found := self.writes.take_findings(leave=0 if can_wait else 1):
-            own |= found
-        values.is_first_step, values.step = self._tries == 1, self.steps % _STEP_MODULUS
-        arriving = self._summed([*_VALUES_OF(values), *_counts_of(own)])
-        read = functools.partial(self._read, arriving, self.steps, is_first=self._tries == 1)
-        return PendingStats(read, functools.partial(self._find_nan, evidence, self._tries))
+    def largest(self, value: float) -> float:
+        return self.ranks.largest(value)
+
+    def ranks_on_host(self) -> int:
+        return self.ranks.count_on_host()
+
+    def set_rate_factor(self, factor: float) -> None:
+        self.lr_factor = factor
+
+    # Stats
+
+    def end_step(self, stats: RankStats, evidence: Evidence, *, can_wait: bool) -> None:
+        """Repair the buffers and measure the weights, for the `send_stats` that follows."""
+        if self.recovers and self.buffers is not None:
+            skip = stats.was_skipped
+            stats.has_ruined_buffers = self.buffers.after_step(skip)
+            stats.weight_change = self.writes.after_update(skip, stats.has_nonfinite_gradients)
+        self._calls += 1
+        self._unsent = stats, evidence, can_wait
+
+    def send_stats(self, findings: Findings) -> PendingStats:
+        assert self._unsent is not None
+        (stats, evidence, can_wait), self._unsent = self._unsent, None
+        if writes := self.writes.take_findings(keep=0 if can_wait else 1):
+            findings |= writes
+        stats.is_first_step, stats.step = self._calls == 1, self.steps % _STEP_MODULUS
+        read_sums = self._start_summing([*_get_values(stats), *_to_counts(findings)])
+        read = functools.partial(self._read_stats, read_sums, self.steps, self._calls == 1)
+        return PendingStats(read, functools.partial(self._find_nan, evidence, self._calls))
 
     def inspect(self) -> Findings:
         if self.buffers is not None:
             self.buffers.repair_nonfinite()
         return self.writes.inspect()
 
-    def any_rank(self, own: Findings) -> Findings:
-        return _findings_in(self._summed(_counts_of(own))())
-
-    def largest(self, value: float) -> float:
-        return self.peers.largest(value)
-
-    def ranks_on_host(self) -> int:
-        return self.peers.ranks_on_host()
+    def any_rank(self, findings: Findings) -> Findings:
+        return _from_counts(self._start_summing(_to_counts(findings))())
 
     def measure_extents(self) -> Callable[[], Extents]:
-        return RunTensors(self._trained).measure()[1]
+        return FlatState(self._training).start_measuring()[1]
 
     def measure_weights(self, *, wants_samples: bool) -> Callable[[], Sequence[WeightStats]]:
         if not self.owners:  # A loss scaler has dropped every step so far.
             return list
         return start_measuring_weights(
-            self._runtime, self._trained, self.owners, self.uncleared, wants_samples=wants_samples
+            self._runtime, self._training, self.owners, self.uncleared, wants_samples=wants_samples
         )
 
     def has_float16_state(self) -> bool:
-        run = RunTensors(self._trained)
-        return any(tensor.dtype == torch.float16 for tensor in run.tensors[run.moments_start :])
+        flat = FlatState(self._training)
+        return any(tensor.dtype == torch.float16 for tensor in flat.tensors[flat.moments_start :])
 
-    def allocate(self, size: int) -> Sequence[Any]:
-        if SideStreams.exist_on(self.device):
-            with contextlib.suppress(RuntimeError):  # Windows and WSL2 limit pinned memory.
-                return pinned_blocks(size)
-        return super().allocate(size)
-
-    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
-        self._trained.refresh(finds_modules=True)
-        saved = SavedRun(self._trained, self._find_shared, self.peers.rank, has_moments=has_moments)
-
-        def copy_to(slot: Slot) -> tuple[SavedRun, Callable[[], Extents]]:
-            self.writes.measure_frozen_weights()
-            self.streams.finish()  # The slot's last snapshot has long arrived.
-            try:
-                return saved.save(slot, self.streams)
-            except torch.cuda.OutOfMemoryError as error:
-                raise MemoryError("the device has no room to pack them") from error
-
-        return PreparedSnapshot(saved.copies.size, copy_to)
-
-    def restore(self, contents: SavedRun, *, only_corrupt: bool) -> None:
-        self.streams.finish()
-        contents.restore(self.peers, only_corrupt=only_corrupt)
-
-    def repair_alone(self, contents: SavedRun) -> bool:
-        """Restore corrupt tensors without the peers. Returns whether this rank had them all."""
-        self.streams.finish()
-        is_whole = contents.restore(None, only_corrupt=True)
-        self.accept()
-        return is_whole
-
-    def accept(self) -> None:
-        self.streams.before_writing()
-        self.writes.accept()
-        self.checks.check_all()
-        if self.buffers is not None and self._tries:
-            self.buffers.start_again()
-
-    def set_rate_factor(self, factor: float) -> None:
-        self.rate_factor = factor
-
-    def _find_shared(self, tensors: Sequence[Tensor]) -> Sequence[Part]:
-        if self.peers.size == self._peers_without_replicas:
-            return []
-        parts = shared_parts(tensors, self.peers)
-        self.has_shares |= bool(parts)
-        if not self.has_shares and self._tries > _TRIES_TO_FIND_REPLICAS:
-            self._peers_without_replicas = self.peers.size
-        return parts
-
-    def _summed(self, values: list[Any]) -> Callable[[], list[float]]:
-        """Start summing over the ranks, which is a collective. The result reads the sums."""
-        if self.device.type == "cpu" and not self.has_peers():
+    def _start_summing(self, values: list[Any]) -> Callable[[], list[float]]:
+        """Start a collective that sums over the ranks, and return a function that reads it."""
+        device, has_peers = self.ranks.device, self.has_peers()
+        if device.type == "cpu" and not has_peers:
             return [*map(float, values)].copy
         values = [value if is_on_a_device(value) else float(value) for value in values]
-        if self.has_peers():
-            values = [self.peers.sum(_vector(values, self.device))]
+        if has_peers:
+            values = [self.ranks.sum(_to_vector(values, device))]
         elif all(type(value) is float for value in values):
             return values.copy
-        arriving = OnTheirWay(values)
-        return lambda: [value for part in arriving.read() for value in part.tolist()]
+        transfer = OnTheirWay(values)
+        return lambda: [value for array in transfer.read() for value in array.tolist()]
 
-    def _read(self, sums: Callable[[], list[float]], step: int, *, is_first: bool) -> StepStats:
-        values = sums()
-        total = RankStats(*values[: len(_FIELDS)])
-        if total.is_first_step % total.ranks or total.step != step % _STEP_MODULUS * total.ranks:
+    def _read_stats(
+        self, read_sums: Callable[[], list[float]], step: int, is_first: bool
+    ) -> StepStats:
+        sums = read_sums()
+        total = RankStats(*sums[: len(_FIELDS)])
+        ranks = total.ranks
+        if total.is_first_step % ranks or total.step != step % _STEP_MODULUS * ranks:
             raise StateError(
                 "the ranks' guards are at different steps, so the replicas would drift apart: "
                 "call load_state_dict on every rank, with the same state"
             )
-        findings = _findings_in(values[len(_FIELDS) :])
-        if is_first and total.was_skipped and self._trained.buffers:
+        findings = _from_counts(sums[len(_FIELDS) :])
+        if is_first and total.was_skipped and self._training.buffers:
             # The first snapshot came after that step's forward pass, and holds what it wrote.
             findings |= Findings.WEIGHTS_WRITTEN
         loss = total.loss_total / total.loss_count if total.loss_count else None
         fall = None
         if loss is not None and total.objective > 0:
             objective = total.objective / total.has_objective  # Some pipeline stages have none.
-            fall = total.predicted_fall / total.ranks * loss / objective
+            fall = total.predicted_fall / ranks * loss / objective
         return StepStats(
             step,
             loss=loss,
             steps=int(not total.was_dropped),
             skipped_steps=int(bool(total.was_skipped) and not total.was_dropped),
             bounded_steps=int(bool(total.was_bounded)),
-            nonfinite_steps=int(bool(total.has_bad_gradients or total.has_bad_update)),
+            nonfinite_steps=int(bool(total.has_nonfinite_gradients or total.has_nonfinite_update)),
             was_dropped=bool(total.was_dropped),
-            has_bad_gradients=bool(total.has_bad_gradients),
-            has_bad_update=bool(total.has_bad_update),
+            has_bad_gradients=bool(total.has_nonfinite_gradients),
+            has_bad_update=bool(total.has_nonfinite_update),
             has_ruined_buffers=bool(total.has_ruined_buffers),
-            norm=total.norm / total.ranks,
-            clipped_norm=total.clipped_norm / total.ranks,
-            update_ratio=total.update_ratio / total.ranks,
-            share_far_over=total.share_far_over / total.ranks,
-            weight_change=total.weight_change / total.ranks,
-            rate=total.rate / total.ranks,
-            loss_scale=total.loss_scale / total.ranks,
+            norm=total.norm / ranks,
+            clipped_norm=total.clipped_norm / ranks,
+            update_ratio=total.update_ratio / ranks,
+            share_far_over=total.share_far_over / ranks,
+            weight_change=total.weight_change / ranks,
+            rate=total.lr / ranks,
+            loss_scale=total.loss_scale / ranks,
             predicted_fall=fall,
-            vectors=round(total.vectors / total.ranks),
-            vectors_of_ones=round(total.vectors_of_ones / total.ranks),
+            vectors=round(total.vectors / ranks),
+            vectors_of_ones=round(total.vectors_of_ones / ranks),
             findings=findings,
         )
 
-    def _find_nan(self, kept: Evidence, tries: int, stats: StepStats, may_replay: bool) -> Origin:
-        """With peers it is a collective, since they all have the same stats."""
-        kept = kept._replace(is_late=tries != self._tries)
-        may_replay = may_replay and not self._runtime.has_groups()
-        evidence = self.inspector.examine(kept, self.device, may_replay=may_replay)
-        return agreed(
-            origin_of(evidence, stats), self.device, self.peers.group if self.acts else None
+    def _find_nan(self, step: Evidence, call: int, stats: StepStats, may_replay: bool) -> Origin:
+        """Trace a step's NaN. All ranks have the same stats, so this can be a collective."""
+        device = self.ranks.device
+        step = step._replace(is_late=call != self._calls)
+        may_replay = may_replay and not self._runtime.has_groups
+        evidence = self.inspector.examine(step, device, may_replay=may_replay)
+        return agreed(origin_of(evidence, stats), device, self.ranks.group if self.acts else None)
+
+    # Snapshots
+
+    def allocate(self, size: int) -> Sequence[Any]:
+        if has_streams(self.ranks.device):
+            with contextlib.suppress(RuntimeError):  # Windows and WSL2 limit pinned memory.
+                return allocate_pinned(size)
+        return super().allocate(size)
+
+    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
+        self._training.refresh(finds_modules=True)
+        snapshot = TorchSnapshot(
+            self._training, self._find_replicated_parts, self.ranks.rank, has_moments=has_moments
         )
 
+        def copy_to(slot: Slot) -> tuple[TorchSnapshot, Callable[[], Extents]]:
+            self.writes.measure_frozen_weights()
+            self.streams.finish()  # This does not wait, since the slot's last copy is long done.
+            try:
+                return snapshot, snapshot.save(slot, self.streams)
+            except torch.cuda.OutOfMemoryError as error:
+                raise MemoryError("the device has no free memory to pack them") from error
 
-def _counts_of(findings: Findings) -> list[float]:
+        return PreparedSnapshot(snapshot.copies.size, copy_to)
+
+    def restore(self, contents: TorchSnapshot, *, only_corrupt: bool) -> None:
+        self.streams.finish()
+        contents.restore(self.ranks, only_corrupt=only_corrupt)
+
+    def repair_alone(self, contents: TorchSnapshot) -> bool:
+        """Restore corrupt tensors without the other ranks, and return whether all were at hand."""
+        self.streams.finish()
+        is_complete = contents.restore(None, only_corrupt=True)
+        self.accept()
+        return is_complete
+
+    def accept(self) -> None:
+        self.streams.before_writing()
+        self.writes.accept()
+        self.update_checks.check_all()
+        if self.buffers is not None and self._calls:
+            self.buffers.reset()
+
+    def _find_replicated_parts(self, tensors: Sequence[Tensor]) -> Sequence[TensorPart]:
+        if self.ranks.size == self._ranks_without_replicas:
+            return []
+        parts = find_replicated_parts(tensors, self.ranks)
+        self.has_divided_snapshots |= bool(parts)
+        if not self.has_divided_snapshots and self._calls > _STEPS_TO_FIND_REPLICAS:
+            self._ranks_without_replicas = self.ranks.size
+        return parts
+
+
+def _to_counts(findings: Findings) -> list[float]:
+    """Return a 0 or a 1 for each flag, in a form that can be summed over the ranks."""
     return [float(flag in findings) for flag in _FLAGS] if findings else [0.0] * len(_FLAGS)
 
 
-def _findings_in(counts: list[float]) -> Findings:
+def _from_counts(counts: list[float]) -> Findings:
     if not any(counts):
         return Findings.NONE
     return Findings(sum(flag for flag, count in zip(_FLAGS, counts, strict=True) if count))
 
 
-def _vector(values: list[Tensor | float], device: torch.device) -> Tensor:
+def _to_vector(values: list[Tensor | float], device: torch.device) -> Tensor:
     """Join the values in their order, since ranks may differ in which of them are tensors."""
     dtype = statistics_dtype(device)
     if device.type == "cpu":
@@ -304,5 +323,5 @@ def _vector(values: list[Tensor | float], device: torch.device) -> Tensor:
     # A kernel fills in each number, since a copy from the host would wait.
     number = EagerNamespace(device, dtype).number
     tensors = [value if isinstance(value, Tensor) else number(value, dtype) for value in values]
-    vector, places = in_one_vector([number(0.0, dtype), *tensors])
-    return torch.cat([vector[place] for place in places[1:]])
+    vector, slices = in_one_vector([number(0.0, dtype), *tensors])
+    return torch.cat([vector[each] for each in slices[1:]])

@@ -1,24 +1,37 @@
-"""Moving the bytes of tensors into a snapshot's slot and back."""
+"""Moving the bytes of tensors into a snapshot's slot and back.
+
+Where several ranks hold equal tensors, each keeps only a part. Replicas are recognised by their
+contents, at every snapshot. That needs no knowledge of DDP, HSDP or ZeRO, and a tensor that differs
+between the ranks, for whatever reason, is never mixed up.
+"""
 
 import contextlib
+import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from clipcore._guard._slots import FileSlot, Slot
-from clipcore_torch._guard._peers import Peers
-from clipcore_torch._guard._shares import Part, bytes_of
+from clipcore._guard._tensor_parts import TensorPart, divide_replicas
+from clipcore_torch._guard._rank_group import RankGroup
 
+# These sizes are in bytes.
 _LARGEST_PACKED = 2**20
 _LARGEST_PACK = 2**24
 _LARGEST_PINNED_BLOCK = 2**30
+_SMALLEST_DIVIDED = 64
+
 _MOST_WASTE = 1 / 64
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def pinned_blocks(size: int) -> list[Tensor]:
-    """Their sizes are powers of two, since PyTorch would round any other size up to one."""
+def allocate_pinned(size: int) -> list[Tensor]:
+    """Return pinned blocks whose sizes are powers of two, to which PyTorch would round them up."""
     blocks, lacking = [], size
     while lacking > 0:
         length = min(1 << (lacking.bit_length() - 1), _LARGEST_PINNED_BLOCK)
@@ -29,20 +42,20 @@ def pinned_blocks(size: int) -> list[Tensor]:
     return blocks
 
 
+def has_streams(device: torch.device) -> bool:
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
+
+
 class SideStreams:
-    """Streams on which a snapshot leaves its devices while they run the next forward pass."""
+    """The streams on which a snapshot leaves its devices while they run the next forward pass."""
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
         self._sources: dict[torch.device, list[Tensor]] = {}
         """The tensors that are being read, whose memory must not be reused meanwhile."""
 
-    @staticmethod
-    def exist_on(device: torch.device) -> bool:
-        return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
-
-    def reading(self, device: torch.device, sources: list[Tensor]) -> Any:
-        """A context whose work starts once the device has done all that is queued."""
+    def start_reading(self, device: torch.device, sources: list[Tensor]) -> Any:
+        """Return a context whose work starts once the device has done all that is queued."""
         module = getattr(torch, device.type)
         if device not in self._streams:
             self._streams[device] = module.Stream(device)
@@ -62,102 +75,115 @@ class SideStreams:
         self._sources = {}
 
 
-class Copies:
-    """The bytes that this rank keeps of some tensors: its own whole, and a share of the others.
+class TensorCopies:
+    """The bytes that this rank keeps: the whole of its own tensors, and its parts of replicas.
 
     Attributes:
-        size: How many bytes that is.
-        shared: The parts that the peers keep for one another.
+        size: The number of those bytes.
+        divided: All ranks' parts of the replicas, which they keep for one another.
     """
 
     _slot: Slot
 
-    def __init__(self, tensors: Sequence[Tensor], shared: Sequence[Part], rank: int) -> None:
-        self.shared = shared
+    def __init__(self, tensors: Sequence[Tensor], divided: Sequence[TensorPart], rank: int) -> None:
+        self.divided = divided
         self._rank = rank
-        self._forms = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        self._is_shared = {part.position for part in shared if rank in part.holders}
-        kept = [part for part in shared if part.keeper == rank]
-        kept += [
-            Part(position, 0, tensor.nbytes, (rank,), rank)
+        self._shapes = [tensor.shape for tensor in tensors]
+        self._dtypes = [tensor.dtype for tensor in tensors]
+        self._replicas = {part.position for part in divided if rank in part.holders}
+        parts = [part for part in divided if part.keeper == rank]
+        parts += [
+            TensorPart(position, 0, tensor.nbytes, (rank,), rank)
             for position, tensor in enumerate(tensors)
-            if tensor.numel() and position not in self._is_shared
+            if tensor.numel() and position not in self._replicas
         ]
-        self._by_device: dict[torch.device, list[Part]] = {}
-        for part in kept:
+        self._by_device: dict[torch.device, list[TensorPart]] = {}
+        for part in parts:
             self._by_device.setdefault(tensors[part.position].device, []).append(part)
-        self._starts: dict[Part, int] = {}
+        self._offsets: dict[TensorPart, int] = {}
         self.size = 0
-        for part in (part for parts in self._by_device.values() for part in parts):
-            self._starts[part] = self.size
+        for part in (part for on_device in self._by_device.values() for part in on_device):
+            self._offsets[part] = self.size
             self.size += part.stop - part.start
 
     def save(self, tensors: Sequence[Tensor], slot: Slot, streams: SideStreams) -> None:
-        """With pinned memory it returns at once, and `streams` must be asked before any write."""
+        """Copy the parts into `slot`.
+
+        If the slot is pinned this returns at once, and `streams.before_writing` must be called
+        before any of the tensors is written.
+        """
         self._slot = slot
         is_pinned = all(isinstance(block, Tensor) for block in slot.blocks)
         is_pinned &= not isinstance(slot, FileSlot)
         for device, parts in self._by_device.items():
-            is_queued = is_pinned and streams.exist_on(device)
+            is_async = is_pinned and has_streams(device)
             sources = [tensors[part.position] for part in parts]
-            start = self._starts[parts[0]]
-            with streams.reading(device, sources) if is_queued else contextlib.nullcontext():
-                pieces = (
-                    bytes_of(t)[p.start : p.stop] for t, p in zip(sources, parts, strict=True)
-                )
-                for pack in _in_packs(pieces):
-                    _write(slot, start, pack, is_queued)
-                    start += len(pack)
+            pieces = (_as_bytes(tensors[part.position])[part.start : part.stop] for part in parts)
+            offset = self._offsets[parts[0]]
+            with streams.start_reading(device, sources) if is_async else contextlib.nullcontext():
+                for pack in _join_small_neighbours(pieces):
+                    _write(slot, offset, pack, is_async)
+                    offset += len(pack)
 
-    def restore(self, targets: Sequence[Tensor | None], peers: Peers | None) -> bool:
-        """Write into the targets that are not None. With `peers` it is a collective.
+    def restore(self, targets: Sequence[Tensor | None], ranks: RankGroup | None) -> bool:
+        """Write into the targets that are not None, and return whether all could be written.
 
-        Without them it leaves out the shared tensors, and returns whether none was asked for.
+        With `ranks` this is a collective. Without them it leaves out the replicas.
         """
-        asked = {i: target for i, target in enumerate(targets) if target is not None}
-        chosen = {i: t for i, t in asked.items() if peers or i not in self._is_shared}
-        staged = {
-            i: torch.empty(self._forms[i][0], dtype=self._forms[i][1], device=target.device)
+        wanted = {i: target for i, target in enumerate(targets) if target is not None}
+        chosen = {i: target for i, target in wanted.items() if ranks or i not in self._replicas}
+        # A target with other strides or another dtype gets its values through a temporary tensor.
+        temporary = {
+            i: torch.empty(self._shapes[i], dtype=self._dtypes[i], device=target.device)
             for i, target in chosen.items()
-            if not (target.is_contiguous() and target.dtype == self._forms[i][1])
+            if not (target.is_contiguous() and target.dtype == self._dtypes[i])
         }
-        written = {i: bytes_of(target) for i, target in (chosen | staged).items()}
-        for part in self._starts:
-            if part.position in written and part.position not in self._is_shared:
+        written = {i: _as_bytes(target) for i, target in (chosen | temporary).items()}
+        for part in self._offsets:
+            if part.position in written and part.position not in self._replicas:
                 self._read(part, written[part.position])
-        for part in self.shared if peers else ():
-            assert peers is not None
-            message = peers.empty_message(part.stop - part.start)
-            if part.keeper == self._rank:
-                self._read(part, message)
-            peers.broadcast(message, part.keeper)
-            if part.position in written and self._rank in part.holders:
-                written[part.position][part.start : part.stop].copy_(message)
-        for position, values in staged.items():
+        if ranks is not None:
+            for part in self.divided:
+                message = ranks.empty_message(part.stop - part.start)
+                if part.keeper == self._rank:
+                    self._read(part, message)
+                ranks.broadcast(message, part.keeper)
+                if part.position in written and self._rank in part.holders:
+                    written[part.position][part.start : part.stop].copy_(message)
+        for position, values in temporary.items():
             chosen[position].copy_(values)
-        return len(chosen) == len(asked)
+        return len(chosen) == len(wanted)
 
-    def _read(self, part: Part, target: Tensor) -> None:
-        for place, view in self._slot.views(self._starts[part], len(target)):
+    def _read(self, part: TensorPart, target: Tensor) -> None:
+        for place, view in self._slot.views(self._offsets[part], len(target)):
             target[place].copy_(_as_tensor(view))
 
 
-def _write(slot: Slot, start: int, content: Tensor, is_queued: bool) -> None:
+def _write(slot: Slot, offset: int, content: Tensor, is_async: bool) -> None:
     if isinstance(slot, FileSlot):
         for piece in content.split(_LARGEST_PACK):
-            slot.write(start, piece.cpu().numpy())
-            start += len(piece)
+            slot.write(offset, piece.cpu().numpy())
+            offset += len(piece)
         return
-    for place, view in slot.views(start, len(content)):
-        _as_tensor(view).copy_(content[place], non_blocking=is_queued)
+    for place, view in slot.views(offset, len(content)):
+        _as_tensor(view).copy_(content[place], non_blocking=is_async)
 
 
 def _as_tensor(view: Any) -> Tensor:
     return view if isinstance(view, Tensor) else torch.from_numpy(view)
 
 
-def _in_packs(pieces: Iterator[Tensor]) -> Iterator[Tensor]:
-    """Join small neighbours, since each transfer costs a launch."""
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Return a view of a contiguous tensor's bytes, and a copy of any other's."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _join_small_neighbours(pieces: Iterator[Tensor]) -> Iterator[Tensor]:
+    """Join small pieces, since each transfer costs a launch.
+
+    The pieces stay in their order, which is that of the slot. They are also taken one at a time,
+    since each may be a temporary copy.
+    """
     pack: list[Tensor] = []
     filled = 0
     for piece in pieces:
@@ -172,3 +198,39 @@ def _in_packs(pieces: Iterator[Tensor]) -> Iterator[Tensor]:
             filled += size
     if pack:
         yield torch.cat(pack)
+
+
+def find_replicated_parts(tensors: Sequence[Tensor], ranks: RankGroup) -> list[TensorPart]:
+    """Divide the ranks' equal tensors among them, in a collective that waits for the device."""
+    padding = [0] * (int(ranks.largest(len(tensors))) - len(tensors))
+    row = [*_compute_checksums(tensors), *padding, *(each.nbytes for each in tensors), *padding]
+    return divide_replicas(*np.split(ranks.gather(row), 2, axis=1))
+
+
+def _compute_checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Return a hash of each tensor's bits, or 0 for a tensor that is too small to divide."""
+    stackable: dict[tuple[torch.device, torch.dtype, int], list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        if tensor.nbytes >= _SMALLEST_DIVIDED:
+            stackable.setdefault((tensor.device, tensor.dtype, tensor.nbytes), []).append(position)
+    checksums = [0] * len(tensors)
+    for (_, dtype, size), positions in stackable.items():
+        count = max(_LARGEST_PACK // size, 1)
+        for first in range(0, len(positions), count):
+            chosen = positions[first : first + count]
+            rows = [_as_bytes(tensors[position]) for position in chosen]
+            stack = rows[0][None] if len(rows) == 1 else torch.stack(rows)
+            all_sums = _sum_bits(stack.view(_INTEGERS[min(dtype.itemsize, 4)]))
+            for position, sums in zip(chosen, all_sums, strict=True):
+                digest = hashlib.blake2b(f"{dtype} {size}".encode() + sums.tobytes(), digest_size=7)
+                checksums[position] = int.from_bytes(digest.digest()) + 1
+    return checksums
+
+
+def _sum_bits(stack: Tensor) -> NDArray[np.int32]:
+    """Lay each row out as a square, and take the sums along both of its axes, which wrap around."""
+    width = math.isqrt(stack.shape[1]) | 1  # It is odd, so that flipping every sign changes a sum.
+    whole = stack.shape[1] // width * width
+    squares = stack[:, :whole].unflatten(1, (-1, width))
+    sums = [squares.sum(axis, dtype=stack.dtype) for axis in (1, 2)]
+    return torch.cat([*sums, stack[:, whole:]], 1).cpu().numpy()

@@ -1,4 +1,7 @@
-"""Forward hooks that leave no trace in a model's copies, pickles, scripts and transforms."""
+"""The guard's forward hooks, which leave no trace in a model's copies, pickles and scripts.
+
+A hook holds its owner weakly, so that a guard that the program has dropped is freed.
+"""
 
 import copy
 import functools
@@ -10,28 +13,24 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from clipcore_torch._attach._patching import Undo
+from clipcore_torch._attach._internals import Undo
 from clipcore_torch._guard import _internals
-from clipcore_torch._guard._objective import Objective
+from clipcore_torch._guard._learning_rate import Objective
 from clipcore_torch._params._sharding import own_part
 
 T = TypeVar("T")
 
 
-class _Hook:
-    """The base of the guard's hooks. It holds its owner weakly, so a dropped guard is freed."""
-
-    owner: Callable[[], Any]
-    handle: RemovableHandle
-
-
-class OutputLosses(_Hook):
+class LossHook:
     """Sums the `loss` in the model's outputs, in place, so that `torch.compile` can trace it."""
 
-    def __init__(self, device: torch.device, objective: Objective) -> None:
+    handle: RemovableHandle
+
+    def __init__(self, owner: object, device: torch.device, objective: Objective) -> None:
+        self.owner = weakref.ref(owner)
         self._objective = objective
         self._total_and_count = torch.zeros(2, device=device)
-        self._has_one = False
+        self._has_loss = False
 
     def __call__(self, model: nn.Module, inputs: object, output: object) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -40,22 +39,26 @@ class OutputLosses(_Hook):
         if isinstance(loss, Tensor) and loss.requires_grad and not _internals.is_transforming():
             mean = own_part(loss.detach()).float().mean().to(self._total_and_count.device)
             self._total_and_count += torch.stack([mean, torch.ones_like(mean)])
-            self._has_one = True
+            self._has_loss = True
 
     def take_mean(self) -> Tensor | None:
-        if not self._has_one:
+        """Return the mean of the losses since the last call, or None if there were none."""
+        if not self._has_loss:
             return None
         mean = self._total_and_count[0] / self._total_and_count[1]
         self._total_and_count.zero_()
-        self._has_one = False
+        self._has_loss = False
         return mean
 
 
-class _Inputs(_Hook):
-    """Shows the inputs of each training pass to the owner."""
+class InputHook:
+    """Calls `method(owner, inputs)` before each training pass, for as long as `owner` lives."""
 
-    def __init__(self, note: Callable[[Any, Any], None]) -> None:
-        self._note = note
+    handle: RemovableHandle
+
+    def __init__(self, owner: T, method: Callable[[T, Any], None]) -> None:
+        self.owner: Callable[[], Any] = weakref.ref(owner)
+        self._method: Callable[..., None] = method
 
     # PyTorch gives no `kwargs` to a hook that was removed earlier in the same call.
     def __call__(self, model: nn.Module, args: object, kwargs: object = None) -> None:
@@ -64,17 +67,10 @@ class _Inputs(_Hook):
         if (owner := self.owner()) is None:
             _remove_hooks(model)
         elif not _internals.is_transforming():
-            self._note(owner, (args, kwargs))
+            self._method(owner, (args, kwargs))
 
 
-def watch_inputs(model: nn.Module, owner: T, note: Callable[[T, Any], None]) -> list[Undo]:
-    """Call `note(owner, inputs)` before each training pass, for as long as `owner` lives."""
-    register = functools.partial(nn.Module.register_forward_pre_hook, with_kwargs=True)
-    return _add_hook(model, owner, _Inputs(note), register)
-
-
-def watch_losses(model: nn.Module, owner: object, losses: OutputLosses) -> list[Undo]:
-    return _add_hook(model, owner, losses, nn.Module.register_forward_hook)
+_OUR_HOOKS = LossHook, InputHook
 
 
 class _WithoutHooks:
@@ -87,49 +83,50 @@ class _WithoutHooks:
     def __call__(self, *args: Any) -> object:
         model = self._model()
         assert model is not None
-        own = model.__dict__
-        kept = {name: value for name, value in own.items() if not isinstance(value, _WithoutHooks)}
+        attributes = model.__dict__
+        others = {k: value for k, value in attributes.items() if type(value) is not _WithoutHooks}
         try:
-            model.__dict__ = _internals.without_hooks(kept, _Hook)
+            model.__dict__ = _internals.remove_forward_hooks(others, _OUR_HOOKS)
             return self._method(model, *args)
         finally:
-            model.__dict__ = own
+            model.__dict__ = attributes
 
 
-def _for_scripting(model: nn.Module) -> object:
-    """TorchScript gets a twin that shares the model's tensors and modules."""
+def _prepare_for_scripting(model: nn.Module) -> object:
+    """Give TorchScript a twin that shares the model's tensors and modules."""
     twin = object.__new__(type(model))
     vars(twin).update(vars(model))
     prepare = getattr(twin, "__prepare_scriptable__", None)
     return twin if prepare is None else prepare()
 
 
-_METHODS: dict[str, Callable[..., object]] = {
+_METHODS_THAT_COPY: dict[str, Callable[..., object]] = {
     "__reduce_ex__": lambda model, protocol: model.__reduce_ex__(protocol),
     "__deepcopy__": copy.deepcopy,
-    "__prepare_scriptable__": _for_scripting,
+    "__prepare_scriptable__": _prepare_for_scripting,
 }
 
 
-def _add_hook(
-    model: nn.Module, owner: object, hook: _Hook, register: Callable[..., RemovableHandle]
-) -> list[Undo]:
-    if isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
+def add_hook(model: nn.Module, hook: LossHook | InputHook) -> list[Undo]:
+    """Register the hook, and hide it from whatever copies the model."""
+    if isinstance(model, torch.jit.ScriptModule):  # A scripted module takes no hooks.
         return []
     _remove_hooks(model)
-    for name, method in _METHODS.items():
+    for name, method in _METHODS_THAT_COPY.items():
         vars(model).setdefault(name, _WithoutHooks(model, method))
-    hook.owner = weakref.ref(owner)
-    hook.handle = register(model, hook)
+    if isinstance(hook, InputHook):
+        hook.handle = nn.Module.register_forward_pre_hook(model, hook, with_kwargs=True)
+    else:
+        hook.handle = nn.Module.register_forward_hook(model, hook)
     return [functools.partial(_remove_hooks, model, hook)]
 
 
-def _remove_hooks(model: nn.Module, chosen: _Hook | None = None) -> None:
+def _remove_hooks(model: nn.Module, chosen: object = None) -> None:
     """Remove one hook and those of dropped guards. After the last, the model is as it was."""
-    for hook in _internals.hooks_of(model, _Hook):
+    for hook in _internals.find_forward_hooks(model, _OUR_HOOKS):
         if hook is chosen or hook.owner() is None:
             hook.handle.remove()
-    if not _internals.hooks_of(model, _Hook):
-        for name in _METHODS:
+    if not _internals.find_forward_hooks(model, _OUR_HOOKS):
+        for name in _METHODS_THAT_COPY:
             if isinstance(vars(model).get(name), _WithoutHooks):
                 del vars(model)[name]

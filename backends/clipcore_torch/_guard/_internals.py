@@ -5,7 +5,7 @@ import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +13,14 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
-T = TypeVar("T")
-
 _BUFFERS = operator.attrgetter("_buffers")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def flatten(tree: object) -> tuple[list[Any], Any]:
-    """The leaves of nested dicts, lists and tuples, and a description of the nesting."""
+    """Return the leaves of nested dicts, lists and tuples, and a description of the nesting."""
     if type(tree) is dict and all(type(value) is Tensor for value in tree.values()):
-        return list(tree.values()), tuple(tree)  # The usual case, at a tenth of the cost.
+        return list(tree.values()), tuple(tree)  # The usual case takes a tenth of the time.
     return _pytree.tree_flatten(tree)
 
 
@@ -33,36 +31,28 @@ def unflatten(leaves: list[Any], nesting: Any) -> Any:
 
 
 def inner_tensors(tensor: Any) -> list[Any] | None:
-    """What a subclass such as torchao's quantised state wraps. None for any other tensor."""
+    """Return the tensors inside a subclass such as torchao's quantised state, or else None."""
     if type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__"):
         return None
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
-def blueprint_of(tensor: Any) -> Callable[[], Any]:
-    """A function that makes an empty tensor of the same kind, and holds no reference to this."""
+def make_empty_factory(tensor: Any) -> Callable[[], Any]:
+    """Return a function that makes an empty tensor of the same kind, and does not hold this one."""
     if not isinstance(tensor, Tensor):  # A DTensor lists its mesh among its inner tensors.
         return lambda: tensor
     kind: Any = type(tensor)
-    layout = tensor.shape, tensor.stride()
+    layout, dtype, device = (tensor.shape, tensor.stride()), tensor.dtype, tensor.device
     if inner_tensors(tensor) is None:
-        return functools.partial(
-            torch.empty_strided, *layout, dtype=tensor.dtype, device=tensor.device
-        )
+        return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
     names, context = kind.__tensor_flatten__(tensor)
-    return functools.partial(
-        _wrapped,
-        kind,
-        {name: blueprint_of(getattr(tensor, name)) for name in names},
-        context,
-        layout,
-    )
+    factories = {name: make_empty_factory(getattr(tensor, name)) for name in names}
+    return functools.partial(_make_empty_subclass, kind, factories, context, layout)
 
 
-def _wrapped(kind: Any, inner: dict[str, Callable[[], Any]], context: Any, layout: Any) -> Any:
-    return kind.__tensor_unflatten__(
-        {name: make() for name, make in inner.items()}, context, *layout
-    )
+def _make_empty_subclass(kind: Any, factories: dict[str, Any], context: Any, layout: Any) -> Any:
+    inner = {name: make() for name, make in factories.items()}
+    return kind.__tensor_unflatten__(inner, context, *layout)
 
 
 def restart_state(optimizer: Any, key: object) -> None:
@@ -80,7 +70,7 @@ def restart_state(optimizer: Any, key: object) -> None:
 
 
 def drop_gathered_weights(model: Any) -> None:
-    """FSDP does not gather again what it has gathered, and would so miss a write to the shards."""
+    """Make FSDP gather its weights again. Otherwise it would miss a write to the shards."""
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
     for module in () if fsdp is None else list(model.modules()):
         if hasattr(module, "_get_fsdp_state"):
@@ -94,7 +84,7 @@ def drop_gathered_weights(model: Any) -> None:
 
 
 def sums_gradients(model: nn.Module) -> bool:
-    """Whether FSDP2 has been told to divide by something else than the number of ranks."""
+    """Return whether FSDP2 is set to divide by something other than the number of ranks."""
     modules: Any = model.modules()
     states = [each._get_fsdp_state() for each in modules if hasattr(each, "_get_fsdp_state")]
     groups = [
@@ -109,60 +99,58 @@ def count_buffers(modules: Sequence[nn.Module]) -> int:
     return sum(map(len, map(_BUFFERS, modules)))
 
 
-def scale_of(scaler: Any) -> Tensor | None:
-    """A GradScaler's scale, on its device. The public `get_scale` waits for that."""
+def get_scale(scaler: Any) -> Tensor | None:
+    """Return a GradScaler's scale on its device. Its own `get_scale` waits for the device."""
     return getattr(scaler, "_scale", None)
 
 
-def hooks_of(module: nn.Module, kind: type[T]) -> list[T]:
+def find_forward_hooks(module: nn.Module, kinds: tuple[type, ...]) -> list[Any]:
     hooks = [hook for name in _HOOKS for hook in vars(module)[name].values()]
-    return [hook for hook in hooks if isinstance(hook, kind)]
+    return [hook for hook in hooks if isinstance(hook, kinds)]
 
 
-def without_hooks(attributes: dict[str, Any], kind: type) -> dict[str, Any]:
-    """A module's attributes, with new dicts of forward hooks that lack those of one class."""
+def remove_forward_hooks(attributes: dict[str, Any], kinds: tuple[type, ...]) -> dict[str, Any]:
+    """Return a module's attributes, with new dicts of forward hooks that lack these classes."""
     hooks = {**attributes[_HOOKS[0]], **attributes[_HOOKS[1]]}
-    ours = {key for key, hook in hooks.items() if isinstance(hook, kind)}
+    removed = {key for key, hook in hooks.items() if isinstance(hook, kinds)}
     cleaned = {
-        name: OrderedDict(
-            (key, value) for key, value in attributes[name].items() if key not in ours
-        )
+        name: OrderedDict(item for item in attributes[name].items() if item[0] not in removed)
         for name in (*_HOOKS, "_forward_pre_hooks_with_kwargs")
     }
     return attributes | cleaned
 
 
 def is_transforming() -> bool:
-    """Whether the model is running under `torch.func`, `torch.jit.trace` or `torch.export`."""
+    """Return whether the model runs under `torch.func`, `torch.jit.trace` or `torch.export`."""
     is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     return bool(is_traced or torch._C._are_functorch_transforms_active())
 
 
 def default_store() -> Any:
-    """The key-value store through which the ranks found one another. MPI's back end has none."""
+    """Return the key-value store through which the ranks found one another. MPI has none."""
     has_store = distributed_c10d.get_backend() not in ("mpi", "fake")
     return distributed_c10d._get_default_store() if has_store else None
 
 
 def process_groups() -> list[Any]:
-    """The groups that this rank belongs to, in the order in which they were made."""
+    """Return the groups that this rank belongs to, in the order in which they were made."""
     return list(distributed_c10d._world.pg_map)
 
 
 def count_collectives(group: Any) -> int | None:
-    """How many collectives the group has started, or None if its back end does not count them."""
+    """Return how many collectives the group has started, or None if it does not count them."""
     try:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:
         return None
 
 
-def running_ddp() -> nn.Module | None:
-    """The wrapper whose forward pass is under way, if one is."""
-    found: nn.Module | None = DistributedDataParallel._active_ddp_module
-    return found
+def find_running_ddp() -> nn.Module | None:
+    """Return the wrapper whose forward pass is under way, or None."""
+    wrapper: nn.Module | None = DistributedDataParallel._active_ddp_module
+    return wrapper
 
 
 def is_joining(module: nn.Module | None) -> bool:
-    """Whether it is a DDP wrapper whose ranks may run out of inputs at different steps."""
+    """Return whether this is a DDP wrapper whose ranks may run out of inputs at different steps."""
     return isinstance(module, DistributedDataParallel) and bool(module._join_config.enable)

@@ -1,4 +1,4 @@
-"""The loss that a rule sees: the mean over one step's micro-batches and over all ranks."""
+"""The losses of one step, from which a rule gets the mean over all micro-batches and ranks."""
 
 import functools
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from clipcore import Array
 from clipcore_torch._compute._ops import all_reduce
+from clipcore_torch._params._sharding import is_distributed
 from clipcore_torch._params._tensors import StepTensors, as_statistic
 
 _NO_LOSS = (
@@ -16,64 +17,67 @@ _NO_LOSS = (
 )
 
 
-class Losses:
-    """Collects the losses of one step's micro-batches, without a wait for the device."""
+class StepLosses:
+    """Collects this rank's losses since the last step, without waiting for the device.
+
+    Attributes:
+        values: A 0-d copy of each micro-batch's loss. `clear` starts a new list.
+    """
 
     def __init__(self) -> None:
-        self._observed: list[Tensor] = []
-        self._weights: list[float | None] = []
-        self._has_had_one = False
+        self._has_taken_a_mean = False
+        self.clear()
 
-    def observe(self, loss: object, weight: float | None = None) -> None:
-        """`weight` is the factor with which the loss enters the gradients, if a trainer says so."""
+    def clear(self) -> None:
+        self.values: list[Tensor] = []
+        self._weights: list[float | None] = []
+
+    def add(self, loss: object, weight: float | None = None) -> None:
+        """Keep a copy of a loss, since the caller may go on to divide it in place.
+
+        Args:
+            weight: The factor with which the loss enters the gradients, if a trainer knows it.
+        """
         if type(loss) is Tensor and loss.dtype is torch.float32 and not loss.ndim:
-            self._observed.append(loss.detach().clone())  # The usual case, at half the cost.
-            self._weights.append(weight)
-            return
-        if not (isinstance(loss, (int, float)) or getattr(loss, "shape", None) in ((), (1,))):
+            value = loss.detach().clone()  # This is the usual case, at half the cost.
+        elif isinstance(loss, int | float) or getattr(loss, "shape", None) in ((), (1,)):
+            value = torch.as_tensor(loss).detach()
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value
+            value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32), copy=True)
+        else:
             raise TypeError(f"the loss must be one number, got {loss!r}")
-        tensor = torch.as_tensor(loss).detach()
-        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        # A copy, since the caller may go on to divide it in place.
-        wide = torch.promote_types(tensor.dtype, torch.float32)
-        self._observed.append(tensor.reshape(()).to(wide, copy=True))
+        self.values.append(value)
         self._weights.append(weight)
 
-    def observe_if_none(self, loss: object, weight: float | None = None) -> None:
-        if not self._observed and loss is not None:
-            self.observe(loss, weight)
+    def add_if_empty(self, loss: object, weight: float | None = None) -> None:
+        if not self.values and loss is not None:
+            self.add(loss, weight)
 
-    def forget(self) -> None:
-        self._observed, self._weights = [], []
+    def total(self) -> Tensor | float:
+        return functools.reduce(torch.add, self.values) if self.values else 0.0
 
     def weighted_total(self) -> Tensor | float | None:
-        """The number whose gradient the step applies, or None unless all weights are known."""
-        pairs = zip(self._observed, self._weights, strict=True)
+        """Return the number whose gradient the step applies, or None if a weight is unknown."""
+        pairs = zip(self.values, self._weights, strict=True)
         terms = [loss * weight for loss, weight in pairs if weight is not None]
-        return sum(terms) if terms and len(terms) == len(self._observed) else None
+        return sum(terms) if terms and len(terms) == len(self.values) else None
 
-    def observed(self) -> list[Tensor]:
-        return list(self._observed)
-
-    def total_and_count(self) -> tuple[Tensor | float, int]:
-        """Of this rank's micro-batches. They stay for a rule to take."""
-        observed = self._observed
-        return (functools.reduce(torch.add, observed) if observed else 0.0), len(observed)
-
-    def take_mean(self, tensors: StepTensors, from_closure: object) -> Array:
-        self.observe_if_none(from_closure)
-        observed = self._observed
-        self.forget()
+    def take_mean(self, tensors: StepTensors, closure_loss: object) -> Array:
+        """Return the mean over all micro-batches and ranks, and clear the losses."""
+        self.add_if_empty(closure_loss)
+        values = self.values
+        self.clear()
         has_stages = tensors.ops.ranks.has_stages
         xp = tensors.ops.xp
-        if not (observed or has_stages):  # Of pipeline stages, only the last has one.
+        if not (values or has_stages):  # Among pipeline stages, only the last has a loss.
             raise ValueError(_NO_LOSS)
-        total = as_statistic(tensors, torch.stack(observed).sum()) if observed else xp.zeros(1)
-        pair = xp.concat([total, xp.full_like(total, len(observed))])
-        if dist.is_available() and dist.is_initialized():
-            pair = all_reduce(pair, dist.group.WORLD, "sum")
-        # Only once, since the host has to wait for it. Later the mean is NaN, and the step skipped.
-        if has_stages and not self._has_had_one and pair[1] == 0:
+        total = as_statistic(tensors, torch.stack(values).sum()) if values else xp.zeros(1)
+        total_and_count = xp.concat([total, xp.full_like(total, len(values))])
+        if is_distributed():
+            total_and_count = all_reduce(total_and_count, dist.group.WORLD, "sum")
+        # Reading the count makes the host wait, so only the first step does it. A later step
+        # without a loss has a mean of NaN, and is skipped.
+        if has_stages and not self._has_taken_a_mean and total_and_count[1] == 0:
             raise ValueError(_NO_LOSS)
-        self._has_had_one = True
-        return pair[:1] / pair[1:]
+        self._has_taken_a_mean = True
+        return total_and_count[:1] / total_and_count[1:]

@@ -1,1 +1,0 @@
-"""DeepSpeed, whose engine holds the gradients. Nothing here imports it."""

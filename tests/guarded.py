@@ -21,7 +21,7 @@ def make_model(batch_norm=True):
 
 
 def rows(step, count=32):
-    """The last column is the target."""
+    """Return a batch, whose last column is the target."""
     x = torch.randn(count, 4, generator=torch.Generator().manual_seed(step))
     return torch.cat([x, x[:, :1] - 0.5 * x[:, 1:2]], 1)
 
@@ -50,7 +50,7 @@ def _undisturbed():
 
 
 def count_allocations(monkeypatch):
-    """A list that gets the size of each block of host memory that snapshots take."""
+    """Return a list that gets the size of each block of host memory that snapshots take."""
     sizes, allocate = [], TorchBackend.allocate
 
     def counted(backend, size):
@@ -67,7 +67,7 @@ def rollbacks_of(guard):
 
 
 class Run:
-    """`options` go to `Guard`."""
+    """A training run, whose `options` go to `Guard`."""
 
     def __init__(self, make_optimizers=adamw, model=None, is_guarded=True, **options):
         self.model = make_model() if model is None else model
@@ -97,7 +97,7 @@ class Run:
         return self
 
     def train_too_fast(self, change=lambda batch: batch):
-        """Two steps at 300 times the learning rate, which ruin a model that has no bound."""
+        """Take two steps at 300 times the learning rate, which ruin a model that has no bound."""
         groups = [group for each in self.optimizers for group in each.param_groups]
         for factor, steps in [(300, 2), (1 / 300, 0)]:
             for group in groups:
@@ -119,12 +119,12 @@ class Run:
         return loss
 
     def has_learned(self):
-        """As much as a run without trouble or a guard, up to a twentieth of that."""
+        """Return whether the run has learned at least 95% of what a healthy one does."""
         before, after = _undisturbed()
         return self.held_out_loss() - after < (before - after) / 20
 
     def state(self):
-        """All that a snapshot is to hold."""
+        """Return all that a snapshot is to hold."""
         states = [each.state_dict()["state"] for each in self.optimizers]
         return weights_of(self.model), torch.utils._pytree.tree_map_only(
             torch.Tensor, torch.clone, states

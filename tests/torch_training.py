@@ -37,7 +37,7 @@ def adamw(model):
 
 
 def by_hand(data, build=adamw, clip=True):
-    """The final weights and the observed norms, with AutoClip at 30 written out."""
+    """Return the final weights and the observed norms, with AutoClip at 30 written out."""
     model, norms = make_model(), []
     optimizer = build(model)
     for batch in data:
@@ -53,7 +53,7 @@ def by_hand(data, build=adamw, clip=True):
 
 
 def fully_shard(module, **options):
-    """FSDP2. Without this setting, older releases sum over gloo where they should average."""
+    """Apply FSDP2. Without this setting, older releases sum over gloo where they should average."""
     from torch.distributed import fsdp
 
     fsdp.fully_shard(module, **options).set_force_sum_reduction_for_comms(True)
@@ -62,7 +62,7 @@ def fully_shard(module, **options):
 
 @functools.cache
 def timm_optim():
-    """`timm.optim` without the rest of timm, which needs torchvision."""
+    """Import `timm.optim` without the rest of timm, which needs torchvision."""
     package = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
     sys.modules.update(
         {"timm": package, "timm.models": types.SimpleNamespace(group_parameters=None)}

@@ -56,7 +56,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
     sampled([*itertools.product(TEXTS, DTYPES)], [*zip(TEXTS, itertools.cycle(DTYPES))]),
     ids=str,
 )
-def test_it_gives_the_numbers_of_the_cpu_and_never_waits(text, dtype):
+def test_a_device_gives_the_numbers_of_the_cpu_and_never_waits(text, dtype):
     torch.manual_seed(0)
     on_cpu, on_device = (clipcore_torch.Clipper(build(text)) for _ in "12")
     weights = {name: torch.randn(shape).to(dtype) for name, shape in SHAPES.items()}
@@ -197,7 +197,7 @@ def test_steps_that_measure_the_fall_and_check_the_weights_do_not_wait(is_like_c
 
 def test_a_healthy_run_under_a_guard_takes_few_launches_and_no_wait(is_like_cuda):
     def cost(is_guarded, steps):
-        """Of the steps after the first ten, in which the guard bounds every tensor."""
+        """The count leaves out the first ten steps, in which the guard bounds every tensor."""
         model = nn.ParameterList(OnDevice(torch.randn(16, 8)) for _ in range(sampled(300, 3)))
         for param in model:
             param.grad = OnDevice(torch.randn(16, 8))
@@ -222,7 +222,7 @@ def test_a_healthy_run_under_a_guard_takes_few_launches_and_no_wait(is_like_cuda
         assert waits == 0
 
 
-def test_a_monitors_record_is_that_of_the_cpu_across_a_load_and_a_change_of_home():
+def test_a_monitors_record_is_that_of_the_cpu_across_a_load_and_a_move_off_the_host():
     def recorded(place):
         clip = clipcore_torch.monitor(clipcore.spike_guard(), keep=4, window=50)
         param = with_grad(torch.zeros(1), torch.ones(1), place)
@@ -245,8 +245,8 @@ def test_a_monitors_record_is_that_of_the_cpu_across_a_load_and_a_change_of_home
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_adaptive_bound_gives_way_as_on_the_cpu(dtype, monkeypatch):
-    monkeypatch.setattr(_kernels, "_LARGEST_PACKED", 10)  # So that one tensor is too large.
+def test_the_adaptive_bound_widens_as_on_the_cpu(dtype, monkeypatch):
+    monkeypatch.setattr(_kernels, "_LARGEST_PACKED", 10)  # One tensor is then too large.
 
     def slack(place):
         torch.manual_seed(0)
@@ -298,7 +298,7 @@ def test_float16_gradients_survive_a_loss_scale_beyond_float16():
     param, clip = lone(32768.0, torch.float16), clipcore_torch.clip_norm(0.25)
     optimizer = torch.optim.SGD([param], 1, fused=True)
     clip.attach(optimizer)
-    # As a GradScaler sets them.
+    # A GradScaler sets these two attributes.
     optimizer.grad_scale, optimizer.found_inf = (OnDevice(torch.tensor(v)) for v in (65536.0, 0.0))
     optimizer.step()
     assert (clip.metrics()["norm"], param.contents.item()) == (0.5, -0.25)
@@ -353,7 +353,7 @@ def test_setting_the_rule_keeps_the_norms_that_are_yet_to_be_read():
 
 
 @pytest.mark.sweep
-def test_looking_for_a_stalled_run_adds_no_wait():
+def test_checking_for_a_stalled_run_adds_no_wait():
     param, layer = lone(0.5), torch.nn.BatchNorm1d(1)
     layer.running_var = OnDevice(torch.tensor([math.nan]))
     optimizer = torch.optim.AdamW([param])

@@ -160,7 +160,7 @@ def test_float16_with_a_loss_scaler_overflows_at_first_and_learns(make_optimizer
     assert run.has_learned()
 
 
-def test_it_works_when_new_tensors_go_to_the_card_by_default():
+def test_the_guard_works_when_new_tensors_go_to_the_card_by_default():
     batches = [rows(step) for step in range(60)]
     run = RunOnCard()
     with torch.device(DEVICE):
@@ -182,7 +182,7 @@ def test_a_model_that_moves_to_the_card_after_its_guard_is_made_is_guarded():
 
 @pytest.mark.usefixtures("one_nccl_rank")
 @pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, fully_shard])
-def test_it_rolls_back_under_nccl(wrap):
+def test_the_guard_rolls_back_under_nccl(wrap):
     run = RunOnCard(fused_adamw, wrap(make_model(batch_norm=False).to(DEVICE))).train(50)
     set_a_weight(run.model, math.nan)
     assert run.train_until_rollback()["to_step"] == 20

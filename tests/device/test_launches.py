@@ -58,11 +58,11 @@ def test_a_norm_rule_launches_at_most_90_kernels(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_drop_in_launches_at_most_24(dtype):
+def test_the_drop_in_launches_at_most_24_kernels(dtype):
     assert launches(drop_in, on_meta(SHAPES, dtype)) <= 24
 
 
-def test_the_callbacks_default_launches_at_most_110():
+def test_the_callbacks_default_launches_at_most_110_kernels():
     clip = clipcore_torch.monitor(clipcore.spike_guard())
     assert launches(clip, on_meta(SHAPES, torch.bfloat16)) <= 110
 
@@ -78,7 +78,7 @@ def test_a_bound_launches_less_than_a_kernel_for_every_four_small_tensors(is_ada
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-def test_agc_launches_at_most_1000(dtype):
+def test_agc_launches_at_most_1000_kernels(dtype):
     assert launches(clipcore_torch.agc(), on_meta([(8, 4, 3, 3), *SHAPES[1:]], dtype)) <= 1000
 
 
@@ -90,7 +90,7 @@ def as_on_an_accelerator(monkeypatch):
 
 
 def clipped_powers_of_two(size, limit, dtype):
-    """Their products are exact, and so show the factor. The norm is 2 * size."""
+    """Clip gradients whose products are exact, and so show the factor. The norm is 2 * size."""
     params = parameters([(2,), (2,)], [dtype], "cpu")
     for param in params:
         param.grad.fill_(size)

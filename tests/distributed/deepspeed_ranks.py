@@ -89,7 +89,7 @@ def in_groups(model, kind=torch.optim.AdamW):
 
 
 def with_momentum(model):
-    """Unlike Adam's, its steps show the size of the gradients."""
+    """Make an optimizer whose steps, unlike Adam's, show the size of the gradients."""
     return in_groups(model, lambda groups, _: torch.optim.SGD(groups, 0.01, momentum=0.5))
 
 
@@ -233,7 +233,7 @@ def test_float16_at_stage_0_is_unscaled_as_the_engine_does_it():
 
 
 def test_deepspeeds_own_optimizers_equal_pytorchs():
-    """They are compiled on first use, which takes a minute. So CI takes only PyTorch's."""
+    """DeepSpeed's optimizers take a minute to compile, so CI takes only PyTorch's."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
     text = "chain(skip_above(20), clip_norm(0.5), clip_update(0.02))"
@@ -277,7 +277,7 @@ def test_moments_that_are_not_finite_are_named():
 
 
 class Awkward(nn.Module):
-    """With tied, frozen and unused weights, and one too small to divide."""
+    """A model with tied, frozen and unused weights, and one too small to divide."""
 
     def __init__(self):
         super().__init__()
@@ -293,7 +293,7 @@ class Awkward(nn.Module):
         return self.head(self.conv(x.view(-1, 2, 2, 1)).flatten(1))
 
 
-def test_awkward_models():
+def test_tied_frozen_and_unused_weights_are_clipped_as_in_one_process():
     text = "clip_norm(0.1, scope='tensor', exclude=('second', 'frozen'))"
     expected, alone = in_one_process(text, DATA, Awkward())
     for name in sampled(LAYOUTS, ("2", "3")):
@@ -336,7 +336,7 @@ def test_a_released_checkpoint_restores_clippers_in_the_order_of_attaching():
     check_resumes(GuardInDeepSpeedCheckpoint, 3)
 
 
-def test_its_own_clipping_warns_and_acts_as_a_cap():
+def test_the_engines_own_clipping_warns_and_acts_as_a_cap():
     text = "clip_norm(3, scope='tensor')"
     expected, _ = in_one_process(text, DATA, cap=1.0)
     for name in sampled(["2", "3", "1 offload", "3 offload"], ["1 offload"]):
@@ -435,7 +435,7 @@ def test_a_step_costs_one_small_collective_and_remove_ends_it():
     assert not {"step", "backward", "save_checkpoint"} & {*vars(engine), *vars(engine.optimizer)}
 
 
-def test_the_manuals_code():
+def test_the_code_in_the_manual_runs():
     page = (Path(__file__).parents[2] / "docs/distributed.md").read_text()
     (code,) = re.findall(r"^```python\n(import deepspeed.*?)^```", page, re.M | re.S)
     with contextlib.chdir(shared_folder()):
@@ -464,7 +464,7 @@ def test_the_loop_may_count_the_micro_batches_itself():
         assert_trained_as_by_hand(clip, engine)
 
 
-def test_in_accelerate():
+def test_an_engine_is_clipped_in_accelerate():
     from accelerate import Accelerator, DeepSpeedPlugin
     from accelerate.utils import GradientAccumulationPlugin
 
@@ -485,7 +485,7 @@ def test_in_accelerate():
         assert_trained_as_by_hand(clip, engine)
 
 
-def test_in_hugging_face():
+def test_an_engine_is_clipped_in_hugging_face():
     import transformers
 
     from clipcore_torch.transformers import ClipCallback
@@ -625,13 +625,13 @@ def test_a_guard_in_hugging_face_turns_the_engines_own_clipping_off():
     assert trainer.model.net[2].weight.isfinite().all()
 
 
-def test_in_lightning():
+def test_an_engine_is_clipped_in_lightning():
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
     from clipcore_torch.lightning import ClipCallback
 
     class OnCpu(DeepSpeedStrategy):
-        """Lightning's own insists on CUDA."""
+        """A strategy that runs on a CPU, since Lightning's own insists on CUDA."""
 
         setup_environment = DDPStrategy.setup_environment
 
@@ -655,7 +655,7 @@ def test_in_lightning():
 
 
 def test_tensor_parallelism_is_refused():
-    """It comes last, because it changes DeepSpeed's groups for the whole process."""
+    """This case comes last, because it changes DeepSpeed's groups for the whole process."""
     split = {"layer_specs": [{"patterns": [r"0\.weight"], "partition_type": "column"}]}
     layout = {"tensor_parallel": {"autotp_size": 2, "partition_config": split}}
     engine = engine_for(layout, nn.Sequential(nn.Linear(4, 4)))

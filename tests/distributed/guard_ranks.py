@@ -19,7 +19,7 @@ import stacked
 import too_fast
 from clipcore._guard import _snapshots
 from clipcore_torch._compute._ops import accelerator_ops
-from clipcore_torch._guard import _supervisor
+from clipcore_torch._guard import _observer
 from clipcore_torch._params._sharding import own_part
 from common import build
 from guarded import ONLY_ROLLBACKS, Run, adamw, make_model, rollbacks_of
@@ -46,7 +46,7 @@ def lag(request, monkeypatch):
     """On an accelerator the statistics stay in tensors, and the host reads them a step late."""
     if request.param == "on a CPU":
         return 0
-    monkeypatch.setattr(_supervisor, "_runs_in_step_with_the_host", lambda _: False)
+    monkeypatch.setattr(_observer, "_is_synchronous", lambda _: False)
     monkeypatch.setattr("clipcore_torch._params._tensors.ops_for", accelerator_ops)
     return 1
 
@@ -173,7 +173,7 @@ def test_sharded_stacks_get_the_numbers_of_whole_layers_apart(axis, text):
 
 
 @pytest.mark.parametrize("text", [t for t in stacked.RULES + stacked.BOUNDS if "agc(" not in t])
-def test_so_do_stacks_in_flat_shards(text):
+def test_stacks_in_flat_shards_get_the_numbers_of_whole_layers_apart(text):
     model = LAYOUTS["FSDP1"](stacked.Model())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     clipcore_torch.Clipper(build(text), stacked="layers").attach(optimizer, model)
@@ -185,7 +185,7 @@ def test_so_do_stacks_in_flat_shards(text):
 
 
 @pytest.mark.filterwarnings("ignore:the guard's snapshots do not fit")
-def test_if_one_rank_has_no_room_neither_rolls_back(monkeypatch, lag):
+def test_if_one_rank_has_no_free_memory_neither_rolls_back(monkeypatch, lag):
     if dist.get_rank() == 1:
         monkeypatch.setattr(_snapshots, "free_memory", lambda: 1)
     run = Run(model=DDP(make_model(batch_norm=False)), recover=OFTEN).train(25, own_half)
@@ -194,7 +194,7 @@ def test_if_one_rank_has_no_room_neither_rolls_back(monkeypatch, lag):
 
 
 class Gathering(torch.nn.Module):
-    """As a contrastive loss does, of which the guard cannot know."""
+    """A model with a collective that the guard cannot know of, as in a contrastive loss."""
 
     def forward(self, x):
         dist.all_reduce(torch.ones(1))
@@ -229,7 +229,7 @@ def test_an_origin_names_the_rank_and_no_rank_waits_alone(layout):
 
 
 @pytest.mark.parametrize("is_given_the_wrapper", [True, False])
-def test_under_join_it_says_that_it_cannot_roll_back(is_given_the_wrapper):
+def test_under_join_the_guard_warns_that_it_cannot_roll_back(is_given_the_wrapper):
     ddp = DDP(make_model(batch_norm=False))
     run = Run(model=ddp if is_given_the_wrapper else ddp.module)
     run.model = ddp

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import clipcore
 import clipcore_torch
 from clipcore._guard import _snapshots
-from clipcore_torch._guard import _supervisor
+from clipcore_torch._guard import _observer
 from clipcore_torch._params._sharding import own_part
 from guard_ranks import LAYOUTS, lag, largest_shard, process_group  # noqa: F401
 from guarded import ONLY_ROLLBACKS, Run, adamw, count_allocations, make_model, rollbacks_of
@@ -213,7 +213,7 @@ def test_after_all_ranks_load_in_mid_run_they_roll_back_together():
 
 
 def test_a_rank_that_removes_its_guard_alone_says_what_it_cannot_restore(monkeypatch):
-    monkeypatch.setattr(_supervisor, "_PATIENCE_IF_CORRUPT", _supervisor._PATIENCE / 100)
+    monkeypatch.setattr(_observer, "_TIMEOUT_IF_CORRUPT", _observer._TIMEOUT / 100)
     run = RUNS["DDP"]().train(3, own_rows)
     if dist.get_rank() == 0:
         spoil_a_weight(run)
@@ -223,7 +223,7 @@ def test_a_rank_that_removes_its_guard_alone_says_what_it_cannot_restore(monkeyp
     run.guard.remove()
 
 
-def test_an_interrupted_exchange_of_shares_is_an_error_and_is_not_tried_again(monkeypatch):
+def test_an_interrupted_exchange_of_snapshot_parts_is_an_error_and_is_not_tried_again(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 

@@ -24,7 +24,7 @@ def test_pytorch_on_four_ranks(tmp_path, subtests):
 
 
 def test_trainers_and_deepspeed_on_two_ranks(tmp_path, subtests):
-    """In one launch, since importing the trainers takes longer than their cases."""
+    """These share one launch, since importing the trainers takes longer than their cases."""
     cases = [HERE / f"{name}_ranks.py" for name in ("trainer", "guard", "peer", "deepspeed")]
     run_cases(cases, torch_ranks(2), tmp_path, subtests)
 

@@ -139,7 +139,7 @@ def check_cost(wrap, rules=RULES):
 
 
 def test_a_join_ends_although_only_one_rank_has_made_a_clipper():
-    """It comes first, since the other ranks must never have made one."""
+    """This case comes first, since the other ranks must never have made one."""
     model = nn.parallel.DistributedDataParallel(network())
     clip = clipcore_torch.no_op() if dist.get_rank() == 0 else None
     with model.join():
@@ -419,7 +419,7 @@ CPU = torch.device("cpu")
 
 
 def read_fsdp1(model):
-    """The whole gradients, gathered by putting them in the weights' place for a moment."""
+    """Gather the whole gradients, by putting them in the weights' place for a moment."""
     params = list(model.parameters())
     kept = [param.detach().clone() for param in params]
     with torch.no_grad():
@@ -477,7 +477,7 @@ def test_updates_are_bounded_by_the_norms_of_whole_tensors():
         clip = clipcore_torch.clip_update()
 
         def guard(optimizer, model, clip=clip):
-            if dist.get_rank() == 0:  # So that this rank alone steps all tensors at once.
+            if dist.get_rank() == 0:  # This rank alone then steps all tensors at once.
                 optimizer.register_step_post_hook(lambda *_: None)
             clip.attach(optimizer, model)
 
@@ -558,7 +558,7 @@ def test_stages_bound_their_own_updates_and_share_the_metrics():
     assert (clip.metrics()["update_ratio"], clip.metrics()["bounded_steps"]) == (0.75, 1)
 
 
-def test_every_rank_skips_the_step_that_one_finds_bad():
+def test_every_rank_skips_the_step_that_one_finds_nonfinite():
     for wrap in (fsdp2_on(4), fsdp1_with(ShardingStrategy.FULL_SHARD, True)):
         model = wrap(network())
         optimizer, clip = (

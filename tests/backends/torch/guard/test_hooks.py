@@ -38,7 +38,7 @@ def test_a_pickle_is_the_one_that_an_unguarded_model_gives():
 
 
 def with_weight_norm():
-    """Its class has a `__deepcopy__` of its own."""
+    """Make a model whose class has a `__deepcopy__` of its own."""
     return nn.utils.parametrizations.weight_norm(nn.Linear(4, 1))
 
 

@@ -33,7 +33,7 @@ def test_the_step_that_fills_a_checkpoints_state_is_not_counted_but_a_warm_ups_f
 
 
 class TakesTheScaler(torch.optim.SGD):
-    """It unscales in its own step, as apex's capturable FusedAdam does."""
+    """An optimizer that unscales in its own step, as apex's capturable FusedAdam does."""
 
     _step_supports_amp_scaling = True
 
@@ -71,7 +71,7 @@ def test_a_step_that_must_wait_is_refused_while_a_cuda_graph_is_captured(monkeyp
     weight, clip = nn.Parameter(torch.ones(1)), clipcore_torch.clip_norm(1)
     optimizer, weight.grad = torch.optim.SGD([weight], 1), torch.full([1], 4.0)
     clip.attach(optimizer)
-    monkeypatch.setattr("clipcore_torch._runtime._runtime.is_capturing", lambda _: True)
+    monkeypatch.setattr("clipcore_torch._runtime.is_capturing", lambda _: True)
     with pytest.raises(RuntimeError, match="a CUDA graph cannot hold this step"):
         optimizer.step()
     clip.rule = clipcore.clip_norm(1, nonfinite="zero")
@@ -109,7 +109,7 @@ def test_a_layer_without_values_counts_as_one_without_a_gradient(kind, rule):
 
 
 class Quantised(torch.Tensor):
-    """Like torchao's weights in int8, it has only the operations that training needs."""
+    """A weight with only the operations that training needs, like torchao's in int8."""
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -128,7 +128,7 @@ def test_a_weight_whose_class_has_no_norm_is_named(make):
 
 
 def test_the_trainers_own_norm_does_not_spread_a_nan(tmp_path, monkeypatch):
-    # As accelerate did up to 1.15, and still does under FSDP1.
+    # This is what accelerate did up to 1.15, and still does under FSDP1.
     monkeypatch.setattr(Accelerator, "clip_grad_norm_", staticmethod(nn.utils.clip_grad_norm_))
     callback = clipcore_torch.transformers.ClipCallback()
     trainer = hugging_face_trainer(tmp_path, batches(2), [callback])

@@ -2,13 +2,13 @@
 
 import pytest
 
-from clipcore_torch._configured import configured_guard
+from clipcore_torch.transformers import guard_from_config
 
 
 def test_a_rule_is_text_and_no_settings_are_the_default():
-    guard = configured_guard({"rule": "clip_norm(2)", "recover": {"every": 50}}, "the file")
+    guard = guard_from_config({"rule": "clip_norm(2)", "recover": {"every": 50}}, "the file")
     assert repr(guard) == "GuardCallback(monitor(clip_norm(2.0)))"
-    assert "clip_update(adaptive=True)" in repr(configured_guard(None, "the file"))
+    assert "clip_update(adaptive=True)" in repr(guard_from_config(None, "the file"))
 
 
 @pytest.mark.parametrize(
@@ -24,4 +24,4 @@ def test_a_rule_is_text_and_no_settings_are_the_default():
 )
 def test_a_wrong_setting_is_named_with_its_source(settings, message):
     with pytest.raises(ValueError, match=f"^in the file: .*{message}"):
-        configured_guard(settings, "the file")
+        guard_from_config(settings, "the file")

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
 
 class Run:
-    """SGD with a gradient of ones, so that a step moves each weight by the rate."""
+    """SGD with a gradient of ones, so that a step moves each weight by the learning rate."""
 
     def __init__(self, rate=1e-4, **options):
         self.model = nn.ParameterDict({"a": torch.ones(30, 40), "b": torch.ones(30, 40)})
@@ -20,7 +20,7 @@ class Run:
         self.guard = clipcore_torch.Guard(self.optimizer, self.model, **options)
 
     def train(self, steps=1, a=1.0, b=1.0):
-        """Returns the share by which the last step moved each tensor."""
+        """Return the share by which the last step moved each tensor."""
         for _ in range(steps):
             before = [param.detach().clone() for param in self.model.values()]
             for param, size in zip(self.model.values(), (a, b), strict=True):
@@ -51,20 +51,20 @@ def test_updates_go_unchecked_from_the_ninth_step_and_no_weight_changes():
     ],
     ids=["near the bound", "no way back", "fixed bound", "no limit on gradients"],
 )
-def test_when_every_update_is_checked(options):
+def test_some_settings_have_every_update_checked(options):
     run = Run(**options)
     assert not any(run.train() and run.is_unchecked() for _ in range(20))
 
 
 @pytest.mark.parametrize("before", [1e-4, 1e-12, 0])
-def test_a_rate_that_jumps_is_bounded_at_once(before):
+def test_a_learning_rate_that_jumps_is_bounded_at_once(before):
     run = Run(before)
     run.train(20)
     run.optimizer.param_groups[0]["lr"] = 0.5
     assert run.train() == pytest.approx([0.02, 0.02], rel=1e-3)
 
 
-def test_a_rate_that_creeps_up_is_bounded_on_every_step():
+def test_a_learning_rate_that_creeps_up_is_bounded_on_every_step():
     run = Run()
     for step in range(120):
         run.optimizer.param_groups[0]["lr"] = 1e-4 * 1.06**step

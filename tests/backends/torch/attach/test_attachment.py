@@ -38,7 +38,7 @@ def assert_as_by_hand(model, clip, build=adamw):
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("order", [lambda _: (0, 1), lambda n: (n % 2, 1 - n % 2)])
-def test_one_norm_one_observation_and_one_skip(order, set_to_none):
+def test_several_optimizers_share_one_norm_one_observation_and_one_skip(order, set_to_none):
     model, clip = make_model(), clipcore_torch.Clipper(RULE)
     clip.attach(optimizers := halves(model), model)
     train(model, optimizers, DATA, order, set_to_none)
@@ -47,7 +47,7 @@ def test_one_norm_one_observation_and_one_skip(order, set_to_none):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="torch.optim has no Muon yet")
-def test_muon_beside_adamw():
+def test_muon_beside_adamw_shares_one_norm():
     class Both:
         def __init__(self, model):
             params = list(model.parameters())
@@ -162,7 +162,7 @@ def test_zeroing_may_not_hide_an_overflow_from_the_scaler():
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_new_gradients_are_never_stepped_on_an_old_verdict(set_to_none):
+def test_new_gradients_are_never_stepped_on_an_old_decision(set_to_none):
     model, clip = make_model(), clipcore_torch.clip_norm(0.01)
     clip.attach(optimizers := halves(model))
     loss_of(model, DATA[0]).backward()
@@ -198,7 +198,7 @@ def test_a_copy_is_attached_to_the_copies(duplicate):
     assert (clip.metrics()["steps"], new_clip.metrics()["steps"]) == (4, 12)
 
 
-def test_bad_lists_attach_to_nothing():
+def test_invalid_lists_attach_to_nothing():
     model, clip = make_model(), clipcore_torch.spike_guard()
     first, second = halves(model)
     for given, error in [

@@ -90,7 +90,7 @@ def test_each_optimizer_has_a_history_and_logs(tmp_path, package):
         assert callback.metrics()[f"optimizer_{i}/steps"] == 12
 
 
-def test_only_some_are_clipped_or_each_by_its_own_rule(tmp_path):
+def test_only_some_optimizers_are_clipped_or_each_by_its_own_rule(tmp_path):
     callbacks = [ClipCallback(RULE, optimizers=1), ClipCallback("no_op()", optimizers=[0])]
     weights, trainer = fit(tmp_path, callbacks)
     expected, norms, _ = by_hand(clipped=[1])
@@ -121,7 +121,7 @@ def test_each_optimizer_is_judged_by_its_own_loss(tmp_path):
         assert seen == pytest.approx(expected, rel=1e-5)
 
 
-def test_bad_positions_and_other_histories_are_errors(tmp_path):
+def test_invalid_positions_and_other_histories_are_errors(tmp_path):
     for given in ([], -1, "0", [0.5], True):
         with pytest.raises(ValueError, match="positions from 0"):
             ClipCallback(optimizers=given)

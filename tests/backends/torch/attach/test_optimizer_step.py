@@ -100,7 +100,7 @@ def test_a_ctrl_c_anywhere_leaves_a_bounded_update_and_a_working_clipper(
 @pytest.mark.parametrize(
     ("rule", "writer"),
     [
-        (clipcore.autoclip(), "clipcore_torch._runtime._runtime.overwrite"),
+        (clipcore.autoclip(), "clipcore_torch._runtime.overwrite"),
         (clipcore.spike_guard(), "clipcore._engine._float_step.FloatOutcome.write"),
     ],
 )

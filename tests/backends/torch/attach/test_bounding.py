@@ -54,7 +54,7 @@ def trained(build, guard, step=lambda optimizer, backward: (backward(), optimize
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_it_bounds_all_that_the_optimizer_does_and_otherwise_changes_no_bit(name, is_in_batches):
+def test_the_whole_update_is_bounded_and_otherwise_no_bit_changes(name, is_in_batches):
     build, clip = OPTIMIZERS[name], clipcore_torch.clip_update()
     plain, expected = trained(build, lambda *_: None), trained(build, bound_by_hand)
     assert_close(trained(build, clip.attach)[0], expected[0])
@@ -64,7 +64,7 @@ def test_it_bounds_all_that_the_optimizer_does_and_otherwise_changes_no_bit(name
     assert loose[1]["param_groups"] == plain[1]["param_groups"]
 
 
-def test_a_closure_a_scheduler_and_a_reference_from_before_attach(is_in_batches):
+def test_the_bound_holds_with_a_closure_a_scheduler_and_an_old_reference_to_step(is_in_batches):
     build, early = OPTIMIZERS["AdamW"], []
     expected = trained(build, bound_by_hand)[0]
 
@@ -136,7 +136,7 @@ def test_an_interrupted_step_leaves_bounded_weights_and_whole_groups(is_in_batch
     assert [weight.item() for weight in weights] == [0.25, 0.5]
 
 
-def test_tied_sparse_complex_transposed_and_large_parameters(is_in_batches):
+def test_tied_sparse_complex_transposed_and_large_parameters_are_bounded(is_in_batches):
     model = nn.ModuleDict({name: nn.Embedding(4, 1, sparse=True) for name in "ab"})
     model.a.weight = model.b.weight = nn.Parameter(torch.ones(4, 1))
     model.wave = nn.Parameter(torch.tensor([3 + 4j]))
@@ -171,7 +171,7 @@ def test_adam_in_float16_cannot_write_its_nan_and_can_raise():
     assert weight.tolist() == [1, 1]
 
 
-def test_two_clippers_and_a_copy_of_them(is_in_batches):
+def test_two_clippers_and_their_copies_bound_one_optimizer(is_in_batches):
     weights = [nn.Parameter(torch.ones(1)) for _ in "12"]
     optimizer, clippers = SGD(weights, 1), [clipcore_torch.clip_update(r) for r in (0.5, 0.25)]
     for clip in clippers:

@@ -22,7 +22,7 @@ def trained(*arguments, resume=None, **options):
     return trainer
 
 
-def test_it_equals_a_hand_written_loop_and_survives_a_nan(tmp_path):
+def test_the_callback_equals_a_hand_written_loop_and_survives_a_nan(tmp_path):
     data, clipper = batches(nan_at=[5]), clipcore_torch.Clipper(RULE)
     trainer = trained(tmp_path, data, [ClipCallback(clipper)], report_to=["tensorboard"])
     weights, norms = by_hand(data)
@@ -61,19 +61,19 @@ def test_two_callbacks_resume_from_the_trainers_checkpoint(tmp_path, restore):
 
 
 @pytest.mark.sweep
-def test_it_can_join_a_run_that_began_without_it(tmp_path):
+def test_the_callback_can_join_a_run_that_began_without_it(tmp_path):
     trained(tmp_path, batches(), [])
     callback = ClipCallback(clipcore.skip_spikes(warmup_steps=2))
     trained(tmp_path, batches(), [callback], resume=str(tmp_path / "checkpoint-6"))
     assert callback.metrics()["steps"] == 6
 
 
-def test_the_trainers_own_clipping_warns(tmp_path):
+def test_the_trainers_own_clipping_causes_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="max_grad_norm=1.0"):
         trained(tmp_path, batches(1), [ClipCallback(RULE)], max_grad_norm=1.0)
 
 
-def test_a_plain_accelerate_loop(tmp_path):
+def test_a_plain_accelerate_loop_is_clipped(tmp_path):
     def run(data, resume=False):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
         model, clip = make_model(), clipcore_torch.Clipper(RULE)
@@ -135,7 +135,7 @@ def test_lookahead_is_clipped_although_it_runs_no_hooks(tmp_path):
 
 def test_accelerate_with_a_grad_scaler_still_skips_the_whole_step():
     accelerator, model = accelerate.Accelerator(cpu=True), make_model()
-    accelerator.scaler = torch.amp.GradScaler("cpu")  # It makes its own only on accelerators.
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # accelerate makes none on a CPU.
     inner, steps = adamw(model), []
     optimizer = accelerate.optimizer.AcceleratedOptimizer(inner, scaler=accelerator.scaler)
     clipcore_torch.skip_above(40).attach(optimizer)
@@ -146,3 +146,13 @@ def test_accelerate_with_a_grad_scaler_still_skips_the_whole_step():
         accelerator.scaler.scale(loss_of(model, batch)).backward()
         optimizer.step()
     assert len(steps) == 4
+
+
+def test_remove_gives_accelerate_its_own_step_back():
+    accelerate.Accelerator(cpu=True)
+    inner = adamw(make_model())
+    optimizer = accelerate.optimizer.AcceleratedOptimizer(inner, scaler=torch.amp.GradScaler("cpu"))
+    before = dict(vars(optimizer))
+    clipcore_torch.skip_above(40).attach(optimizer).remove()
+    assert vars(optimizer) == before
+    assert "step" not in vars(inner)

@@ -22,7 +22,7 @@ def fused(model):
 
 
 @pytest.mark.parametrize(("build", "scaled"), [(adamw, False), (adamw, True), (fused, True)])
-def test_it_equals_a_hand_written_loop_and_survives_a_nan(tmp_path, build, scaled):
+def test_the_callback_equals_a_hand_written_loop_and_survives_a_nan(tmp_path, build, scaled):
     data, clipper = batches(nan_at=[5]), clipcore_torch.Clipper(RULE)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     plugins = [MixedPrecision("16-mixed", "cpu", scaler)] if scaled else []
@@ -61,14 +61,14 @@ def test_the_key_of_saved_checkpoints_stays():
     assert ClipCallback(RULE).state_key == "clipcore('Percentile', 'global', 2.0)"
 
 
-def test_skip_spikes(tmp_path):
+def test_skip_spikes_works_in_the_callback(tmp_path):
     callback, data = ClipCallback(clipcore.skip_spikes(warmup_steps=3)), batches(4)
     model, _ = lightning_run(tmp_path, data, [callback])
     assert_close(list(model.parameters()), by_hand(data[:3], clip=False)[0])
     assert callback.metrics()["skipped_steps"] == 1
 
 
-def test_the_trainers_own_clipping_warns(tmp_path):
+def test_the_trainers_own_clipping_causes_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="gradient_clip_val=0.5"):
         lightning_run(tmp_path, batches(1), [ClipCallback(RULE)], gradient_clip_val=0.5)
 

@@ -52,7 +52,7 @@ OPTIMIZERS = {"plain": adamw, "fused": lambda m: adamw(m, fused=True), "two": tw
 
 @pytest.mark.parametrize("optimizers", OPTIMIZERS)
 @pytest.mark.parametrize("harm", HARMS)
-def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, optimizers, caplog):
+def test_the_guard_rolls_back_to_exactly_the_state_of_a_healthy_step(harm, optimizers, caplog):
     seen = []
     options = ONLY_ROLLBACKS if harm == "high learning rate" else {}
     run = Run(OPTIMIZERS[optimizers], on_event=seen.append, **options)
@@ -94,7 +94,7 @@ def test_a_fault_in_the_first_steps_rolls_back_to_an_optimizer_without_state():
     assert not run.optimizers[0].state
 
 
-def test_the_cut_in_the_rate_reaches_the_update_and_no_scheduler():
+def test_a_cut_in_the_learning_rate_reaches_the_update_and_no_scheduler():
     run = Run(lambda model: torch.optim.SGD(model.parameters(), 0.05), rule=clipcore.no_op())
     schedule = torch.optim.lr_scheduler.ExponentialLR(run.optimizers[0], 0.9)
     for _ in range(2):
@@ -203,7 +203,7 @@ def test_the_loss_need_not_be_passed(kind):
     assert run.train_until_rollback()["cause"] == "loss"
 
 
-def test_without_a_loss_it_says_so_once_and_still_recovers_from_nan():
+def test_without_a_loss_the_guard_warns_once_and_still_recovers_from_nan():
     class Silent(Run):
         def backward(self, batch):
             loss_of(self.model, batch).backward()
@@ -244,7 +244,7 @@ class Scaled(Run):
 
 
 @pytest.mark.parametrize("optimizers", OPTIMIZERS)
-def test_a_scalers_first_overflows_are_no_trouble_but_a_nan_weight_is(optimizers):
+def test_a_scalers_first_overflows_are_healthy_but_a_nan_weight_is_not(optimizers):
     run = Scaled(OPTIMIZERS[optimizers]).train(70)
     assert run.scaler.get_scale() < 2.0**20
     assert rollbacks_of(run.guard) == []
@@ -289,7 +289,7 @@ def test_frozen_weights_that_do_not_keep_changing_are_in_no_snapshot():
     "name",
     sampled(["Prodigy", "SOAP", "Lookahead", "Ranger21", "Shampoo"], ["Prodigy", "Lookahead"]),
 )
-def test_other_optimizers_go_on_as_they_did_from_that_step(name):
+def test_after_a_rollback_other_optimizers_go_on_as_they_did_from_the_snapshot(name):
     import pytorch_optimizer
 
     def make(model):
@@ -336,7 +336,7 @@ def test_a_distributed_checkpoint_brings_back_its_rollbacks_and_origins(tmp_path
     assert resumed.guard.state_dict() == run.guard.state_dict()
 
 
-def test_it_resumes_with_the_saved_rule_unless_it_was_given_one():
+def test_the_guard_resumes_with_the_saved_rule_unless_it_was_given_one():
     saved = Run(rule="zclip(z_thresh=3)").train(3).guard.state_dict()
     default, other = Run(), Run(rule=clipcore.zclip(z_thresh=4))
     for run in (default.train(1), other):
@@ -346,7 +346,7 @@ def test_it_resumes_with_the_saved_rule_unless_it_was_given_one():
     assert "z_thresh=4" in repr(other.guard)
 
 
-def test_it_takes_over_from_the_rule_that_was_recommended_before():
+def test_the_guard_takes_over_from_the_rule_that_was_recommended_before():
     run = Run(is_guarded=False)
     clip = clipcore_torch.monitor(clipcore.step_guard())
     with clip.attach(run.optimizers, run.model):
@@ -380,7 +380,7 @@ def test_remove_leaves_nothing_behind():
     assert run.train(2).guard.metrics()["steps"] == 3
 
 
-def test_without_recovery_it_only_clips_and_bounds():
+def test_without_recovery_the_guard_only_clips_and_bounds():
     run = Run(recover=False).train(45)
     set_a_weight(run.model, 1e6)
     assert run.train(30).guard.metrics()["rollbacks"] == 0

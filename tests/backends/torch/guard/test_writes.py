@@ -134,7 +134,7 @@ def test_a_small_write_on_every_step_leaves_recovery_on(write, is_in_a_hook):
     assert (event["cause"], event["to_step"]) == ("loss", 80)
 
 
-def test_a_load_is_told_from_the_small_writes_of_every_step():
+def test_a_load_is_recognised_among_small_writes_on_every_step():
     run = Run()
     for step in range(1, 76):
         shrink(run.train(1).model)
@@ -220,7 +220,7 @@ def test_a_loss_on_only_some_steps_needs_no_warning_and_shows_a_rise():
 
 
 class ThroughForward(Run):
-    """No hook sees its forward passes, as with a model that is compiled or called in parts."""
+    """A run whose forward passes no hook sees, as if the model were compiled."""
 
     def backward(self, batch):
         self.guard.observe_loss(loss := loss_of(self.model.forward, batch))

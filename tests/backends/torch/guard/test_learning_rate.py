@@ -44,7 +44,7 @@ class Run:
         return (self.model(x) - y).square().mean()
 
     def train(self, steps, step=None):
-        """Returns the factor after each step."""
+        """Return the factor after each step."""
         factors = []
         for _ in range(steps):
             self.optimizer.zero_grad()

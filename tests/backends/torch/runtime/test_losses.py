@@ -1,4 +1,4 @@
-"""Rules that look at the loss, and `decide` for engines that measure the norm themselves."""
+"""Rules that use the loss, and `decide` for engines that measure the norm themselves."""
 
 import json
 import math
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
 
 def stream():
-    """Pairs of a norm and a loss, which falls through 0."""
+    """Return pairs of a norm and a loss, which falls through 0."""
     rng = np.random.RandomState(0)
     norms = rng.lognormal(0, 0.1, 150) * rng.choice([1, 1.5, 4], 150, p=[0.9, 0.05, 0.05])
     losses = np.linspace(1, -1, 150) + rng.choice([0, 0.3, 3], 150, p=[0.9, 0.05, 0.05])
@@ -70,7 +70,7 @@ def in_optax(rule):
 
 @pytest.mark.parametrize("run", [by_decide, in_pytorch, in_optax])
 @pytest.mark.parametrize("on", OLMO)
-def test_it_skips_the_steps_that_olmo_skips(run, on):
+def test_skip_spikes_skips_the_steps_that_olmo_skips(run, on):
     assert np.flatnonzero(list(run(like_olmo(on)))).tolist() == OLMO[on]
 
 
@@ -122,7 +122,7 @@ def test_the_callbacks_take_a_rules_text_and_find_the_loss(tmp_path):
         for_lightning.ClipCallback("step_gard()")
 
 
-def test_decide_gives_the_scale_and_refuses_what_a_norm_cannot_tell():
+def test_decide_gives_the_scale_and_refuses_rules_that_need_more_than_a_norm():
     rule = clipcore.monitor(clipcore.chain(clipcore.clip_norm(2), clipcore.skip_above(100)))
     clipper = clipcore.Clipper(rule)
     norms = [0, 1.5, torch.tensor(8.0), 500, math.nan]

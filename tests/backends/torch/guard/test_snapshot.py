@@ -1,20 +1,16 @@
-"""The room that snapshots take, what is kept if it is short, and other libraries' state."""
+"""The memory that snapshots take, what they hold if it is short, and other libraries' state."""
 
 import math
 import resource
 import signal
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 import clipcore
 from clipcore._guard import _snapshots
-from clipcore_torch._guard._shares import _checksums, divide
 from guarded import Run, count_allocations, make_model, rollbacks_of, set_a_weight
 from sweeps import sampled
 
@@ -27,7 +23,7 @@ def without_batch_norm(*args, **options):
     return Run(*args, model=make_model(batch_norm=False), **options)
 
 
-def test_the_room_for_two_snapshots_is_allocated_once(monkeypatch):
+def test_the_memory_for_two_snapshots_is_allocated_once(monkeypatch):
     allocated = count_allocations(monkeypatch)
     run = without_batch_norm().train(3)
     assert sum(allocated) == 2 * (3 * WEIGHTS + 4 * 4)
@@ -41,13 +37,13 @@ OPTIMIZERS = ["AdamW", "Adagrad", "Adadelta", "Adafactor", "ASGD", "NAdam", "RMS
 
 
 @pytest.mark.parametrize("name", sampled(OPTIMIZERS, ["AdamW", "Adagrad"]))
-def test_with_room_for_the_weights_alone_a_rollback_restarts_the_optimizer(name, monkeypatch):
+def test_with_memory_for_weights_alone_a_rollback_restarts_the_optimizer(name, monkeypatch):
     def optimizer(model):
         return getattr(torch.optim, name)(model.parameters(), 1e-3)
 
     free = iter([4 * WEIGHTS] * 2)
     monkeypatch.setattr(_snapshots, "free_memory", lambda: next(free, 0))
-    if name == "Adagrad":  # It has its state from the start.
+    if name == "Adagrad":  # Adagrad has its state from the start.
         free = iter([4 * WEIGHTS] * 3)
     with pytest.warns(UserWarning, match="now hold the weights without.*restarts") as caught:
         run = without_batch_norm(optimizer, rule="no_op").train(20)
@@ -60,7 +56,9 @@ def test_with_room_for_the_weights_alone_a_rollback_restarts_the_optimizer(name,
     assert_close(run.train(5).state(), fresh.train(5).state(), rtol=0, atol=0)
 
 
-def test_without_room_a_nan_weight_ends_the_run_and_nan_batches_do_not(monkeypatch, tmp_path):
+def test_without_memory_a_nan_weight_ends_the_run_and_nan_batches_do_not(
+    monkeypatch, tmp_path
+):
     monkeypatch.setattr(_snapshots, "free_memory", lambda: 100)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder.*is off") as caught:
         run = Run().train(3)
@@ -77,7 +75,7 @@ def test_without_room_a_nan_weight_ends_the_run_and_nan_batches_do_not(monkeypat
 
 @pytest.fixture
 def fill_the_disk():
-    """No file of this process can then be written past 100 bytes."""
+    """Make every write of this process past a file's 100th byte fail."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 
@@ -154,35 +152,3 @@ def test_quantised_moments_go_on_as_they_did_from_the_snapshot(name, harmed_afte
     assert_close(*weights, rtol=0, atol=0)
     if to_step or name.startswith("bnb"):  # bitsandbytes would never free the old state.
         assert scales_of(run).data_ptr() == scales.data_ptr()
-
-
-# Shares
-
-
-@given(st.lists(st.lists(st.integers(0, 2), min_size=3, max_size=3), min_size=2, max_size=5))
-def test_each_byte_of_equal_tensors_has_one_keeper_among_its_holders(rows):
-    checksums, sizes = np.array(rows), np.array([[100, 7, 333]] * len(rows))
-    parts = divide(checksums, sizes)
-    for rank, position in np.ndindex(checksums.shape) if parts else ():
-        column = checksums[:, position]
-        equal = [other for other, value in enumerate(column) if value == column[rank] != 0]
-        own = [part for part in parts if part.position == position and rank in part.holders]
-        covered = [byte for part in own for byte in range(part.start, part.stop)]
-        assert covered == [*range(sizes[rank, position] if len(equal) > 1 else 0)]
-        assert all(part.keeper in equal and [*part.holders] == equal for part in own)
-
-
-def test_replicas_keep_equal_shares():
-    parts = divide(np.array([[5, 6]] * 4), np.array([[100, 700]] * 4))
-    kept = [sum(p.stop - p.start for p in parts if p.keeper == rank) for rank in range(4)]
-    assert kept == [200] * 4
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
-def test_checksums_tell_apart_tensors_with_the_same_norm(dtype):
-    values = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
-    nudged = values.clone()
-    nudged[-1, -1] = nudged[-1, -1] * (1 + 2 * torch.finfo(dtype).eps)
-    different = [values, -values, values.flip(0), nudged, *torch.eye(64, dtype=dtype).chunk(4)]
-    *found, again = _checksums([*different, values.clone()])
-    assert (len(set(found)), again) == (len(different), found[0])

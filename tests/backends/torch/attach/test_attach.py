@@ -65,7 +65,7 @@ def train(build, rule, data, closure=None, scaler=None):
 
 @each_optimizer
 @pytest.mark.parametrize("closure", [None, "keyword", "positional"])
-def test_it_equals_a_hand_written_loop_and_survives_nans(build, closure):
+def test_an_attached_clipper_equals_a_hand_written_loop_and_survives_nans(build, closure):
     data = batches(nan_at=(0, 5))
     model, _, clip = train(build, RULE, data, closure)
     weights, norms = by_hand(data, build)
@@ -133,7 +133,7 @@ def test_skip_spikes_matches_its_formula_and_follows_a_lasting_rise():
 
 
 @pytest.mark.filterwarnings("error:Detected call of", "error:Seems like")
-def test_schedulers_and_the_handle():
+def test_attaching_works_with_schedulers_and_ends_with_the_handle():
     step, optimizer, clip, handle = lone(clipcore.clip_norm(1))
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     step(math.nan)
@@ -198,7 +198,7 @@ def test_a_skipped_step_does_not_run_and_returns_the_loss(closure):
     assert finished == []
 
 
-def test_a_hook_from_before_still_comes_first():
+def test_a_hook_from_before_attach_still_comes_first():
     weight = nn.Parameter(torch.zeros(1))
     optimizer, clip = torch.optim.SGD([weight], 1), clipcore_torch.clip_norm(2)
     optimizer.register_step_pre_hook(lambda *_: weight.grad.mul_(factor) and None)
@@ -312,7 +312,7 @@ def test_a_copy_of_a_run_is_clipped_by_its_own_clipper(clone, names):
     twin["optimizer"].step()
     assert (weight.item(), twin["clip"].metrics()["steps"]) == (-4, 2)
     assert (step(1).item(), clip.metrics()["steps"]) == (-3, 2)
-    twin["clip"].attach(twin["optimizer"]).remove()  # As a program would that expects no tie.
+    twin["clip"].attach(twin["optimizer"]).remove()  # A program may expect no attachment.
     weight.grad = torch.tensor([8.0])
     twin["optimizer"].step()
     assert weight == -12
@@ -349,7 +349,9 @@ def test_layers_that_are_thawed_start_fresh_and_the_others_keep_their_history(na
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("cleared_by", ["step", "hook"])
 @pytest.mark.filterwarnings("ignore:a gradient holds")
-def test_a_step_that_clears_the_gradients_keeps_no_bad_ones(cleared_by, set_to_none, bad_step):
+def test_a_step_that_clears_gradients_keeps_no_nonfinite_ones(
+    cleared_by, set_to_none, bad_step
+):
     class Clears(torch.optim.SGD):
         def step(self):
             super().step()

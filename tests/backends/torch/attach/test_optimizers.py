@@ -102,7 +102,7 @@ def construct(kind, model):
 
 
 def run(kind, factors, *, closure, set_up=lambda optimizer: None, by_hand=False):
-    """Train with a batch for each factor. A batch's data depends on the good ones before it."""
+    """Train with a batch for each factor. A batch's data depends on the finite ones before it."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False))
     optimizer = construct(kind, model)
@@ -145,7 +145,7 @@ def run(kind, factors, *, closure, set_up=lambda optimizer: None, by_hand=False)
 
 
 @pytest.mark.parametrize("closure", [False, True], ids=["plain", "closure"])
-def test_it_is_clipped_once_a_step_and_skipped_bit_for_bit_or_refused(name, closure):
+def test_each_optimizer_is_clipped_once_a_step_and_skipped_bit_for_bit_or_refused(name, closure):
     kind, good = KINDS[name], [1] * 8
     warnings.simplefilter("ignore")
     clip = clipcore_torch.Clipper(RULE)
@@ -163,7 +163,7 @@ def test_it_is_clipped_once_a_step_and_skipped_bit_for_bit_or_refused(name, clos
         pytest.skip(f"it learns nothing without clipcore: {name}")
 
     clean = run(kind, good, closure=closure, set_up=copy.copy(clip).attach)
-    # With batches that are skipped first, in the middle, and where Lookahead's period ends.
+    # Batches are skipped at the start, in the middle, and where Lookahead's period ends.
     troubled = run(
         kind,
         [math.nan, 1, 1, 1e8, 1, 1, math.nan, 1, 1e8, 1, 1, 1],
@@ -195,7 +195,7 @@ def test_each_step_is_bounded_and_a_loose_bound_changes_no_bit(name):
     assert 0 < (tight - start).norm() < 4.1 * ratio * start.norm()
 
 
-def test_the_way_out_of_a_refusal_works():
+def test_the_advice_in_a_refusal_works():
     def attach_to_base(optimizer):
         clip.attach(optimizer.base_optimizer)
 

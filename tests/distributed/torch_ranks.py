@@ -150,6 +150,21 @@ def test_a_join_ends_although_only_one_rank_has_made_a_clipper():
     assert gathered(clip and clip.metrics()["steps"]) == [1, None, None, None]
 
 
+def test_a_join_ends_although_one_rank_has_removed_its_guard_since_the_last():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    # Clippers of earlier cases must not keep DDP patched.
+    gc.collect()
+    guard = clipcore_torch.Guard(torch.optim.SGD(model.parameters()), model, recover=False)
+    for _ in range(2):
+        with model.join():
+            model(torch.ones(1)).backward()
+        if dist.get_rank() == 1:
+            guard.remove()
+    is_patched = hasattr(type(model)._sync_final_model, "__wrapped__")
+    assert gathered(is_patched) == [True, False, True, True]
+    guard.remove()
+
+
 def test_ddp():
     check(nn.parallel.DistributedDataParallel, nan_spreads=False)
     model = nn.parallel.DistributedDataParallel(network())

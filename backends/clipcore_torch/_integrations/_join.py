@@ -8,6 +8,7 @@ there is no instance to patch. A method of DDP's class is therefore wrapped whil
 it, and restored when the last has been garbage-collected or its guard removed.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -60,7 +61,8 @@ def _share_histories(model: DistributedDataParallel, copy_weights: Callable[[], 
             # This is a barrier, so that no rank lowers the count before all have read it.
             all_reduce(torch.zeros(1, device="cpu"), group, "sum")
     finally:
-        store.add(_KEY, -1)
+        with contextlib.suppress(RuntimeError):  # The rank that held the store may have ended.
+            store.add(_KEY, -1)
 
 
 def _broadcast_histories(model: DistributedDataParallel, source: int) -> None:

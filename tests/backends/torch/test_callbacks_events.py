@@ -85,6 +85,7 @@ def test_the_default_callback_writes_a_line_for_each_event_and_none_twice(tmp_pa
     assert resumed.events()[-1]["tensors"][0]["name"].startswith("net.")
 
 
+@pytest.mark.filterwarnings("ignore:Experiment logs directory")  # Both runs use one folder.
 def test_a_lightning_run_that_had_no_monitor_resumes_with_one(tmp_path):
     plain, watched = (
         for_lightning.ClipCallback(clipcore.spike_guard()),

@@ -49,6 +49,7 @@ class SavesEachBatch(lightning.Callback):
 
 
 @pytest.mark.parametrize(("value", "precision"), [(1e6, "32"), (math.nan, "bf16-mixed")])
+@pytest.mark.filterwarnings("ignore:Experiment logs directory")  # Both runs use one folder.
 def test_lightning_rolls_back_logs_it_and_saves_no_corrupt_weights(
     value, precision, tmp_path, capsys
 ):

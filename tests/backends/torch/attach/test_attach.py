@@ -345,12 +345,12 @@ def test_layers_that_are_thawed_start_fresh_and_the_others_keep_their_history(na
     assert (model["body"].item(), model["head"].item()) == (-8, -3)
 
 
-@pytest.mark.parametrize("bad_step", [0, 2])
+@pytest.mark.parametrize("nonfinite_step", [0, 2])
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("cleared_by", ["step", "hook"])
 @pytest.mark.filterwarnings("ignore:a gradient holds")
 def test_a_step_that_clears_gradients_keeps_no_nonfinite_ones(
-    cleared_by, set_to_none, bad_step
+    cleared_by, set_to_none, nonfinite_step
 ):
     class Clears(torch.optim.SGD):
         def step(self):
@@ -363,6 +363,6 @@ def test_a_step_that_clears_gradients_keeps_no_nonfinite_ones(
         optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad(set_to_none))
     clipcore_torch.no_op().attach(optimizer)
     for step in range(4):
-        (weight * (math.nan if step == bad_step else 1)).backward()
+        (weight * (math.nan if step == nonfinite_step else 1)).backward()
         optimizer.step()
     assert weight.item() == -3

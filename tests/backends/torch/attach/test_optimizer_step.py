@@ -137,6 +137,7 @@ def test_an_open_round_does_not_reach_a_new_state(how):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+@pytest.mark.filterwarnings("ignore:os.fork")  # JAX warns of any fork once a test has loaded it.
 def test_a_forked_child_clips_small_tensors_as_pytorch_does():
     params = [torch.ones(4096, requires_grad=True) for _ in range(64)]
     for param in params:

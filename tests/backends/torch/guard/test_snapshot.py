@@ -56,9 +56,7 @@ def test_with_memory_for_weights_alone_a_rollback_restarts_the_optimizer(name, m
     assert_close(run.train(5).state(), fresh.train(5).state(), rtol=0, atol=0)
 
 
-def test_without_memory_a_nan_weight_ends_the_run_and_nan_batches_do_not(
-    monkeypatch, tmp_path
-):
+def test_without_memory_a_nan_weight_ends_the_run_and_nan_batches_do_not(monkeypatch, tmp_path):
     monkeypatch.setattr(_snapshots, "free_memory", lambda: 100)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder.*is off") as caught:
         run = Run().train(3)

@@ -1,104 +1,110 @@
-"""Every use of a part of JAX that is not public or that differs between releases."""
+"""Every use of a part of JAX or optax that is not public, or that differs between releases."""
 
 import contextlib
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 
-def varying_axes(array: object) -> frozenset[Hashable]:
-    """The mesh axes along which JAX knows an array to differ. Empty where it keeps no track."""
+def get_varying_axes(array: object) -> frozenset[Hashable]:
+    """Return the mesh axes along which JAX knows an array to vary, if it keeps track of that."""
     aval = jax.typeof(array) if hasattr(jax, "typeof") else None
-    if (kind := getattr(aval, "manual_axis_type", None)) is not None:
-        return frozenset(kind.varying)
+    if (axis_type := getattr(aval, "manual_axis_type", None)) is not None:
+        return frozenset(axis_type.varying)
     return frozenset(getattr(aval, "vma", ()))
 
 
-def outside_any_mesh() -> contextlib.AbstractContextManager[object]:
-    """Under `jax.set_mesh`, nothing can be computed on one device's shard."""
+def leave_mesh() -> contextlib.AbstractContextManager[object]:
+    """Return a context without the mesh of `jax.set_mesh`, so that one shard can be computed on."""
     is_set = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
     return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
-class Stepped(NamedTuple):
-    updates: Any
-    state: Any
-    updates_again: Any
-    """None, or the same values, which XLA computes anew instead of storing them."""
-
-
 def step_with_state_replaced(
-    step: Callable[[], tuple[Any, Any]], replace: Callable[[Any], Any], *, twice: bool
-) -> Stepped:
-    """`updates, state = step()` and then `state = replace(state)`, but the updates come from that.
+    step: Callable[[], tuple[Any, Any]], replace: Callable[[Any], Any], *, recompute: bool
+) -> tuple[Any, Any, Any]:
+    """Run `updates, state = step()` and `state = replace(state)`, as one rewritten program.
 
-    Updates that come from a state which is not kept make XLA hold the old and the new one at once,
-    which triples the time of Adam on a CPU.
+    In that program the updates are computed from the replaced state. If they came from a state
+    that is not kept, XLA would hold the old and the new state at once, which triples the time of
+    Adam on a CPU.
+
+    Returns:
+        The updates, the state, and the updates a second time or None. XLA computes the second ones
+        again, so a caller that needs the updates twice does not make XLA store them. They are None
+        unless `recompute` is set and the optimizer is cheap.
     """
     traced, shapes = jax.make_jaxpr(step, return_shape=True)()
-    whole = traced.jaxpr
-    count = len(jax.tree.leaves(shapes[0]))
-    results = jax.core.eval_jaxpr(whole, traced.consts)
+    program = traced.jaxpr
+    update_count = len(jax.tree.leaves(shapes[0]))
+    results = jax.core.eval_jaxpr(program, traced.consts)
     updates, state = jax.tree.unflatten(jax.tree.structure(shapes), results)
     state = replace(state)
-    if whole.effects:  # They must not happen twice.
-        return Stepped(updates, state, None)
+    if program.effects:  # Effects, such as printing, must not happen twice.
+        return updates, state, None
 
-    # The same program, with the state's arrays as inputs. XLA drops what it repeats.
-    made = {id(eqn.outvars[0]) for eqn in whole.eqns if len(eqn.outvars) == 1}
-    pairs = zip(whole.outvars[count:], jax.tree.leaves(state), strict=True)
-    cut = {id(v): (v, new) for v, new in pairs if id(v) in made and jax.typeof(new) == v.aval}
-    rest = whole.replace(
-        constvars=[*whole.constvars, *(variable for variable, _ in cut.values())],
-        eqns=[eqn for eqn in whole.eqns if not any(id(v) in cut for v in eqn.outvars)],
+    # Make the same program, but with the state's arrays as inputs. XLA drops what it repeats.
+    computed = {id(eqn.outvars[0]) for eqn in program.eqns if len(eqn.outvars) == 1}
+    state_outputs = zip(program.outvars[update_count:], jax.tree.leaves(state), strict=True)
+    inputs = {
+        id(variable): (variable, array)
+        for variable, array in state_outputs
+        if id(variable) in computed and jax.typeof(array) == variable.aval
+    }
+    rewritten = program.replace(
+        constvars=[*program.constvars, *(variable for variable, _ in inputs.values())],
+        eqns=[eqn for eqn in program.eqns if not any(id(out) in inputs for out in eqn.outvars)],
     )
 
-    def updates_from(arrays: list[Any]) -> Any:
-        leaves = jax.core.eval_jaxpr(rest, [*traced.consts, *arrays])[:count]
+    def compute_updates(arrays: list[Any]) -> Any:
+        leaves = jax.core.eval_jaxpr(rewritten, [*traced.consts, *arrays])[:update_count]
         return jax.tree.unflatten(jax.tree.structure(shapes[0]), leaves)
 
-    arrays = [new for _, new in cut.values()]
-    updates = updates_from(arrays)
-    if not twice or _is_costly(whole):
-        return Stepped(updates, state, None)
-    return Stepped(updates, state, updates_from(jax.lax.optimization_barrier(arrays)))
+    arrays = [array for _, array in inputs.values()]
+    updates = compute_updates(arrays)
+    if not recompute or _is_costly(program):
+        return updates, state, None
+    return updates, state, compute_updates(jax.lax.optimization_barrier(arrays))
 
 
 def _is_costly(program: Any) -> bool:
-    """Whether it multiplies matrices or loops, as Muon and Shampoo do."""
+    """Return whether a program multiplies matrices or loops, as Muon and Shampoo do."""
     for eqn in program.eqns:
-        inner = [each for each in jax.tree.leaves(eqn.params) if hasattr(each, "eqns")]
+        inner = [param for param in jax.tree.leaves(eqn.params) if hasattr(param, "eqns")]
         if eqn.primitive.name in ("dot_general", "scan", "while") or any(map(_is_costly, inner)):
             return True
     return False
 
 
-def settings_in(optimizer: object, transformation: str, setting: str) -> list[Any]:
-    """Find an argument of each part of one kind. optax keeps it only in the closure of `update`."""
-    waiting = [getattr(optimizer, "update", None)]
-    seen = set()
-    found = []
-    for node in waiting:
-        if id(node) in seen:
+def find_arguments(optimizer: object, transformation: str, argument: str) -> list[Any]:
+    """Return one argument of each part of an optimizer that the named optax function has made.
+
+    optax keeps such arguments only in the closures of its `update` functions.
+    """
+    queue = [getattr(optimizer, "update", None)]
+    visited = set()
+    values = []
+    for node in queue:
+        if id(node) in visited:
             continue
-        seen.add(id(node))
+        visited.add(id(node))
         if inspect.isfunction(node):
-            inner = _closed_over(node)
-            if node.__qualname__.startswith(f"{transformation}.") and setting in inner:
-                found.append(inner[setting])
-            waiting += inner.values()
-        elif inspect.ismethod(node):  # As of MultiSteps.
-            waiting += getattr(node.__self__, "__dict__", {}).values()
+            closure = _read_closure(node)
+            if node.__qualname__.startswith(f"{transformation}.") and argument in closure:
+                values.append(closure[argument])
+            queue += closure.values()
+        elif inspect.ismethod(node):  # `MultiSteps` is a class.
+            queue += getattr(node.__self__, "__dict__", {}).values()
         elif isinstance(node, tuple | list | dict):
-            waiting += node.values() if isinstance(node, dict) else node
-    return found
+            queue += node.values() if isinstance(node, dict) else node
+    return values
 
 
-def _closed_over(function: Any) -> dict[str, Any]:
-    found = {}
+def _read_closure(function: Any) -> dict[str, Any]:
+    variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has not been set.
-            found[name] = cell.cell_contents
-    return found
+            variables[name] = cell.cell_contents
+    return variables

@@ -1,4 +1,4 @@
-"""A rule on each example's gradient, before they are summed."""
+"""A rule on each example's gradient, before the gradients are summed."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,32 +8,36 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from _clipcore_xla import XP
 from clipcore import Rule
 from clipcore._engine._layout import UNKNOWN
 from clipcore._rules._rule import resolve
 from clipcore._rules._schedules import at_step
-from clipcore_jax._gradients import as_gradient, is_none, layout_of
 from clipcore_jax._state import ClipState
 from clipcore_jax._transform import Clipping
+from clipcore_jax._trees import as_gradient, is_none, make_layout
 
 
 class PerExampleState(NamedTuple):
-    """Its structure is part of users' checkpoints."""
+    """The state of `per_example`. Users' checkpoints depend on its structure.
+
+    Attributes:
+        clip_state: The rule's state, in which each example counts as a step.
+        clip_batches: The number of batches so far, which is what a schedule gets.
+    """
 
     clip_state: ClipState
-    """Each example is one of its steps."""
     clip_batches: jax.Array
-    """What a schedule goes by."""
 
 
 @dataclass(frozen=True)
 class _PerExample:
-    """Its bound methods are the functions of `per_example`. Users' pickles name it."""
+    """The object whose methods are the functions of `per_example`. Users' pickles name it."""
 
     rule: Rule
 
     def init(self, params: optax.Params) -> PerExampleState:
-        return PerExampleState(Clipping(self.rule).start(params), jnp.zeros((), jnp.int32))
+        return PerExampleState(Clipping(self.rule).make_state(params), jnp.zeros((), jnp.int32))
 
     def update(
         self,
@@ -42,57 +46,61 @@ class _PerExample:
         params: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, PerExampleState]:
-        size = _batch_size(updates, params)
-        xp: Any = jnp
-        clipping = Clipping(at_step(self.rule, xp, lambda: state.clip_batches))
-        policy = clipping.policy(None)
+        batch_size = _find_batch_size(updates, params)
+        clipping = Clipping(at_step(self.rule, XP, lambda: state.clip_batches))
+        policy = clipping.choose_policy()
 
-        def clip(before: ClipState, example: optax.Updates) -> tuple[ClipState, optax.Updates]:
-            clipped, after, outcome = clipping.clip(policy, example, before, params)
-            return after, jax.tree.map(lambda grad: xp.where(outcome.skip[0], 0, grad), clipped)
+        def clip_example(old: ClipState, example: optax.Updates) -> tuple[ClipState, optax.Updates]:
+            clipped, new, outcome = clipping.clip(policy, example, old, params)
+            return new, jax.tree.map(lambda grad: XP.where(outcome.skip[0], 0, grad), clipped)
 
         grads = jax.tree.map(as_gradient, updates)
-        if resolve(self.rule, UNKNOWN).has_history or size == 0:
-            clip_state, clipped = jax.lax.scan(clip, state.clip_state, grads)
+        if resolve(self.rule, UNKNOWN).has_history or batch_size == 0:
+            clip_state, clipped = jax.lax.scan(clip_example, state.clip_state, grads)
         else:
-            each, clipped = jax.vmap(clip, (None, 0))(state.clip_state, grads)
-            clip_state = jax.tree.map(_after_all, state.clip_state, each)
-        sums = jax.tree.map(_summed, updates, clipped, is_leaf=is_none)
+            states, clipped = jax.vmap(clip_example, (None, 0))(state.clip_state, grads)
+            clip_state = jax.tree.map(_merge_states, state.clip_state, states)
+        sums = jax.tree.map(_sum_examples, updates, clipped, is_leaf=is_none)
         return sums, PerExampleState(clip_state, optax.safe_increment(state.clip_batches))
 
 
-def _batch_size(updates: optax.Updates, params: optax.Params | None) -> int:
-    layout = layout_of(updates)
+def _find_batch_size(grads: optax.Updates, params: optax.Params | None) -> int:
+    """Return the length of the first axis, and raise if the gradients do not all have it."""
+    layout = make_layout(grads)
     shapes = {i: shape for i, shape in enumerate(layout.shapes) if shape is not None}
     if not shapes:
         raise ValueError(
             "per_example got no gradient: pass a tree of arrays with a first axis of examples"
         )
-    batch = next(iter(shapes.values()))[:1]
-    structure: Any = jax.tree.structure(updates, is_leaf=is_none)
+    batch_shape = next(iter(shapes.values()))[:1]
+    structure: Any = jax.tree.structure(grads, is_leaf=is_none)
     weights = None if params is None else structure.flatten_up_to(params)
     for i, shape in shapes.items():
-        own = shape[1:] if weights is None else jnp.shape(weights[i])
-        if not batch or shape != (*batch, *own):
+        example_shape = shape[1:] if weights is None else jnp.shape(weights[i])
+        if not batch_shape or shape != (*batch_shape, *example_shape):
             raise ValueError(
                 "per_example needs each gradient with the same first axis of examples, as from "
                 f"jax.vmap(jax.grad(loss)), but {layout.describe(i)} has shape {shape}"
             )
-    return batch[0]
+    return batch_shape[0]
 
 
-def _after_all(before: jax.Array, each: jax.Array) -> jax.Array:
-    """Without a history, a state is the counts of all examples and the readings of the last."""
-    if not jnp.issubdtype(before.dtype, jnp.integer):
-        return each[-1]
-    added = jnp.sum(each - before, axis=0, dtype=before.dtype)
-    return before + jnp.minimum(added, np.iinfo(before.dtype).max - before)
+def _merge_states(old: jax.Array, per_example: jax.Array) -> jax.Array:
+    """Merge one array of the states that `vmap` returns for a rule without a history.
+
+    The counters add up, without overflowing. The gauges are those of the last example.
+    """
+    if not jnp.issubdtype(old.dtype, jnp.integer):
+        return per_example[-1]
+    added = jnp.sum(per_example - old, axis=0, dtype=old.dtype)
+    return old + jnp.minimum(added, np.iinfo(old.dtype).max - old)
 
 
-def _summed(given: Any, clipped: jax.Array | None) -> Any:
+def _sum_examples(original: Any, clipped: jax.Array | None) -> Any:
     if clipped is not None:
         return jnp.sum(clipped, axis=0)
-    return None if given is None else np.zeros(given.shape[1:], jax.dtypes.float0)
+    # The gradient is missing, or it belongs to an integer parameter.
+    return None if original is None else np.zeros(original.shape[1:], jax.dtypes.float0)
 
 
 def per_example(rule: Rule) -> optax.GradientTransformationExtraArgs:
@@ -116,9 +124,9 @@ def per_example(rule: Rule) -> optax.GradientTransformationExtraArgs:
     ([2.5, 2.0], 1)
     """
     needs = resolve(Clipping(rule).rule, UNKNOWN).needs
-    if asking := needs.update or needs.loss:
+    if rule_name := needs.update or needs.loss:
         raise ValueError(
-            f"{asking} needs the whole step, and cannot act on one example: chain "
+            f"{rule_name} needs the whole step, and cannot act on one example: chain "
             "per_example(rule) and then wrap(optimizer, that rule)"
         )
     clipping = _PerExample(rule)

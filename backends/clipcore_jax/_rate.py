@@ -1,4 +1,7 @@
-"""The learning rate of an optax optimizer. Without it, a restart of the rate looks like damage."""
+"""Finds the learning rate of an optax optimizer.
+
+The guard needs it, or a restart of the schedule would look like damage to the run.
+"""
 
 from typing import Any
 
@@ -6,41 +9,51 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from clipcore_jax._internals import settings_in
+from clipcore_jax._internals import find_arguments
 
 
 class RateReader:
-    """One schedule stands for all. A learning rate that is not found counts as 1."""
+    """Reads the learning rate from an optimizer's state. Users' pickles name this class.
+
+    If there are several learning rates, the first stands for all. If none is found, it counts as 1.
+    """
 
     def __init__(self, optimizer: optax.GradientTransformation) -> None:
-        self._schedules = settings_in(optimizer, "scale_by_schedule", "step_size_fn")
+        self._schedules = find_arguments(optimizer, "scale_by_schedule", "step_size_fn")
         # A constant learning rate is a negative scale, since updates are added to the weights.
-        scales = settings_in(optimizer, "scale", "step_size")
-        self._constants = [each for each in scales if isinstance(each, float) and each < 0]
+        scales = find_arguments(optimizer, "scale", "step_size")
+        self._constants = [scale for scale in scales if isinstance(scale, float) and scale < 0]
 
-    def rate(self, before: optax.OptState, after: optax.OptState) -> jax.Array:
-        """Of the step between these two states."""
-        injected = [node.hyperparams for node in _nodes(after) if hasattr(node, "hyperparams")]
-        rates = [each["learning_rate"] for each in injected if "learning_rate" in each]
+    def read(self, old_state: optax.OptState, new_state: optax.OptState) -> jax.Array:
+        """Return the learning rate of the step between these two states."""
+        candidates = [
+            node.hyperparams["learning_rate"]
+            for node in _list_nodes(new_state)
+            if "learning_rate" in getattr(node, "hyperparams", ())
+        ]
         if self._schedules:
-            counts = [node.count for node in _nodes(before) if _is_a_schedules(node)]
-            rates += [self._scheduled(count) for count in counts[:1]]
-        constants = [-scale for scale in self._constants]
-        rate = jnp.asarray([*rates, *constants, 1.0][0], jnp.float32)
-        return jax.lax.stop_gradient(rate.mean())
+            counts = [node.count for node in _list_nodes(old_state) if _is_schedule_state(node)]
+            candidates += [self._evaluate_schedule(count) for count in counts[:1]]
+        candidates += [-scale for scale in self._constants]
+        lr = jnp.asarray(candidates[0] if candidates else 1.0, jnp.float32)
+        return jax.lax.stop_gradient(lr.mean())
 
-    def _scheduled(self, count: jax.Array) -> jax.Array:
-        """A schedule may hold the minus sign of descent, so it is negative if its sign turns."""
+    def _evaluate_schedule(self, count: jax.Array) -> jax.Array:
+        """Return the schedule's value, which is negative only if its sign has turned.
+
+        A schedule may include the minus sign of descent, so its first two values give its sign.
+        """
         schedule = self._schedules[0]
-        rate, early = schedule(count), schedule(0 * count) + schedule(0 * count + 1)
-        return jnp.where(rate * jnp.sign(early) < 0, -jnp.abs(rate), jnp.abs(rate))
+        lr, early = schedule(count), schedule(0 * count) + schedule(0 * count + 1)
+        return jnp.where(lr * jnp.sign(early) < 0, -jnp.abs(lr), jnp.abs(lr))
 
 
-def _is_a_schedules(node: object) -> bool:
+def _is_schedule_state(node: object) -> bool:
     return isinstance(node, optax.ScaleByScheduleState)
 
 
-def _nodes(state: optax.OptState) -> list[Any]:
+def _list_nodes(state: optax.OptState) -> list[Any]:
+    """Flatten a state down to the states of schedules and of `inject_hyperparams`."""
     return jax.tree.leaves(
-        state, lambda node: _is_a_schedules(node) or hasattr(node, "hyperparams")
+        state, lambda node: _is_schedule_state(node) or hasattr(node, "hyperparams")
     )

@@ -1,74 +1,156 @@
-"""A guarded run between its steps, from its start or from a resume."""
+"""The part of the guard that runs on the host, in `guard.check`, for one run since a resume.
+
+JAX arrays are immutable, so the guard changes a run only by returning a new tree from `check`. It
+must therefore find out whether the loop trains on from that tree, from the old one, or from a
+checkpoint. The *stamp* shows that: it is an integer in the state, which the guard raises whenever
+it writes its notes there.
+"""
 
 import logging
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from _clipcore_xla._tensors import JaxTensorList
+from clipcore import Array, Rule
+from clipcore._engine._layout import Layout
 from clipcore._engine._notices import Notices
-from clipcore._guard._compiled_backend import AnotherRunError, CompiledRun
-from clipcore._guard._compiled_guard import CompiledGuard
-from clipcore._guard._jax_arrays import JaxArrays
-from clipcore._guard._log import OnEvent
+from clipcore._engine._optax_state import GUARD_RECORD_FIELD
+from clipcore._engine._policy import Policy
+from clipcore._engine._recording import Recording
+from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._state import State
+from clipcore._guard._compiled import CompiledGuard
+from clipcore._guard._compiled._backend import CompiledRun, StateReplacedError
+from clipcore._guard._compiled._programs import LossSum
+from clipcore._guard._log import GuardLog, OnEvent
 from clipcore._guard._settings import GuardSettings
 from clipcore._guard._step_stats import StepStats
+from clipcore._rules._schedules import at_step
+from clipcore._stateful import StatefulClipper
 from clipcore._types import Tensor
-from clipcore_jax._guarded import Guarding, Notes
-from clipcore_jax._last_state import LastState
-from clipcore_jax._places import Tree
-from clipcore_jax._stacks import Leaves
+from clipcore_jax._guarded import Guarding, GuardNotes
+from clipcore_jax._roles import TreeIndex
+from clipcore_jax._stacks import LeafSlicer
 
 _LOGGER = logging.getLogger("clipcore")
-_FORM = operator.attrgetter("shape", "dtype")
+_get_shape_and_dtype = operator.attrgetter("shape", "dtype")
 _CHECKS_PER_NOTES = 100
 """The notes are written at least this often, also in a run without snapshots."""
-_NOT_USED = (
+_TREE_IGNORED_MESSAGE = (
     "the step did not get the tree that guard.check returned, so the run could never roll back: "
     "write tree = guard.check(tree, loss), and train on from that"
 )
 
 
-class GuardedRun:
-    """It works on `arrays`, which holds the leaves of the user's tree during a call of the guard.
+class ClipperCopy(StatefulClipper):
+    """A copy of the clipper's state as of the last `check`, since the step may donate the original.
 
-    Whenever it writes its notes into the tree, it also raises the tree's stamp. That shows later
-    whether the loop has trained on from the new tree or from the old one.
+    It gives the guard's metrics and events, and the warnings that a compiled step cannot give.
     """
 
-    def __init__(self, guarding: Guarding, whole: Any, arrays: JaxArrays, notices: Notices) -> None:
-        self._tree = tree = Tree(whole)
+    def __init__(self, rule: Rule, tensors: JaxTensorList) -> None:
+        # The host never runs the rule, so any value of a scheduled limit will do.
+        xp: Any = np
+        super().__init__(at_step(rule, xp, lambda: xp.int32(0)))
+        self._tensors = tensors
+        self._copies: Mapping[int, Tensor] = {}
+
+    def resolve(self, layout: Layout) -> tuple[ResolvedRule, Policy]:
+        self._resolve(layout)
+        return self._bound, self._policy
+
+    def follow(self, positions: State) -> None:
+        """Start copying the state that has these positions among the tree's leaves."""
+        self._positions = positions
+        self._flat_positions = tuple(positions.arrays())
+        self.refresh()
+
+    def refresh(self) -> None:
+        copies = self._tensors.compute(_copy_arrays, self._flat_positions)
+        self._copies = dict(zip(self._flat_positions, copies, strict=True))
+
+    def follow_guard(self, log: GuardLog) -> Callable[[], None]:
+        """Return the function with which the controller has the run diagnosed."""
+        return self._reporter.diagnosis.follow(log)
+
+    def read_recording(self) -> Recording:
+        return self._recording()
+
+    def report_steps(self, new_stats: Sequence[StepStats]) -> None:
+        """Warn of non-finite steps, and raise if too many in a row have been skipped."""
+        for stats in new_stats:
+            is_update_to_blame = stats.has_bad_update and not stats.has_bad_gradients
+            nonfinite = 0 if is_update_to_blame else stats.nonfinite_steps
+            self._reporter.report_update(self._policy, is_update_to_blame)
+            self._reporter.report_counts(
+                self._policy, steps=stats.steps, bad=nonfinite, skipped=stats.skipped_steps
+            )
+
+    def _native_state(self) -> State:
+        return self._positions.map(self._copies.__getitem__)
+
+    def _store(self, state: State) -> None:
+        # This holds the initial state until `follow`. Its arrays have no positions, so ids serve.
+        self._positions = state.map(id)
+        self._copies = {id(array): array for array in state.arrays()}
+
+    def _to_numpy(self, array: Any) -> Array:
+        converted: Array = self._tensors.to_host(array) if hasattr(array, "sharding") else array
+        return converted
+
+
+def _copy_arrays(xp: Any, arrays: Sequence[Tensor]) -> list[Tensor]:
+    return [xp.copy(array) for array in arrays]
+
+
+class GuardedRun:
+    """One run of a `Guard`, from its start or from a resume. Call `start` before anything else.
+
+    Args:
+        tensors: It holds the leaves of the user's tree, during each call of the guard.
+
+    Attributes:
+        first_notes: The notes that the tree had at the start.
+        saved: The rule's text and the guard's log, which are kept up to date.
+        clipper: The clipper's state as of the last `check`.
+    """
+
+    def __init__(
+        self, guarding: Guarding, tree: Any, tensors: JaxTensorList, notices: Notices
+    ) -> None:
+        self._index = TreeIndex(tree)
         if guarding.params is None:
             raise ValueError("this guard's optimizer has not been used: train with guard.optimizer")
-        self._guarding = guarding
-        self._arrays = arrays
+        self._params = guarding.params
+        self._tensors = tensors
         self._notices = notices
-        self._structure: Any = jax.tree.structure(whole)
-        self._notes = tree.own("guard_notes")
-        self._stamp = tree.own("guard_stamp")
-        self.first_notes = Notes.decoded(arrays.read(self._notes))
+        self._structure: Any = jax.tree.structure(tree)
+        self._notes_position = self._index.find_field(GUARD_RECORD_FIELD)
+        self._stamp_position = self._index.find_field("guard_stamp")
+        self.first_notes = GuardNotes.decode(tensors.read(self._notes_position))
         self.saved = self.first_notes.saved._replace(rule_text=repr(guarding.rule))
-        self.last_state = LastState(guarding.rule, arrays)
-        layout = Leaves(guarding.params, guarding.clipping.stacked).layout()
-        self._rule, self._policy = self.last_state.bind(layout)
-        self._clipper = tree.clipper(self._rule)
-        self.last_state.follow(self._clipper)
+        self.clipper = ClipperCopy(guarding.rule, tensors)
+        layout = LeafSlicer(guarding.params, guarding.clipping.stacked).make_layout()
+        self._rule, self._policy = self.clipper.resolve(layout)
+        self._clipper_positions = self._index.find_clipper(self._rule)
+        self.clipper.follow(self._clipper_positions)
 
-        self._followed: list[int] = self._clipper.arrays()
-        self._form = self._present_form()
-        self._stamp_before_write = 0
+        self._stamp = 0
+        """The stamp that the guard has last written."""
         self._expects_loss = True
-        self._unreturned: dict[int, Tensor] = {}
+        self._lost_writes: dict[int, Tensor] = {}
         """What the guard has written to a tree that the loop may not have taken over."""
-        self._unreturned_for = (0, 0)
+        self._stale_tree = (0, 0)
         """The stamp and the step of the tree that lacks those writes."""
 
-    def begin(self, settings: GuardSettings, on_event: OnEvent | None, loss: Any) -> None:
-        """Trust the tree as it is. A `loss` is that of a step which has been taken already."""
-        log, last_state = self.saved.log, self.last_state
+    def start(self, settings: GuardSettings, on_event: OnEvent | None, loss: Any) -> None:
+        """Take the tree as healthy. A `loss` belongs to a step that has been taken already."""
+        log = self.saved.log
         log.on_event = on_event
         log.is_first_process = jax.process_index() == 0
         if self.first_notes.step_on_trial is not None and log.is_first_process:
@@ -77,143 +159,150 @@ class GuardedRun:
                 "%d, so the run has rolled back to that step",
                 self.first_notes.step_on_trial,
             )
-        places = self._tree.places(self._rule, self._guarding.params)
-        way_to_pass_the_loss = "call guard.check(tree, loss)"
-        run = CompiledRun(self._arrays, places, self._rule, self._policy, way_to_pass_the_loss)
-        steps = run.steps_so_far()
+        roles = self._index.find_roles(self._rule, self._params)
+        advice = "call guard.check(tree, loss)"
+        run = CompiledRun(self._tensors, roles, self._rule, self._policy, advice)
+        steps = run.read_step_count()
         self._guard = CompiledGuard(
             run,
             settings,
             log,
             self._notices,
-            last_state.follow_guard(log),
+            self.clipper.follow_guard(log),
             clock=max(steps - self.first_notes.steps_beyond_checks, 0),
-            recording=last_state.recording,
-            announced_step=steps - (loss is not None),
+            read_recording=self.clipper.read_recording,
+            last_announced_step=steps if loss is None else steps - 1,
         )
-        self._guard.after_unwatched_call(self._total_and_count(loss))
+        self._guard.observe_earlier_step(self._to_loss_sum(loss))
         self._write_notes()
-        self._followed += [*places.weights, *places.buffers, *places.moments]
-        self._form = self._present_form()
+        self._followed = [*roles.clipper.arrays(), *roles.weights, *roles.buffers, *roles.moments]
+        self._specs = self._get_specs()
         if settings.recovery is not None:
-            self._warn_of_nan_in(places.buffers)
+            self._warn_of_nan_buffers(roles.buffers)
 
-    def fits(self, whole: Any, structure: Any) -> bool:
-        """A structure may change with a static field, while the arrays stay what they were."""
+    def matches(self, tree: Any, structure: Any) -> bool:
+        """Return whether a tree has this run's arrays, with the same shapes and dtypes."""
         if structure != self._structure:
-            if Tree(whole).positions != self._tree.positions:
+            # A static field may have changed, while the arrays are still the same.
+            if TreeIndex(tree).positions != self._index.positions:
                 return False
             self._structure = structure
-        return self._form == self._present_form()
+        return self._specs == self._get_specs()
 
-    def after_step(self, loss: Any) -> bool:
-        """Returns False if the tree proves to be another run's, as after loading a checkpoint."""
+    def check(self, loss: Any) -> bool:
+        """Act on the last step. Return False if the tree is another run's, such as a checkpoint."""
         guard = self._guard
-        is_mended = self._apply_unreturned()
-        self._unreturned = {}
+        had_lost_writes = self._apply_lost_writes()
+        self._lost_writes = {}
         try:
-            if is_mended:  # The step ran on weights that had been rolled back already.
+            if had_lost_writes:  # The step ran on weights that had been rolled back already.
                 guard.controller.read_stats()
                 guard.backend.accept()
             elif loss is None and self._expects_loss and not self._has_stepped():
-                guard.backend.copy_buffers()
-                as_it_was = self._stamp_before_write + 1, self._last_step()
-                return self._stamp_and_step(self._arrays) == as_it_was
+                guard.backend.reset_baseline()
+                return self._is_last_checked_tree()
             else:
-                self._expects_loss = loss is not None
-                self.last_state.refresh()
-                self._conclude(guard.after_call(self._total_and_count(loss)))
-        except AnotherRunError as error:
-            if error.counts.stamp == self._stamp_before_write and error.counts.steps >= 0:
-                raise ValueError(_NOT_USED) from None
+                self._check_step(loss)
+        except StateReplacedError as error:
+            if error.counters.stamp == self._stamp - 1 and error.counters.steps >= 0:
+                raise ValueError(_TREE_IGNORED_MESSAGE) from None
             return False
         return True
 
     def catch_up(self) -> None:
         """Wait for the last step. The tree changes only if a rollback is due."""
-        given, backend = self._arrays.arrays, self._guard.backend
-        self._apply_unreturned()
-        unchanged, restores = self._arrays.arrays, backend.restores
-        if self._stamp_and_step(self._arrays) != (self._stamp_before_write + 1, self._last_step()):
-            return  # It is not the tree of the last check, so the guard knows nothing of it.
+        original, backend = self._tensors.arrays, self._guard.backend
+        self._apply_lost_writes()
+        before_rollback, restore_count = self._tensors.arrays, backend.restore_count
+        if not self._is_last_checked_tree():
+            return  # The guard knows nothing of this tree.
         try:
-            self._report(self._guard.catch_up())
-        except AnotherRunError:
-            pass  # Its stats stay unread, so the next check finds that out too.
+            self.clipper.report_steps(self._guard.catch_up())
+        except StateReplacedError:
+            pass  # The stats stay unread, so the next check finds that out too.
         finally:
-            if backend.restores == restores:
-                self._arrays.arrays = unchanged
-                backend.forget_rate_factor()
+            if backend.restore_count == restore_count:
+                self._tensors.arrays = before_rollback
+                backend.forget_lr_factor()
             else:
-                self.keep_unreturned(given)
+                self.remember_writes(original)
 
-    def keep_unreturned(self, given: Sequence[Any]) -> None:
-        """Remember the guard's writes to the tree `given`, in case the loop trains on from that."""
+    def remember_writes(self, original: Sequence[Any]) -> None:
+        """Keep what the guard changed in the leaves `original`, in case the loop uses those."""
         self._guard.controller.finish_pending()
-        self._guard.backend.forget_rate_factor()
+        self._guard.backend.forget_lr_factor()
         self._guard.backend.set_rate_factor(self.saved.log.record.rate_factor)
         self._write_notes()
-        pairs = enumerate(zip(given, self._arrays.arrays, strict=True))
-        self._unreturned |= {i: new for i, (old, new) in pairs if new is not old}
-        self._unreturned_for = self._stamp_and_step(JaxArrays(jax, given))
+        pairs = enumerate(zip(original, self._tensors.arrays, strict=True))
+        self._lost_writes |= {i: new for i, (old, new) in pairs if new is not old}
+        self._stale_tree = self._read_stamp_and_step(JaxTensorList(original))
 
-    def _conclude(self, stats: Sequence[StepStats]) -> None:
+    def _check_step(self, loss: Any) -> None:
         guard = self._guard
+        self._expects_loss = loss is not None
+        self.clipper.refresh()
+        new_stats = guard.after_call(self._to_loss_sum(loss))
         if self.saved.log.has_news or guard.backend.clock() % _CHECKS_PER_NOTES == 0:
-            guard.controller.read_stats()  # It adds to `stats`, and raises for another run's tree.
+            # This appends to `new_stats`, and it raises if the tree is another run's.
+            guard.controller.read_stats()
             self._write_notes()
-        self._report(stats)
+        self.clipper.report_steps(new_stats)
 
-    def _report(self, stats: Sequence[StepStats]) -> None:
-        for each in stats:
-            self.last_state.report(each)
-
-    def _apply_unreturned(self) -> bool:
-        """Finish the guard's last writes, unless the user has loaded a checkpoint since."""
-        if not self._unreturned:
+    def _apply_lost_writes(self) -> bool:
+        """Repeat the writes that the tree lacks, if any, unless a checkpoint was loaded since."""
+        if not self._lost_writes:
             return False
-        arrays = self._arrays
-        stamp, step = self._stamp_and_step(arrays)
-        if stamp != self._unreturned_for[0] or step < self._unreturned_for[1]:
+        tensors = self._tensors
+        stamp, step = self._read_stamp_and_step(tensors)
+        stale_stamp, stale_step = self._stale_tree
+        if stamp != stale_stamp or step < stale_step:
             return False
-        arrays.arrays = [self._unreturned.get(i, old) for i, old in enumerate(arrays.arrays)]
-        self.last_state.refresh()
+        tensors.arrays = [self._lost_writes.get(i, old) for i, old in enumerate(tensors.arrays)]
+        self.clipper.refresh()
         return True
 
     def _has_stepped(self) -> bool:
-        """A `check` without a loss may instead follow the loading of a checkpoint, or nothing."""
-        stamp, step = self._stamp_and_step(self._arrays)
-        return step > self._last_step() and stamp - self._stamp_before_write in (0, 1)
+        """Return whether a step came before this `check`, and not a load or nothing at all."""
+        stamp, step = self._read_stamp_and_step(self._tensors)
+        last_step = self.clipper.read_recording().last_step
+        return step > last_step and stamp in (self._stamp - 1, self._stamp)
 
-    def _last_step(self) -> int:
-        return self.last_state.recording().last_step
+    def _is_last_checked_tree(self) -> bool:
+        last_step = self.clipper.read_recording().last_step
+        return self._read_stamp_and_step(self._tensors) == (self._stamp, last_step)
 
-    def _stamp_and_step(self, arrays: JaxArrays) -> tuple[int, int]:
-        counts = self._rule.metric_names.count_of(self._clipper.map(arrays.read), "steps")
-        return int(arrays.read(self._stamp)), np.asarray(counts).item()
+    def _read_stamp_and_step(self, tensors: JaxTensorList) -> tuple[int, int]:
+        positions: Any = self._clipper_positions
+        step = tensors.read(positions.counts)[self._rule.metric_names.counts.index("steps")]
+        return int(tensors.read(self._stamp_position)), int(step)
 
     def _write_notes(self) -> None:
         backend = self._guard.backend
-        notes = Notes(self.saved, backend.step() - backend.clock())
-        self._stamp_before_write = stamp = int(self._arrays.read(self._stamp))
-        self._arrays.write({self._notes: notes.encoded(), self._stamp: stamp + 1})
+        notes = GuardNotes(self.saved, backend.step() - backend.clock())
+        self._stamp = int(self._tensors.read(self._stamp_position)) + 1
+        self._tensors.write(
+            {self._notes_position: notes.encode(), self._stamp_position: self._stamp}
+        )
         self.saved.log.has_news = False
-        backend.copy_buffers()
+        backend.reset_baseline()
 
-    def _present_form(self) -> list[Any]:
-        return [*map(_FORM, map(self._arrays.arrays.__getitem__, self._followed))]
+    def _get_specs(self) -> list[Any]:
+        # This runs at every step, and `map` needs no Python call for each array.
+        return list(
+            map(_get_shape_and_dtype, map(self._tensors.arrays.__getitem__, self._followed))
+        )
 
-    def _total_and_count(self, loss: Any) -> tuple[Tensor, Tensor] | None:
+    def _to_loss_sum(self, loss: Any) -> LossSum | None:
         if loss is None:
             return None
-        if self._arrays.spans_processes() and getattr(loss, "is_fully_addressable", True):
+        if self._tensors.spans_processes() and getattr(loss, "is_fully_addressable", True):
             # Each process has a loss of its own, and all have to decide alike.
-            loss = self._arrays.from_each_process(np.asarray(loss, np.float32))
+            loss = self._tensors.all_gather(np.asarray(loss, np.float32))
         return (jnp.mean(loss) if jnp.ndim(loss) else loss), np.float32(1)
 
-    def _warn_of_nan_in(self, buffers: Sequence[int]) -> None:
-        pieces = (piece for each in buffers for piece in self._arrays.pieces_of(each).arrays)
-        if any(np.isnan(piece).any() for piece in pieces):
+    def _warn_of_nan_buffers(self, buffers: Sequence[int]) -> None:
+        shards = (shard for i in buffers for shard in self._tensors.read_shards(i).arrays)
+        if any(np.isnan(shard).any() for shard in shards):
             self._notices.warn_once(
                 "first buffers",
                 "the model's buffers held NaN at the guard's first check, so it has no good ones "

@@ -1,60 +1,79 @@
-"""The optax state, and reading and writing it from outside."""
+"""The clipper's optax state, and the public functions that read and write it from outside a step.
+
+A step converts the optax state to the core's `State` with `unpack_state`, and back with
+`pack_state`. The core's `_optax_state` describes the layout, and decodes it.
+
+A pure step cannot warn. So the public functions here also check whether the run has stalled.
+"""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
-from urllib.parse import quote, unquote
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from _clipcore_xla import XP
 from clipcore import Rule, StateError
 from clipcore._engine._layout import UNKNOWN, Layout
 from clipcore._engine._metrics import MetricNames
 from clipcore._engine._metrics import metrics as read_metrics
+from clipcore._engine._optax_state import (
+    OptaxArrays,
+    decode_shapes,
+    decode_state,
+    encode_part_name,
+    encode_shapes,
+    is_state_as_dict,
+)
 from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._engine._state import State, cast_state
 from clipcore._report._optax_runs import Run, Runs
 from clipcore._rules._rule import checked_rule, resolve
-from clipcore_jax._moments import nonfinite_moments
-from clipcore_jax._stacks import Leaves
+from clipcore_jax._internals import leave_mesh
+from clipcore_jax._stacks import LeafSlicer
 
-_PAST_RANK = -1
-_MISSING = -2
-_WHICH_PARAMS = (
+MOMENT_FIELDS = {"mu", "nu", "trace", "sum_of_squares", "e_g", "e_x", "v", "v_row", "v_col"}
+"""The fields in which optax keeps moments.
+
+Other fields may rightly hold inf or NaN, such as a schedule's best loss or a sum of gradients.
+"""
+_PARAMS_ADVICE = (
     "pass the tree that the clipper's init got, which must be laid out like the gradients. With "
     "lookahead that is params.fast, and wrap goes inside it; in nnx it is the trained state alone; "
     "under masked or multi_transform, pass only the clipper's own part. With stacked, pass the "
     "transformation in place of its rule"
 )
-_OWN_METRICS: dict[tuple[int, int], tuple[tuple[str, ...], tuple[str, ...]]] = {
-    (4, 2): ((), ()),
-    (4, 3): ((), ("limit",)),
-    (5, 3): (("bounded_steps",), ("update_ratio",)),
-    (5, 4): (("bounded_steps",), ("limit", "update_ratio")),
-}
-"""By how many counts and readings a state has, those that its rule has declared."""
 _RUNS: defaultdict[Hashable, Runs] = defaultdict(Runs)
-"""By the form of their state, which itself has no room for a window or for what was said."""
+"""What the checks remember of runs, by the structure of their state.
+
+The state itself has no place for the checks' windows, or for the warnings already given.
+"""
 
 
 class ClipcoreState(NamedTuple):
-    """Its structure is part of the saved format: orbax and flax checkpoints depend on it.
+    """The state of a rule without parts. Orbax and Flax checkpoints depend on its structure.
 
-    Names are chosen not to collide with those that `optax.tree_utils.tree_get` is asked for.
+    The fields have a prefix, so that they do not collide with the names that users ask
+    `optax.tree_utils.tree_get` for.
+
+    Attributes:
+        clip_counts: The rule's counters.
+        clip_readings: The rule's gauges, with negative codes for NaN and inf.
+        clip_history: What the rule remembers of earlier steps.
+        clip_shapes: If each tensor has a history, a table of the tensors' shapes.
     """
 
     clip_counts: jax.Array
     clip_readings: jax.Array
     clip_history: dict[str, jax.Array]
     clip_shapes: jax.Array | None
-    """With a history for each tensor, a row for each: its shape, padded with -1."""
 
 
 class NestedState(NamedTuple):
-    """The state of a rule with parts. Its structure is part of the saved format too."""
+    """The state of a rule with parts. Checkpoints depend on its structure too."""
 
     clip_own: ClipcoreState
     clip_parts: dict[str, "ClipState"]
@@ -63,223 +82,81 @@ class NestedState(NamedTuple):
 ClipState: TypeAlias = ClipcoreState | NestedState
 
 
-def _history_prefix(bound: ResolvedRule) -> str:
-    """Keys name the criterion and scope, so that a checkpoint of another does not restore."""
-    return f"{type(bound.memory).__name__}_{bound.scope}_"
-
-
-def _part_key(name: str) -> str:
-    """Checkpoints make paths of keys, and read one that is all digits as an index."""
-    return "part_" + quote(name, safe="").replace(".", "%2E")
-
-
-def _split(state: ClipState) -> tuple[ClipcoreState, dict[str, ClipState]]:
-    """A rule's own state, and its parts' by their names."""
-    if isinstance(state, ClipcoreState):
-        return state, {}
-    parts = state.clip_parts.items()
-    return state.clip_own, {unquote(key.removeprefix("part_")): part for key, part in parts}
-
-
-def repacked(bound: ResolvedRule, state: State, old: ClipState | None) -> ClipState:
-    """The optax form of `state`, with the table of shapes that `old` has."""
-    old_own, old_parts = (None, {}) if old is None else _split(old)
-    arrays: Any = state
-    own = ClipcoreState(
-        arrays.counts,
-        arrays.readings,
-        {_history_prefix(bound) + key: array for key, array in arrays.history.items()},
-        _table_of(state.tensors) if old_own is None else old_own.clip_shapes,
-    )
-    parts = {
-        _part_key(name): repacked(part, state.parts[name], old_parts.get(name))
-        for name, part in bound.parts.items()
-    }
-    return NestedState(own, parts) if parts else own
-
-
-def initial(bound: ResolvedRule) -> ClipState:
-    packed = repacked(bound, cast_state(bound.init(), jnp.result_type(float)).map(jnp.array), None)
-    _runs_like(packed).expect_new_run()
+def init_state(resolved: ResolvedRule) -> ClipState:
+    state = cast_state(resolved.init(), jnp.result_type(float)).map(jnp.array)
+    packed = pack_state(resolved, state, None)
+    _get_similar_runs(decode_state(packed)).expect_new_run()
     return packed
 
 
-def steps_in(packed: ClipState) -> jax.Array:
-    return _split(packed)[0].clip_counts[MetricNames().counts.index("steps")]
+def pack_state(resolved: ResolvedRule, state: State, old: OptaxArrays | None) -> ClipState:
+    """Return the optax form of a state. It shares the tables of shapes in `old`, if given."""
+    if old is not None:
+        table = old.shape_table
+    elif state.tensors is not None:
+        table = jnp.array(encode_shapes(state.tensors.shapes), jnp.int32)
+    else:
+        table = None
+    arrays: Any = state
+    history = {_history_prefix(resolved) + key: array for key, array in arrays.history.items()}
+    packed = ClipcoreState(arrays.counts, arrays.readings, history, table)
+    parts = {
+        encode_part_name(name): pack_state(part, state.parts[name], old and old.parts[name])
+        for name, part in resolved.parts.items()
+    }
+    return NestedState(packed, parts) if parts else packed
 
 
-def _runs_like(packed: ClipState) -> Runs:
-    return _RUNS[jax.tree.structure(packed), _split(packed)[0].clip_counts.shape]
-
-
-def _run_of(packed: ClipState, names: MetricNames) -> Run:
-    """It warns if the run is losing its steps."""
-    counts = _split(packed)[0].clip_counts.tolist()
-    return _runs_like(packed).read(dict(zip(names.counts, counts, strict=True)))
-
-
-def unpacked(rule: Rule, bound: ResolvedRule, state: ClipState) -> State:
-    """The core's view of `state`, which must be what `rule` makes."""
-    if not _is_ours(state):
+def decode_step_state(state: object) -> OptaxArrays:
+    """Decode the state that was passed to a transformation's `update`."""
+    if not _is_clip_state(state):
         raise StateError(f"expected the state from this transformation's init, got {state!r}")
-    own, parts = _split(state)
-    groups = 1 if own.clip_shapes is None else len(own.clip_shapes)
-    prefix = _history_prefix(bound)
-    found = {key: array.shape for key, array in own.clip_history.items()}
-    expected = {prefix + key: (groups, *shape) for key, shape in bound.row_shapes().items()}
-    names = bound.metric_names
-    found.update(counts=own.clip_counts.shape, readings=own.clip_readings.shape)
+    return decode_state(state)
+
+
+def unpack_state(rule: Rule, resolved: ResolvedRule, arrays: OptaxArrays) -> State:
+    """Return the core's form of a state, and raise `StateError` if `rule` has not made it."""
+    rows = 1 if arrays.shape_table is None else len(arrays.shape_table)
+    prefix = _history_prefix(resolved)
+    names = resolved.metric_names
+    actual = {key: array.shape for key, array in arrays.history.items()}
+    actual.update(counts=arrays.counters.shape, readings=arrays.gauges.shape)
+    expected = {prefix + key: (rows, *shape) for key, shape in resolved.row_shapes().items()}
     expected.update(counts=(len(names.counts),), readings=(len(names.readings),))
-    if found != expected or set(parts) != set(bound.parts):
+    if actual != expected or set(arrays.parts) != set(resolved.parts):
         raise StateError(
-            f"the state was not made by {rule!r}: it has the arrays {found} and the parts "
-            f"{list(parts)}, not {expected} and {list(bound.parts)}. state_dict and "
+            f"the state was not made by {rule!r}: it has the arrays {actual} and the parts "
+            f"{list(arrays.parts)}, not {expected} and {list(resolved.parts)}. state_dict and "
             "load_state_dict carry a history over to other settings"
         )
-    if bound.tensors is not None and len(bound.tensors.shapes) not in (0, groups):
+    if resolved.tensors is not None and len(resolved.tensors.shapes) not in (0, rows):
         raise StateError(
-            f"the per-tensor state is for {groups} tensors, not {len(bound.tensors.shapes)}: "
-            + _WHICH_PARAMS
+            f"the per-tensor state is for {rows} tensors, not {len(resolved.tensors.shapes)}: "
+            + _PARAMS_ADVICE
         )
-    return State(
-        own.clip_counts,
-        own.clip_readings,
-        {key.removeprefix(prefix): array for key, array in own.clip_history.items()},
-        {name: unpacked(rule, part, parts[name]) for name, part in bound.parts.items()},
-    )
+    parts = {n: unpack_state(rule, part, arrays.parts[n]) for n, part in resolved.parts.items()}
+    return arrays.to_state(prefix, parts)
 
 
-def _table_of(tensors: Layout | None) -> jax.Array | None:
-    if tensors is None:
-        return None
-    rows = [(_MISSING,) if shape is None else shape for shape in tensors.shapes]
-    width = max(1, *map(len, rows))
-    return jnp.array([[*row, *[_PAST_RANK] * (width - len(row))] for row in rows], jnp.int32)
+def _history_prefix(resolved: ResolvedRule) -> str:
+    """Name the criterion and the scope, so that a checkpoint of another rule does not restore."""
+    return f"{type(resolved.memory).__name__}_{resolved.scope}_"
 
 
-def _with_tensors(bound: ResolvedRule, state: State, packed: ClipState) -> State:
-    """`state` with the tensors of its table, which have names if `bound` has seen the params."""
-    own, parts = _split(packed)
-    named = {n: _with_tensors(part, state.parts[n], parts[n]) for n, part in bound.parts.items()}
-    if own.clip_shapes is None or bound.tensors is None:
-        return state._replace(parts=named)
-    rows = np.asarray(own.clip_shapes).tolist()
-    shapes = tuple(None if _MISSING in row else tuple(n for n in row if n >= 0) for row in rows)
-    if bound.tensors.shapes not in ((), shapes):
-        raise StateError(
-            f"params have other shapes than those that this state was made for: {_WHICH_PARAMS}"
-        )
-    tensors = bound.tensors if bound.tensors.shapes else Layout(shapes)
-    return state._replace(parts=named, tensors=tensors)
-
-
-def _is_ours(node: object) -> bool:
+def _is_clip_state(node: object) -> bool:
     return isinstance(node, (ClipcoreState, NestedState))
 
 
-def _is_ours_as_dict(node: object) -> bool:
-    """A checkpoint that is restored without a target has a dict for each named tuple."""
-    return isinstance(node, Mapping) and ("clip_counts" in node or "clip_own" in node)
-
-
-def _from_dicts(node: Mapping[str, Any]) -> ClipState:
-    """Of an NNX state, each array is in a dict of its own, and fields without one are gone."""
-    if "clip_own" in node:
-        own: Any = _from_dicts(node["clip_own"])
-        return NestedState(own, {k: _from_dicts(part) for k, part in node["clip_parts"].items()})
-
-    def array(saved: Any) -> Any:
-        return saved["value"] if isinstance(saved, Mapping) else saved
-
-    return ClipcoreState(
-        array(node["clip_counts"]),
-        array(node["clip_readings"]),
-        {key: array(saved) for key, saved in (node.get("clip_history") or {}).items()},
-        array(node.get("clip_shapes")),
-    )
-
-
-def _find(opt_state: optax.OptState) -> ClipState:
-    def is_clipper(node: object) -> bool:
-        return _is_ours(node) or _is_ours_as_dict(node)
-
-    nodes = jax.tree_util.tree_leaves_with_path(opt_state, is_leaf=is_clipper)
-    found = {jax.tree_util.keystr(path): node for path, node in nodes if is_clipper(node)}
-    if not found:
-        raise ValueError(
-            "this optimizer state holds no clipcore transformation"
-            ": pass the state from the init of wrap, transform or guard.optimizer"
-        )
-    if len(found) > 1:
-        parts = " or ".join(f"opt_state{path}" for path in found)
-        raise ValueError(f"this state holds {len(found)} clippers: pass the part meant, {parts}")
-    (state,) = found.values()
-    if _is_ours_as_dict(state):
-        state = _from_dicts(state)
-    # flax NNX keeps each array inside a variable.
-    arrays = jax.tree.leaves(state)
-    plain = jax.tree.structure(state, is_leaf=lambda node: hasattr(node, "shape"))
-    unwrapped: ClipState = jax.tree.unflatten(plain, arrays)
-    return unwrapped
-
-
-def _opened(source: object, packed: ClipState, params: optax.Params) -> tuple[ResolvedRule, State]:
-    """`source` is a rule, or a transformation from this package."""
-    owner = getattr(getattr(source, "update", None), "__self__", None)
-    rule = checked_rule(getattr(owner, "rule", source))
-    bound = resolve(rule, UNKNOWN)
-    if params is not None and bound.has_tensor_histories:
-        stacked = getattr(getattr(owner, "clipping", owner), "stacked", ())
-        bound = resolve(rule, Leaves(params, stacked).layout())
-    return bound, _with_tensors(bound, unpacked(rule, bound, packed), packed)
-
-
-def _on_host(
-    source: object, opt_state: optax.OptState, params: Any, *, is_checkpoint: bool
-) -> tuple[ResolvedRule, State]:
-    """A pure step can warn of nothing, so each reading from outside looks for a stalled run."""
-    packed = _find(opt_state)
-    bound, native = _opened(source, packed, params)
-    state = cast_state(native)
-    run = _run_of(packed, bound.metric_names)
-    for tensors, shares in bound.shares_far_over(state):
-        run.check_bound(tensors, np.asarray(shares).tolist())
-    if run.take_look_at_moments() or is_checkpoint:
-        bad = nonfinite_moments(opt_state)
-        run.check_moments(list(bad), is_float16=jnp.float16 in bad.values())
-    return bound, state
-
-
 def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
-    """The last step's `norm`, `clipped_norm` and `limit`, and the counts. Works under `jit`."""
+    """Return the last step's `norm`, `clipped_norm` and `limit`, and the counts of steps.
 
-    def without_history(packed: ClipState) -> State:
-        own, parts = _split(packed)
-        inner = {name: without_history(part) for name, part in parts.items()}
-        return State(own.clip_counts, own.clip_readings, {}, inner)
-
-    xp: Any = jnp
-    packed = _find(opt_state)
-    names = _metric_names(packed)
-    if _can_be_read_at_once(_split(packed)[0].clip_counts):
-        _run_of(packed, names)
-    return read_metrics(xp, names, without_history(packed))
-
-
-def _can_be_read_at_once(counts: Any) -> bool:
-    """Not under `jit` or `vmap`, and not while the step that computes them is still running."""
-    if isinstance(counts, jax.core.Tracer) or counts.ndim != 1:
-        return False
-    return isinstance(counts, np.ndarray) or bool(counts.is_fully_replicated and counts.is_ready())
-
-
-def _metric_names(packed: ClipState) -> MetricNames:
-    """The optax state holds no names, so the lengths of its vectors have to tell them."""
-    own, parts = _split(packed)
-    counts, readings = _OWN_METRICS[own.clip_counts.shape[-1], own.clip_readings.shape[-1]]
-    common = MetricNames()
-    inner = {name: _metric_names(part) for name, part in parts.items()}
-    return MetricNames(common.counts + counts, common.readings + readings, inner)
+    It also works under `jit`.
+    """
+    arrays = _find_clipper(opt_state)
+    names = arrays.infer_metric_names()
+    if _is_ready(arrays.counters):
+        _check_progress(arrays, names)
+    return read_metrics(XP, names, arrays.without_history())
 
 
 def state_dict(
@@ -287,17 +164,17 @@ def state_dict(
     opt_state: optax.OptState,
     params: optax.Params | None = None,
 ) -> dict[str, Any]:
-    """The clipper's state as plain JSON data that every adapter can load.
+    """Return the clipper's state as plain JSON data that every adapter can load.
 
     Args:
         rule: The rule, or the transformation built from it.
         opt_state: An optax state with one clipper somewhere in it, or a checkpoint of one that
             Orbax has restored without a target.
-        params: The model's own tree, which gives per-tensor histories their names. Without, they
-            match by position.
+        params: The model's own tree, which gives per-tensor histories their names. Without it,
+            they match by position.
     """
-    bound, state = _on_host(rule, opt_state, params, is_checkpoint=True)
-    return bound.dump(state)
+    resolved, state = _read_and_check(rule, opt_state, params, is_checkpoint=True)
+    return resolved.dump(state)
 
 
 def events(
@@ -305,9 +182,12 @@ def events(
     opt_state: optax.OptState,
     params: optax.Params | None = None,
 ) -> list[dict[str, Any]]:
-    """What the rule's `monitor` has kept, oldest first. Without `params`, tensors are numbered."""
-    bound, state = _on_host(rule, opt_state, params, is_checkpoint=False)
-    return bound.recording(state).events()
+    """Return the events of the rule's `monitor`, oldest first.
+
+    The arguments are those of `state_dict`. Without `params`, the tensors are numbered.
+    """
+    resolved, state = _read_and_check(rule, opt_state, params, is_checkpoint=False)
+    return resolved.recording(state).events()
 
 
 def load_state_dict(
@@ -316,23 +196,142 @@ def load_state_dict(
     saved: Mapping[str, Any],
     params: optax.Params | None = None,
 ) -> optax.OptState:
-    """A copy of `opt_state` whose clipper continues from `saved`. Arguments as in `state_dict`."""
-    old = _find(opt_state)
-    if not any(map(_is_ours, jax.tree.leaves(opt_state, is_leaf=_is_ours))):
+    """Return a copy of `opt_state` whose clipper continues from `saved`.
+
+    The other arguments are those of `state_dict`.
+    """
+    old = _find_clipper(opt_state)
+    if not any(map(_is_clip_state, jax.tree.leaves(opt_state, is_leaf=_is_clip_state))):
         raise ValueError(
             "this optimizer state was restored without a target, and no optimizer can continue "
             "from it: load into the state from init"
         )
-    bound, current = _opened(rule, old, params)
-    state = cast_state(bound.fit(bound.load(saved), like=current), current.readings.dtype)
-    arrays = jax.tree.leaves(jax.tree.map(_placed_like, repacked(bound, state, old), old))
+    resolved, current = _resolve_and_unpack(rule, old, params)
+    state = cast_state(resolved.fit(resolved.load(saved), like=current), current.readings.dtype)
+    new_leaves = jax.tree.leaves(pack_state(resolved, state, old))
 
-    def swap(node: object) -> object:
-        return jax.tree.unflatten(jax.tree.structure(node), arrays) if _is_ours(node) else node
+    def replace_clipper(node: object) -> object:
+        if not _is_clip_state(node):
+            return node
+        old_leaves, structure = jax.tree.flatten(node)
+        return jax.tree.unflatten(structure, map(_copy_like, new_leaves, old_leaves))
 
-    return jax.tree.map(swap, opt_state, is_leaf=_is_ours)
+    return jax.tree.map(replace_clipper, opt_state, is_leaf=_is_clip_state)
 
 
-def _placed_like(array: jax.Array, old: jax.Array) -> jax.Array:
-    placed: jax.Array = jnp.array(np.array(array))  # A copy, as both states may be donated.
-    return jax.device_put(placed, old.sharding) if getattr(old, "committed", False) else placed
+def _copy_like(array: jax.Array, old: jax.Array) -> jax.Array:
+    """Copy an array to the devices of `old`. It is a copy, since both states may be donated."""
+    copy: jax.Array = jnp.array(np.array(array))
+    return jax.device_put(copy, old.sharding) if getattr(old, "committed", False) else copy
+
+
+def _find_clipper(opt_state: optax.OptState) -> OptaxArrays:
+    def is_clipper(node: object) -> bool:
+        return _is_clip_state(node) or is_state_as_dict(node)
+
+    nodes = jax.tree.leaves_with_path(opt_state, is_leaf=is_clipper)
+    clippers = {jax.tree_util.keystr(path): node for path, node in nodes if is_clipper(node)}
+    if not clippers:
+        raise ValueError(
+            "this optimizer state holds no clipcore transformation"
+            ": pass the state from the init of wrap, transform or guard.optimizer"
+        )
+    if len(clippers) > 1:
+        paths = " or ".join(f"opt_state{path}" for path in clippers)
+        raise ValueError(f"this state holds {len(clippers)} clippers: pass the part meant, {paths}")
+    arrays = decode_state(*clippers.values())
+    # Flax NNX keeps each array inside a variable, which has a shape too. This takes them out.
+    structure = jax.tree.structure(arrays, is_leaf=lambda node: hasattr(node, "shape"))
+    unwrapped: OptaxArrays = jax.tree.unflatten(structure, jax.tree.leaves(arrays))
+    return unwrapped
+
+
+def _resolve_and_unpack(
+    rule_or_transformation: object, arrays: OptaxArrays, params: optax.Params
+) -> tuple[ResolvedRule, State]:
+    # The `update` of this package's transformations is a method of an object with the settings.
+    owner = getattr(getattr(rule_or_transformation, "update", None), "__self__", None)
+    rule = checked_rule(getattr(owner, "rule", rule_or_transformation))
+    resolved = resolve(rule, UNKNOWN)
+    if params is not None and resolved.has_tensor_histories:
+        stacked = getattr(getattr(owner, "clipping", owner), "stacked", ())
+        resolved = resolve(rule, LeafSlicer(params, stacked).make_layout())
+    return resolved, _add_layouts(resolved, unpack_state(rule, resolved, arrays), arrays)
+
+
+def _add_layouts(resolved: ResolvedRule, state: State, arrays: OptaxArrays) -> State:
+    """Fill in `State.tensors` from the tables of shapes, with names if `resolved` has those."""
+    parts = {
+        name: _add_layouts(part, state.parts[name], arrays.parts[name])
+        for name, part in resolved.parts.items()
+    }
+    if arrays.shape_table is None or resolved.tensors is None:
+        return state._replace(parts=parts)
+    shapes = decode_shapes(arrays.shape_table)
+    if resolved.tensors.shapes not in ((), shapes):
+        raise StateError(
+            f"params have other shapes than those that this state was made for: {_PARAMS_ADVICE}"
+        )
+    layout = resolved.tensors if resolved.tensors.shapes else Layout(shapes)
+    return state._replace(parts=parts, tensors=layout)
+
+
+def _read_and_check(
+    rule: object, opt_state: optax.OptState, params: Any, *, is_checkpoint: bool
+) -> tuple[ResolvedRule, State]:
+    """Copy the clipper's state to the host, and warn if the run has stalled."""
+    arrays = _find_clipper(opt_state)
+    resolved, device_state = _resolve_and_unpack(rule, arrays, params)
+    state = cast_state(device_state)
+    run = _check_progress(arrays, resolved.metric_names)
+    for tensors, shares in resolved.shares_far_over(state):
+        run.check_bound(tensors, np.asarray(shares).tolist())
+    if run.take_look_at_moments() or is_checkpoint:
+        dtypes = _find_nonfinite_moments(opt_state)
+        run.check_moments(list(dtypes), is_float16=jnp.float16 in dtypes.values())
+    return resolved, state
+
+
+def _get_similar_runs(arrays: OptaxArrays) -> Runs:
+    return _RUNS[jax.tree.structure(arrays), arrays.counters.shape]
+
+
+def _check_progress(arrays: OptaxArrays, names: MetricNames) -> Run:
+    """Return the run that this state belongs to, and warn if it is losing its steps."""
+    counters = dict(zip(names.counts, arrays.counters.tolist(), strict=True))
+    return _get_similar_runs(arrays).read(counters)
+
+
+def _is_ready(counters: Any) -> bool:
+    """Return False under `jit` or `vmap`, and while the step that computes them is running."""
+    if isinstance(counters, jax.core.Tracer) or counters.ndim != 1:
+        return False
+    if isinstance(counters, np.ndarray):
+        return True
+    return bool(counters.is_fully_replicated and counters.is_ready())
+
+
+def _find_nonfinite_moments(opt_state: optax.OptState) -> dict[str, Any]:
+    """Return the dtypes of the moments that hold NaN or inf, by path. This waits for the device."""
+    flags = [
+        (jax.tree_util.keystr(path), shard.dtype, _is_finite(shard))
+        for path, leaf in jax.tree.leaves_with_path(opt_state)
+        if any(getattr(key, "name", None) in MOMENT_FIELDS for key in path)
+        for shard in _list_local_shards(leaf)
+        if jnp.issubdtype(shard.dtype, jnp.floating)
+    ]
+    return {f"opt_state{path}": dtype for path, dtype, is_finite in flags if not is_finite}
+
+
+def _is_finite(shard: Any) -> Any:
+    xp = np if isinstance(shard, np.ndarray) else XP
+    with leave_mesh():
+        return xp.isfinite(shard).all()
+
+
+def _list_local_shards(leaf: Any) -> Iterator[Any]:
+    """Yield single shards, since a collective would hang if only one process reads the state."""
+    if isinstance(leaf, np.ndarray):
+        yield leaf
+    elif isinstance(leaf, jax.Array) and not leaf.is_deleted():
+        yield from (shard.data for shard in leaf.addressable_shards if shard.replica_id == 0)

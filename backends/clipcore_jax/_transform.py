@@ -1,4 +1,8 @@
-"""A rule as an optax transformation."""
+"""A rule as an optax transformation.
+
+`Clipping` runs the two halves of a step on pytrees: it clips the gradients, and it bounds the
+updates. `transform` runs them alone. `wrap`, `per_example` and the guard build on them.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -8,8 +12,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from _clipcore_xla import XP, make_xla_ops
 from clipcore import Array, Rule
 from clipcore._engine._layout import UNKNOWN
+from clipcore._engine._metrics import MetricNames
+from clipcore._engine._optax_state import OptaxArrays
 from clipcore._engine._policy import Policy
 from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._engine._stacks import NO_STACKED_PART, checked_stacked
@@ -19,43 +26,54 @@ from clipcore._engine._update import Update
 from clipcore._ops import Ops
 from clipcore._rules._rule import checked_rule, policy_of, resolve
 from clipcore._rules._schedules import at_step
-from clipcore_jax._gradients import (
+from clipcore_jax._stacks import LeafSlicer
+from clipcore_jax._state import ClipState, decode_step_state, init_state, pack_state, unpack_state
+from clipcore_jax._trees import (
     as_gradient,
     is_float,
     is_none,
-    layout_of_shards,
-    ops_for,
-    sharding_of,
+    make_sharded_layout,
+    make_sharded_ops,
+    make_sharding,
 )
-from clipcore_jax._stacks import Leaves
-from clipcore_jax._state import ClipState, initial, repacked, steps_in, unpacked
 
 AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
 
 _WAY_TO_SKIP = "use clipcore_jax.wrap(optimizer, rule) instead of optax.chain"
+_STEPS_INDEX = MetricNames().counts.index("steps")
 
 
-class _StepTensors(NamedTuple):
-    """One call's leaves, with the bound rule and the state in the core's form."""
+class _FlatStep(NamedTuple):
+    """The arguments of one half of a step, in the forms that the core takes.
+
+    Attributes:
+        packed: The arrays of the optax state, from which `state` was unpacked.
+        leaves: The gradients or the updates, with stacks still whole.
+        weights: The parameters that go with them, if the rule needs those.
+    """
 
     ops: Ops
     rule: ResolvedRule
+    packed: OptaxArrays
     state: State
-    tensors: list[jax.Array | None]
+    leaves: list[jax.Array | None]
     weights: list[Any] | None
-    leaves: Leaves
+    slicer: LeafSlicer
 
-
-def _with_leaves(tree: optax.Updates, new: Sequence[jax.Array | None]) -> optax.Updates:
-    """Where `new` has None, the leaf stays."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=is_none)
-    pairs = zip(leaves, new, strict=False)
-    return jax.tree.unflatten(structure, [old if leaf is None else leaf for old, leaf in pairs])
+    def unflatten(self, like: optax.Updates, tensors: Sequence[Any]) -> optax.Updates:
+        """Return `like` with these tensors for its leaves. Where one is None, the leaf stays."""
+        leaves, structure = jax.tree.flatten(like, is_leaf=is_none)
+        pairs = zip(leaves, self.slicer.join(tensors), strict=False)
+        return jax.tree.unflatten(structure, [old if new is None else new for old, new in pairs])
 
 
 @dataclass(frozen=True)
 class Clipping:
-    """Its bound methods are the transformation's functions. Unlike closures, they pickle."""
+    """A rule with the settings of `transform`.
+
+    Its `init` and `update` are the transformation's functions. They are methods because closures
+    cannot be pickled, so users' pickles name this class and its fields.
+    """
 
     rule: Rule
     axis_name: AxisName = None
@@ -68,15 +86,15 @@ class Clipping:
                 "stacked cannot tell which layers a shard holds under an axis_name: clip outside "
                 "shard_map, where jit shards the arrays"
             )
-        if self.policy(None).raises:
+        if self.choose_policy().raises:
             raise ValueError(
                 "nonfinite='raise' cannot be honoured under jax.jit: use 'keep', and raise when "
                 "clipcore_jax.metrics(opt_state)['nonfinite_steps'] is above 0"
             )
 
     def init(self, params: optax.Params) -> ClipState:
-        self._policy_without_optimizer()
-        return self.start(params)
+        self._choose_chained_policy()  # This refuses a rule that has to skip steps.
+        return self.make_state(params)
 
     def update(
         self,
@@ -85,14 +103,18 @@ class Clipping:
         params: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, ClipState]:
-        clipped, state, _ = self.clip(self._policy_without_optimizer(), updates, state, params)
-        return self.bound(clipped, None, state, params, is_skipped=False)[:2]
+        clipped, state, _ = self.clip(self._choose_chained_policy(), updates, state, params)
+        return self.bound(clipped, None, state, params, is_skipped=False)
 
-    def policy(self, way_to_skip: str | None) -> Policy:
-        return policy_of(self.rule, resolve(self.rule, UNKNOWN).needs, way_to_skip)
+    def choose_policy(self) -> Policy:
+        """Return the policy for NaN and inf, for a caller that is able to skip a step."""
+        return policy_of(self.rule, resolve(self.rule, UNKNOWN).needs, None)
 
-    def start(self, params: optax.Params) -> ClipState:
-        return initial(resolve(self.rule, Leaves(params, self.stacked).layout()))
+    def bounds_updates(self) -> bool:
+        return bool(resolve(self.rule, UNKNOWN).needs.update)
+
+    def make_state(self, params: optax.Params) -> ClipState:
+        return init_state(resolve(self.rule, LeafSlicer(params, self.stacked).make_layout()))
 
     def clip(
         self,
@@ -102,95 +124,102 @@ class Clipping:
         params: optax.Params | None,
         value: Any = None,
     ) -> tuple[optax.Updates, ClipState, Outcome]:
-        step = self._tensors_of(grads, state, params)
-        loss = self._loss(step, value) if step.rule.needs.loss else None
-        leaves = step.leaves
-        tensors = leaves.sliced(step.tensors)
-        weights = step.weights and leaves.sliced(step.weights)
+        """Run the first half of a step. `value` is the loss, as in optax."""
+        step = self._flatten(grads, state, params, is_step_counted=False)
+        loss = self._prepare_loss(step, value) if step.rule.needs.loss else None
+        tensors = step.slicer.split(step.leaves)
+        weights = None if step.weights is None else step.slicer.split(step.weights)
         outcome = clip_step(step.ops, step.rule, policy, step.state, tensors, weights, loss)
-        clipped = _with_leaves(grads, leaves.joined(outcome.gradients.written()))
-        return clipped, repacked(step.rule, outcome.state, state), outcome
-
-    def bounds_updates(self) -> bool:
-        return bool(resolve(self.rule, UNKNOWN).needs.update)
+        clipped = step.unflatten(grads, outcome.gradients.written())
+        return clipped, pack_state(step.rule, outcome.state, step.packed), outcome
 
     def bound(
         self,
         updates: optax.Updates,
-        updates_again: optax.Updates | None,
+        recomputed_updates: optax.Updates | None,
         state: ClipState,
         params: optax.Params | None,
         is_skipped: Any,
     ) -> tuple[optax.Updates, ClipState]:
-        """The second half of a step. `updates_again` is as in `Stepped`."""
+        """Run the second half of a step, which bounds the optimizer's updates.
+
+        If `recomputed_updates` are given, `updates` are only measured and those are scaled. XLA
+        then need not store either; see `step_with_state_replaced`.
+        """
         if not self.bounds_updates():
             return updates, state
-        step = self._tensors_of(updates, state, params, is_counted=True)
+        step = self._flatten(updates, state, params, is_step_counted=True)
         assert step.weights is not None
-        pairs = zip(step.weights, step.tensors, strict=True)
-        weights = [w if u is not None and is_float(w) else None for w, u in pairs]
-        update = Update(step.ops, step.rule, step.state, step.leaves.sliced(weights))
+        pairs = zip(step.weights, step.leaves, strict=True)
+        weights = [w if change is not None and is_float(w) else None for w, change in pairs]
+        update = Update(step.ops, step.rule, step.state, step.slicer.split(weights))
 
-        def own(leaves: Sequence[Any]) -> list[jax.Array | None]:
+        def split_changes(leaves: Sequence[Any]) -> list[jax.Array | None]:
             pairs = zip(weights, leaves, strict=False)
-            return step.leaves.sliced([None if w is None else as_gradient(a) for w, a in pairs])
+            return step.slicer.split([None if w is None else as_gradient(a) for w, a in pairs])
 
-        changes = own(step.tensors)
-        measured = None
-        if updates_again is not None:
-            changes, measured = own(jax.tree.leaves(updates_again, is_none) or [None]), changes
-        scaled = update.scale(changes, measured, is_skipped)
-        bounded = _with_leaves(updates, step.leaves.joined(scaled))
-        return bounded, repacked(step.rule, update.finish().state, state)
+        changes, measured = split_changes(step.leaves), None
+        if recomputed_updates is not None:
+            measured = changes
+            changes = split_changes(jax.tree.leaves(recomputed_updates, is_none) or [None])
+        bounded = step.unflatten(updates, update.scale(changes, measured, is_skipped))
+        return bounded, pack_state(step.rule, update.finish().state, step.packed)
 
-    def _policy_without_optimizer(self) -> Policy:
-        bound = resolve(self.rule, UNKNOWN)
-        # Such a rule is chained after the optimizer, and is handed the update.
-        needs = bound.needs._replace(update="") if bound.is_only_for_updates else bound.needs
+    def _choose_chained_policy(self) -> Policy:
+        """Return the policy for a part of an `optax.chain`, which cannot skip a step."""
+        resolved = resolve(self.rule, UNKNOWN)
+        needs = resolved.needs
+        if resolved.is_only_for_updates:  # It is chained after the optimizer, and gets the update.
+            needs = needs._replace(update="")
         return policy_of(self.rule, needs, _WAY_TO_SKIP)
 
-    def _tensors_of(
+    def _flatten(
         self,
         tree: optax.Updates,
         state: ClipState,
         params: optax.Params | None,
-        is_counted: bool = False,
-    ) -> _StepTensors:
-        """`is_counted` says that `state` has counted this step already."""
-        xp: Any = jnp
-        rule = at_step(self.rule, xp, lambda: steps_in(state) - is_counted)
+        *,
+        is_step_counted: bool,
+    ) -> _FlatStep:
+        """Convert a step's arguments. Set `is_step_counted` if `state` has counted this step."""
+        packed = decode_step_state(state)
+        rule = at_step(self.rule, XP, lambda: packed.counters[_STEPS_INDEX] - is_step_counted)
         structure: Any
-        leaves, structure = jax.tree.flatten(tree, is_leaf=is_none)
-        # An empty tree, which multi_transform can hand over, is one missing gradient.
-        tensors = [as_gradient(leaf) for leaf in leaves] or [None]
-        sharding = None if self.axis_name is None else sharding_of(tensors, self._axes())
-        bound = resolve(rule, UNKNOWN)
-        own = Leaves(tree, self.stacked)
-        if bound.needs.layout:
-            layout = own.layout()
-            bound = resolve(rule, layout_of_shards(layout, sharding) if sharding else layout)
-        before = unpacked(self.rule, bound, state)
-        weights = None
-        if params is not None and bound.needs.weights:
-            weights = structure.flatten_up_to(params) or [None]
-        ops = own.ops(ops_for(before.readings.dtype, sharding))
-        return _StepTensors(ops, bound, before, tensors, weights, own)
+        raw_leaves, structure = jax.tree.flatten(tree, is_leaf=is_none)
+        # `multi_transform` can pass an empty tree, which is treated as one missing gradient.
+        leaves = [as_gradient(leaf) for leaf in raw_leaves] or [None]
+        sharding = None if self.axis_name is None else make_sharding(leaves, self._list_axes())
+        slicer = LeafSlicer(tree, self.stacked)
 
-    def _loss(self, step: _StepTensors, value: Any) -> Array:
+        resolved = resolve(rule, UNKNOWN)
+        if resolved.needs.layout:
+            layout = slicer.make_layout()
+            resolved = resolve(rule, make_sharded_layout(layout, sharding) if sharding else layout)
+        unpacked = unpack_state(self.rule, resolved, packed)
+        weights = None
+        if params is not None and resolved.needs.weights:
+            weights = structure.flatten_up_to(params) or [None]
+        ops = make_xla_ops(packed.gauges.dtype)
+        if sharding is not None:
+            ops = make_sharded_ops(ops, sharding)
+        return _FlatStep(slicer.adapt_ops(ops), resolved, packed, unpacked, leaves, weights, slicer)
+
+    def _prepare_loss(self, step: _FlatStep, value: Any) -> Array:
         if value is None:
             raise ValueError(f"{step.rule.needs.loss} needs the loss: pass value=loss to update")
         if jnp.size(value) != 1:
             raise ValueError(f"value must be one number, got shape {jnp.shape(value)}")
-        loss = jax.lax.stop_gradient(jnp.asarray(value, step.ops.arrays.dtype)).reshape(1)
-        mean: Array = loss if self.axis_name is None else jax.lax.pmean(loss, tuple(self._axes()))
-        return mean
+        loss: Array = jax.lax.stop_gradient(XP.asarray(value, step.ops.arrays.dtype)).reshape(1)
+        if self.axis_name is not None:
+            loss = jax.lax.pmean(loss, tuple(self._list_axes()))
+        return loss
 
-    def _axes(self) -> Sequence[Hashable]:
+    def _list_axes(self) -> Sequence[Hashable]:
         return self.axis_name if isinstance(self.axis_name, (tuple, list)) else [self.axis_name]
 
 
 class _Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
-    """It can stand for its rule in `chain` and `partition`."""
+    """The result of `transform`, which can stand for its rule in `chain` and `partition`."""
 
     def _rule_alone(self) -> Rule:
         clipping: Clipping = self.update.__self__
@@ -204,7 +233,7 @@ class _Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mi
 def transform(
     rule: Rule, axis_name: AxisName = None, *, stacked: str | Sequence[str] = ()
 ) -> optax.GradientTransformationExtraArgs:
-    """A rule as an optax transformation over any pytree. Chain it before the optimizer.
+    """Make a rule an optax transformation over any pytree. Chain it before the optimizer.
 
     `clip_update` is the exception: chain it after the optimizer, or pass it to `wrap`.
 

@@ -1,4 +1,7 @@
-"""The clippers' metrics in `fit`'s logs."""
+"""The public `ClipMetrics` callback, which adds the clippers' metrics to the logs of `fit`.
+
+A compiled step cannot warn, so this callback also checks the run at the end of each epoch.
+"""
 
 import math
 from collections.abc import Container
@@ -8,8 +11,9 @@ import keras
 
 from clipcore._engine._event_log import EventLog
 from clipcore._report._during_run import Diagnosis
+from clipcore_keras._engine import is_float
 from clipcore_keras._optimizer import ClippedOptimizer
-from clipcore_keras._transformer import GradientTransformer, current_engine
+from clipcore_keras._transformer import GradientTransformer
 
 
 class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
@@ -29,60 +33,60 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         self.async_safe = not per_batch
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        self._clippers()
+        self._get_clippers()  # This raises if nothing is clipped.
         self._event_logs: list[EventLog] = []
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        # Not earlier, when BackupAndRestore may be yet to load the counts.
-        self._last = [clipper.metrics() for clipper in self._clippers()]
-        self._epoch_starts = [metrics["steps"] for metrics in self._last]
+        # In `on_train_begin`, `BackupAndRestore` may not have loaded the counts yet.
+        self._last_metrics = [clipper.metrics() for clipper in self._get_clippers()]
+        self._epoch_starts = [metrics["steps"] for metrics in self._last_metrics]
         self._event_logs = self._event_logs or [
-            EventLog(self._prefix(i), start) for i, start in enumerate(self._epoch_starts)
+            EventLog(self._get_prefix(i), start) for i, start in enumerate(self._epoch_starts)
         ]
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         if self._per_batch:
-            self._log(logs, [metrics["steps"] for metrics in self._last])
+            self._add_to_logs(logs, [metrics["steps"] for metrics in self._last_metrics])
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self._log(logs, self._epoch_starts)
-        self._check_up()
+        self._add_to_logs(logs, self._epoch_starts)
+        self._check_variables()
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         for event_log in self._event_logs:
             event_log.log_count_of_the_rest()
 
-    def _log(self, logs: dict[str, Any] | None, peaks_after: list[int]) -> None:
-        for i, clipper in enumerate(self._clippers()):
-            before = self._last[i]
-            self._last[i] = clipper.metrics()
-            prefix = self._prefix(i)
-            found = dict(self._last[i])
+    def _add_to_logs(self, logs: dict[str, Any] | None, start_steps: list[int]) -> None:
+        """Log each clipper's metrics, with its highest norm after its entry in `start_steps`."""
+        for i, clipper in enumerate(self._get_clippers()):
+            previous = self._last_metrics[i]
+            self._last_metrics[i] = clipper.metrics()
+            metrics = dict(self._last_metrics[i])
             if clipper._bound.is_monitor:
                 recording = clipper._recording()
-                # Always both keys, since CSVLogger takes its columns from the first epoch.
-                peak = recording.peak(peaks_after[i]) or (math.nan, recording.last_step)
-                found["peak_norm"], found["peak_step"] = peak
-                if current_engine().is_first_process():
-                    self._event_logs[i].log_new(recording, self._steps_told_elsewhere())
+                # Both keys are always set, since CSVLogger takes its columns from the first epoch.
+                peak = recording.peak(start_steps[i]) or (math.nan, recording.last_step)
+                metrics["peak_norm"], metrics["peak_step"] = peak
+                if clipper._engine.is_first_process():
+                    self._event_logs[i].log_new(recording, self._get_logged_steps())
             if logs is not None:
-                logs.update({f"{prefix}/{key}": value for key, value in found.items()})
-            clipper._report_since(before, self._last[i])
+                prefix = self._get_prefix(i)
+                logs.update({f"{prefix}/{key}": value for key, value in metrics.items()})
+            clipper._report_since(previous, self._last_metrics[i])
 
-    def _check_up(self) -> None:
-        """Look at what no gradient shows, for signs that the run has stopped learning."""
-        optimizer = self.model.optimizer
+    def _check_variables(self) -> None:
+        """Warn of faults that no gradient shows, such as a moment that has overflowed."""
+        diagnosis = self._get_clippers()[0]._reporter.diagnosis
         variances = [v for v in self.model.non_trainable_weights if v.name == "moving_variance"]
-        diagnosis = self._clippers()[0]._reporter.diagnosis
-        diagnosis.check_running_variances(*_names_and_sizes(variances))
+        diagnosis.check_running_variances(*_measure_peaks(variances))
         # A clipper's own state is always finite, and a loss scaler's may rightly not be.
-        inner = optimizer
+        inner = self.model.optimizer
         while hasattr(inner, "inner_optimizer"):
             inner = inner.inner_optimizer
         moments = [variable for variable in inner.variables if variable.shape]
-        sizes = zip(*_names_and_sizes(moments), strict=True)
-        bad = [name for name, size in sizes if not math.isfinite(size)]
-        diagnosis.check_moments(bad, is_float16=any(v.dtype == "float16" for v in moments))
+        peaks = zip(*_measure_peaks(moments), strict=True)
+        nonfinite = [path for path, peak in peaks if not math.isfinite(peak)]
+        diagnosis.check_moments(nonfinite, is_float16=any(v.dtype == "float16" for v in moments))
         self._check_loss_scale(diagnosis)
 
     def _check_loss_scale(self, diagnosis: Diagnosis) -> None:
@@ -90,16 +94,16 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
             scale = float(optimizer.dynamic_scale.numpy())
             diagnosis.check_loss_scale(float(optimizer.initial_scale), scale)
 
-    def _steps_told_elsewhere(self) -> Container[int]:
-        """Those whose events need no line in the log."""
+    def _get_logged_steps(self) -> Container[int]:
+        """Return the steps that have been logged elsewhere, so that their events need no line."""
         return ()
 
-    def _prefix(self, position: int) -> str:
+    def _get_prefix(self, position: int) -> str:
         return f"clip_{position + 1}" if position else "clip"
 
-    def _clippers(self) -> list[GradientTransformer]:
+    def _get_clippers(self) -> list[GradientTransformer]:
         # On JAX, it is reading `self.model` that brings the variables up to date.
-        if clippers := _clippers_in(self.model.optimizer):
+        if clippers := _find_clippers(self.model.optimizer):
             return clippers
         raise ValueError(
             "ClipMetrics only reports, and nothing is being clipped: compile the model with a "
@@ -107,16 +111,20 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         )
 
 
-def _names_and_sizes(variables: list[keras.Variable]) -> tuple[list[str], list[float]]:
-    """A size is the largest element's. A sum keeps a NaN, which some back ends' `max` loses."""
-    floats = [v for v in variables if keras.backend.is_float_dtype(v.dtype) and math.prod(v.shape)]
-    sizes = [keras.ops.max(keras.ops.abs(v)) + keras.ops.sum(v * 0) for v in floats]
-    return [v.path for v in floats], [float(keras.ops.stop_gradient(size)) for size in sizes]
+def _measure_peaks(variables: list[keras.Variable]) -> tuple[list[str], list[float]]:
+    """Return the paths of the float variables, and the largest magnitude in each."""
+    floats = [
+        variable for variable in variables if is_float(variable) and math.prod(variable.shape)
+    ]
+    # The sum keeps a NaN, which some back ends' `max` loses.
+    peaks = [keras.ops.max(keras.ops.abs(v)) + keras.ops.sum(v * 0) for v in floats]
+    return [v.path for v in floats], [float(keras.ops.stop_gradient(peak)) for peak in peaks]
 
 
-def _clippers_in(optimizer: keras.optimizers.Optimizer) -> list[GradientTransformer]:
+def _find_clippers(optimizer: keras.optimizers.Optimizer) -> list[GradientTransformer]:
     if isinstance(optimizer, ClippedOptimizer):
         return list(optimizer.gradient_transformers)
     if hasattr(optimizer, "inner_optimizer"):
-        return _clippers_in(optimizer.inner_optimizer)
-    return [found for part in getattr(optimizer, "optimizers", ()) for found in _clippers_in(part)]
+        return _find_clippers(optimizer.inner_optimizer)
+    parts = getattr(optimizer, "optimizers", ())
+    return [clipper for part in parts for clipper in _find_clippers(part)]

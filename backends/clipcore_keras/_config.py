@@ -1,4 +1,4 @@
-"""Rules as JSON data, for a `.keras` file. Every later release must read what this writes.
+"""Converts rules to JSON data for a `.keras` file, and back. Later releases must read this form.
 
 A rule is stored as the public call that builds it, so loading checks its settings. Users' criteria
 and functions are stored by the name that Keras knows them by; no code is stored or imported.
@@ -16,10 +16,11 @@ import numpy as np
 from clipcore import Criterion, Rule
 from clipcore._rules._rule import built_in, call_behind
 
-_OWN = "clipcore>"
+_BUILT_IN_PREFIX = "clipcore>"
 
 
 def to_json(value: object) -> object:
+    """Encode a rule, or any of its settings. What JSON lacks becomes a dict with a tag."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -30,22 +31,23 @@ def to_json(value: object) -> object:
         return [to_json(item) for item in value]
     if isinstance(value, tuple):
         return {"tuple": to_json(list(value))}
-    if isinstance(value, Mapping):  # As pairs, because the order counts.
+    if isinstance(value, Mapping):  # It is stored as pairs, because the order counts.
         return {"dict": [to_json(list(pair)) for pair in value.items()]}
     if isinstance(value, Rule):
         name, settings = call_behind(value)
-        return {"rule": _OWN + name, "settings": _each_to_json(settings)}
+        return {"rule": _BUILT_IN_PREFIX + name, "settings": _settings_to_json(settings)}
     if isinstance(value, Criterion):
-        return {"criterion": _name_of(type(value)), "settings": _each_to_json(_settings_of(value))}
+        settings = _get_settings(value)
+        return {"criterion": _get_name(type(value)), "settings": _settings_to_json(settings)}
     if inspect.isfunction(value) and value.__name__ != "<lambda>":
-        return {"function": _name_of(value)}
+        return {"function": _get_name(value)}
     raise TypeError(
         f"{value!r} in a rule cannot be saved: use plain data, or a named function with the "
         "decorator keras.saving.register_keras_serializable()"
     )
 
 
-def _each_to_json(settings: Mapping[str, object]) -> dict[str, object]:
+def _settings_to_json(settings: Mapping[str, object]) -> dict[str, object]:
     return {key: to_json(setting) for key, setting in settings.items()}
 
 
@@ -54,15 +56,13 @@ def from_json(data: Any, custom_objects: Mapping[str, object] | None) -> Any:
         case list():
             return [from_json(item, custom_objects) for item in data]
         case {"rule": name, "settings": settings} | {"criterion": name, "settings": settings}:
-            build = _named(name, custom_objects)
-            arguments = {
-                key: from_json(setting, custom_objects) for key, setting in settings.items()
-            }
+            build = _find_by_name(name, custom_objects)
+            arguments = {key: from_json(value, custom_objects) for key, value in settings.items()}
             if hasattr(build, "from_config"):
                 return build.from_config(arguments)
             return build(**arguments)
         case {"function": name}:
-            return _named(name, custom_objects)
+            return _find_by_name(name, custom_objects)
         case {"float": text}:
             return float(text)
         case {"tuple": items}:
@@ -74,7 +74,7 @@ def from_json(data: Any, custom_objects: Mapping[str, object] | None) -> Any:
     return data
 
 
-def _settings_of(value: Criterion) -> dict[str, object]:
+def _get_settings(value: Criterion) -> dict[str, object]:
     if hasattr(value, "get_config"):
         return dict(value.get_config())
     if not dataclasses.is_dataclass(value):
@@ -85,18 +85,20 @@ def _settings_of(value: Criterion) -> dict[str, object]:
     return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
 
 
-def _name_of(definition: Callable[..., object]) -> str:
+def _get_name(definition: Callable[..., object]) -> str:
     if built_in(definition.__name__) is definition:
-        return _OWN + definition.__name__
+        return _BUILT_IN_PREFIX + definition.__name__
     return str(keras.saving.get_registered_name(definition))
 
 
-def _named(name: str, custom_objects: Mapping[str, object] | None) -> Any:
-    found = built_in(name.removeprefix(_OWN)) if name.startswith(_OWN) else None
-    found = found or keras.saving.get_registered_object(name, custom_objects)
-    if found is None:
+def _find_by_name(name: str, custom_objects: Mapping[str, object] | None) -> Any:
+    definition = None
+    if name.startswith(_BUILT_IN_PREFIX):
+        definition = built_in(name.removeprefix(_BUILT_IN_PREFIX))
+    definition = definition or keras.saving.get_registered_object(name, custom_objects)
+    if definition is None:
         raise ValueError(
             f"a saved rule needs {name!r}: import the module that registers it with "
             "keras.saving.register_keras_serializable(), or pass it in custom_objects"
         )
-    return found
+    return definition

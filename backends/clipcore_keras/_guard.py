@@ -1,4 +1,8 @@
-"""The guard for Keras."""
+"""The public `Guard` for Keras, which is a callback.
+
+It has two halves. `_guarded_optimizer` runs inside the compiled step, and `_fit` runs on the host
+around each call of the train function.
+"""
 
 import functools
 import threading
@@ -15,7 +19,7 @@ from clipcore._guard._slots import prepare_folder
 from clipcore._report import report_as_text
 from clipcore._report._during_run import Diagnosis
 from clipcore_keras._callback import ClipMetrics
-from clipcore_keras._fit import GuardedFit, identity_of
+from clipcore_keras._fit import GuardedFit
 from clipcore_keras._guarded_optimizer import GuardedOptimizer
 from clipcore_keras._internals import Optimizer, are_all_layers_built
 from clipcore_keras._optimizer import ClippedOptimizer
@@ -29,13 +33,13 @@ class Guard(ClipMetrics):
     all that `ClipMetrics` does, under the prefix `guard/`, and adds `rollbacks` and `rate_factor`.
 
     Args:
-        optimizer: A stock optimizer. Or that of a loaded model which had a guard, to go on with it.
+        optimizer: A stock optimizer, or the optimizer of a loaded model that had a guard.
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
             `step_guard()`, and may improve between releases.
-        recover: A `clipcore.Recovery`, or whether to use the default one.
-        limit_rate: Whether to lower a learning rate that is far too high. Pass False for range
+        recover: A `clipcore.Recovery`, True for the default one, or False never to roll back.
+        limit_rate: If True, a learning rate that is far too high is lowered. Pass False for range
             tests and sweeps.
-        on_event: It is called with each event. The host then waits for every step.
+        on_event: A function to call with each event. The host then waits for every step.
 
     Attributes:
         optimizer: The `ClippedOptimizer` to compile the model with.
@@ -63,22 +67,26 @@ class Guard(ClipMetrics):
         self._on_event = checked_on_event(on_event)
         if self._settings.recovery is not None:
             prepare_folder(self._settings.recovery.folder)
-        self._guarded = _guarded(optimizer, rule)
-        self._guarded._needs_its_guard = self._settings.recovery is not None
-        self._guarded._limits_rate = limit_rate
-        self.optimizer = optimizer if _unscaled(optimizer) is self._guarded else self._guarded
+        self._guarded = _to_guarded_optimizer(optimizer, rule)
+        self._guarded._recovers = self._settings.recovery is not None
+        self._guarded._limits_lr = limit_rate
+        is_loaded = _without_loss_scaler(optimizer) is self._guarded
+        self.optimizer = optimizer if is_loaded else self._guarded
         (self._clipper,) = self._guarded.gradient_transformers
         self._notices = Notices()
         self._fit: GuardedFit | None = None
-        self._fitted: keras.Model = None
-        """The model. On JAX, each use of `self.model` would write to all of its variables."""
-        self._is_fit_checked = False
-        self._thread: int | None = None
-        self._does_keras_wait = True
+        self._fit_model: keras.Model = None
+        """A plain reference, since on JAX each use of `self.model` writes to all variables."""
+        self._is_fit_prepared = False
+        self._fit_thread: int | None = None
+        self._keras_waits = True
 
     @property
     def max_skipped_steps(self) -> int | None:
-        """How many skipped steps in a row raise `FloatingPointError`: 100, or None for no limit."""
+        """The number of skipped steps in a row that raises `FloatingPointError`, or None.
+
+        The default is 100.
+        """
         return self._clipper.max_skipped_steps
 
     @max_skipped_steps.setter
@@ -86,45 +94,46 @@ class Guard(ClipMetrics):
         self._clipper.max_skipped_steps = count
 
     def metrics(self) -> dict[str, Any]:
-        """Those of the clipper, the count of `rollbacks`, and the `rate_factor`."""
-        return self._guarded._log.metrics(self._current_clipper().metrics())
+        """Return the clipper's metrics, the count of `rollbacks`, and the `rate_factor`."""
+        return self._guarded._log.metrics(self._sync_clipper().metrics())
 
     def events(self) -> list[dict[str, Any]]:
-        """Spikes, rollbacks, and steps with NaN or inf. Oldest first."""
-        return self._guarded._log.events(self._current_clipper().events())
+        """Return the spikes, rollbacks and non-finite steps, oldest first."""
+        return self._guarded._log.events(self._sync_clipper().events())
 
     def report(self) -> str:
-        """What `clipcore report` prints: what happened, what was done, and what to change."""
-        return report_as_text(self._guarded._dump(self._current_clipper().state_dict()))
+        """Return the text of `clipcore report`: what happened, what was done and what to change."""
+        return report_as_text(self._guarded._dump_guard(self._sync_clipper().state_dict()))
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        self._fitted = self.model
-        if _unscaled(self._fitted.optimizer) is not self._guarded:
+        self._fit_model = self.model
+        if _without_loss_scaler(self._fit_model.optimizer) is not self._guarded:
             raise ValueError(
                 "the model does not train with this guard's optimizer, so nothing is guarded: call "
                 "model.compile(guard.optimizer, ...), or use Guard(model.optimizer) after loading"
             )
         super().on_train_begin(logs)
-        self._guarded._is_watched = True
-        self._is_fit_checked = False
-        self._thread = threading.get_ident()
+        self._guarded._has_callback = True
+        self._is_fit_prepared = False
+        self._fit_thread = threading.get_ident()
         if self._fit is not None:
             self._fit.pause()
 
     def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        """No callback runs right after a step, before all others. So it wraps the next one."""
-        model = self._fitted
+        # The guard must act right after a step, before any other callback, and Keras has no hook
+        # for that. So this model's train function is replaced, for the next call only.
+        model = self._fit_model
         train_function = model.train_function
 
         def train_once(*arguments: Any) -> Any:
             model.train_function = train_function
-            return self._train(batch, train_function, arguments)
+            return self._run_train_function(batch, train_function, arguments)
 
         model.train_function = train_once
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         # Keras calls this in another thread, unless some callback makes it wait for each step.
-        self._does_keras_wait = threading.get_ident() == self._thread
+        self._keras_waits = threading.get_ident() == self._fit_thread
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._catch_up()
@@ -133,12 +142,12 @@ class Guard(ClipMetrics):
         self._catch_up()
         super().on_epoch_end(epoch, logs)
         if logs is not None:
-            own = self._guarded._log.metrics({})
-            logs.update({f"guard/{name}": value for name, value in own.items()})
+            metrics = self._guarded._log.metrics({})
+            logs.update({f"guard/{name}": value for name, value in metrics.items()})
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._catch_up()
-        self._is_fit_checked = False
+        self._is_fit_prepared = False
         super().on_train_end(logs)
 
     def __repr__(self) -> str:
@@ -147,63 +156,68 @@ class Guard(ClipMetrics):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a guard cannot be pickled or copied: the model's file holds all of it")
 
-    def _steps_told_elsewhere(self) -> Container[int]:
-        return {bad_step.step for bad_step in self._guarded._log.bad_steps}
+    def _get_logged_steps(self) -> Container[int]:
+        return {entry.step for entry in self._guarded._log.bad_steps}
 
     def _check_loss_scale(self, diagnosis: Diagnosis) -> None:
-        """The guard follows the scale step by step, unless the scaler drops every one."""
+        # The guard follows the scale step by step, and may have warned already. It cannot do so if
+        # the scaler drops every step.
         if "loss scale" not in self._guarded._log.record.faults:
             super()._check_loss_scale(diagnosis)
 
-    def _prefix(self, position: int) -> str:
+    def _get_prefix(self, position: int) -> str:
         return "guard"
 
-    def _train(
+    def _run_train_function(
         self, batch: int, train_function: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Any:
-        if not self._is_fit_checked:
+        if not self._is_fit_prepared:
             self._prepare_fit()
         if (fit := self._fit) is None:
             return train_function(*arguments)
         # Wherever another callback may save the model next, the step is judged at once.
-        is_last = batch + self._fitted.steps_per_execution >= (self.params.get("steps") or 0)
-        can_wait = is_last or self._does_keras_wait
-        around = functools.partial(fit.around, can_wait=can_wait)
-        return fit.tensors.train(around, train_function, *arguments)
+        is_last = batch + self._fit_model.steps_per_execution >= (self.params.get("steps") or 0)
+        can_wait = is_last or self._keras_waits
+        wrapper = functools.partial(fit.guard_call, can_wait=can_wait)
+        return fit.tensors.wrap_call(wrapper, train_function, *arguments)
 
     def _catch_up(self) -> None:
-        if self._fit is not None and self._is_fit_checked:
+        if self._fit is not None and self._is_fit_prepared:
             self._fit.catch_up()
 
     def _prepare_fit(self) -> None:
-        """TensorFlow builds in the first step. If it builds layers too, it is not watched."""
-        model = self._fitted
+        """Make the `GuardedFit`, which needs all variables.
+
+        On TensorFlow, Keras builds the optimizer only in the first step, so it is built here. If
+        that step has to build layers too, it runs unguarded.
+        """
+        model = self._fit_model
         if not self._guarded.built and are_all_layers_built(model):
             model.optimizer.build(model.trainable_variables)
         if not self._guarded.built:
             return
-        if self._fit is None or self._fit.identity != identity_of(model):
+        if self._fit is None or not self._fit.matches(model):
             self._fit = GuardedFit(
                 model, self._guarded, self._settings, self._notices, self._on_event
             )
-        self._is_fit_checked = True
+        self._is_fit_prepared = True
 
-    def _current_clipper(self) -> GradientTransformer:
+    def _sync_clipper(self) -> GradientTransformer:
         _ = self.model  # On JAX, this brings the variables up to date.
         return self._clipper
 
 
-def _unscaled(optimizer: Optimizer) -> Optimizer:
+def _without_loss_scaler(optimizer: Optimizer) -> Optimizer:
     is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return optimizer.inner_optimizer if is_scaler else optimizer
 
 
-def _guarded(
+def _to_guarded_optimizer(
     optimizer: Optimizer, rule: Rule | GradientTransformer | str | None
 ) -> GuardedOptimizer:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"optimizer must be a Keras 3 optimizer such as Adam(), got {optimizer!r}")
-    if isinstance(loaded := _unscaled(optimizer), GuardedOptimizer):
+    if isinstance(loaded := _without_loss_scaler(optimizer), GuardedOptimizer):
         if rule is not None:
             loaded.gradient_transformers[0].rule = rule_for_guard(rule)
         return loaded
@@ -213,5 +227,5 @@ def _guarded(
             "scaler goes outside, as in LossScaleOptimizer(guard.optimizer)"
         )
     guarded = GuardedOptimizer(optimizer, [rule_for_guard(rule)])
-    guarded._has_own_rule = rule is not None
+    guarded._is_rule_explicit = rule is not None
     return guarded

@@ -1,4 +1,9 @@
-"""The optimizer that clips before a stock optimizer steps."""
+"""The public `ClippedOptimizer`, which clips before a stock optimizer steps.
+
+A step goes through `apply`: it aggregates and unscales the gradients, accumulates them, runs each
+clipper, steps the stock optimizer unless a clipper skips, and bounds the update. The `Engine` of
+the back end does whatever differs between TensorFlow, JAX and PyTorch.
+"""
 
 import functools
 import json
@@ -13,16 +18,20 @@ from clipcore import Array, Rule, StateError
 from clipcore._engine._policy import SCHEDULE_FREE_MESSAGE
 from clipcore._errors import warn
 from clipcore._types import Tensor
-from clipcore_keras._accumulation import Accumulation, is_overwritten
-from clipcore_keras._averages import averaging_afterwards
+from clipcore_keras._accumulation import Accumulation, delay_averaging, is_overwritten
 from clipcore_keras._config import from_json, to_json
-from clipcore_keras._engine import Action, Job, Variables
-from clipcore_keras._internals import Optimizer, ShowsInnerAverages, built_variables, positions_of
-from clipcore_keras._transformer import GradientTransformer, current_engine
+from clipcore_keras._engine import Action, ClipperHandle, Variables
+from clipcore_keras._internals import (
+    ExposesInnerAverages,
+    Optimizer,
+    get_built_variables,
+    get_variable_indices,
+)
+from clipcore_keras._transformer import GradientTransformer, make_engine
 
 
 @keras.saving.register_keras_serializable("clipcore")
-class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type: ignore[misc]
+class ClippedOptimizer(ExposesInnerAverages, keras.optimizers.Optimizer):  # type: ignore[misc]
     """Runs rules on the aggregated, unscaled and accumulated gradients, once an optimizer step.
 
     A skipped step leaves the weights, the slots and `iterations` as they were, and drops all of its
@@ -47,8 +56,8 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
     ([-1.5, -2.0], 5.0)
     """
 
-    _needs_old_weights = False
-    """Whether `_update_and_bound` does, even if no rule bounds updates."""
+    _always_needs_old_weights = False
+    """A subclass sets this to have `_update_and_bound` called even if no rule bounds updates."""
 
     def __init__(
         self,
@@ -57,13 +66,13 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
         name: str | None = None,
     ) -> None:
         _check_inner(inner_optimizer)
-        clippers = _checked_clippers(gradient_transformers)
+        clippers = _to_clippers(gradient_transformers)
         is_schedule_free = "ScheduleFree" in type(inner_optimizer).__name__
         if is_schedule_free and any(clipper._needs.update for clipper in clippers):
             warn(SCHEDULE_FREE_MESSAGE)
         scale = inner_optimizer.loss_scale_factor
         super().__init__(learning_rate=0.0, loss_scale_factor=scale, name=name)
-        self._engine = current_engine()
+        self._engine = make_engine()
         self._accumulation = None
         if inner_optimizer.gradient_accumulation_steps:
             self._accumulation = Accumulation(inner_optimizer)
@@ -83,7 +92,7 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
             return
         variables = list(variables)
         self._engine.check_variables(variables)
-        with self._engine.building():
+        with self._engine.build_scope():
             if not self.inner_optimizer.built:
                 self.inner_optimizer.build(variables)
             _check_parts(self.inner_optimizer)
@@ -91,51 +100,50 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
                 clipper._build(variables, self.add_variable, f"clipper_{i}")
             if self._accumulation:
                 self._accumulation.build(self, variables)
-            self._build_own(variables)
+            self._build_extra_variables(variables)
             super().build(variables)
 
-    def _build_own(self, variables: Variables) -> None:
-        """For a subclass that has variables."""
+    def _build_extra_variables(self, weights: Variables) -> None:
+        """Let a subclass add variables."""
 
-    def _variables_of_update(self) -> Variables:
-        """Those that a subclass uses in `_update_and_bound`."""
+    def _get_extra_variables(self) -> Variables:
+        """Return the variables that a subclass uses in `_update_and_bound`."""
         return []
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         """Clip `grads` and update the variables, which default to those of `build`."""
-        self._engine.run(lambda: self._apply(list(grads), trainable_variables))
+        self._engine.run_step(lambda: self._apply(list(grads), trainable_variables))
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, keras.Variable]]) -> Any:
         super().apply_gradients(grads_and_vars)
         return self.iterations
 
-    def _apply(self, given: list[Tensor], variables: Variables | None) -> None:
-        if not given:
+    def _apply(self, grads: list[Tensor], variables: Variables | None) -> None:
+        if not grads:
             return
         if variables is None and not self.built:
             raise ValueError("pass the variables with their gradients, or call build() first")
-        variables = list(built_variables(self) if variables is None else variables)
+        variables = list(get_built_variables(self) if variables is None else variables)
         self.build(variables)
-        by_position = self._by_position(given, variables)
-        weights = built_variables(self)
-        grads = self._engine.aggregated([by_position.get(i) for i in range(len(weights))])
+        # From here on, the list of gradients has an entry for each of the built variables.
+        by_index = self._index_gradients(grads, variables)
+        weights = get_built_variables(self)
+        grads = self._engine.aggregate([by_index.get(i) for i in range(len(weights))])
         if (scale := self.loss_scale_factor) is not None:
             grads = [
                 grad if grad is None or is_overwritten(weight) else keras.ops.divide(grad, scale)
                 for grad, weight in zip(grads, weights, strict=True)
             ]
         elif not self._accumulation:
-            grads = self._engine.writable(grads, weights)
-
-        def step(whole: list[Tensor]) -> None:
-            self._clip_and_update(whole, list(by_position))
-
+            grads = self._engine.make_writable(grads, weights)
+        step = functools.partial(self._clip_and_update, indices=list(by_index))
         if self._accumulation:
             self._accumulation.add(self._engine, grads, step, [*weights, *self.variables])
         else:
             step(grads)
 
-    def _by_position(self, grads: list[Tensor], variables: Variables) -> dict[int, Tensor]:
+    def _index_gradients(self, grads: list[Tensor], variables: Variables) -> dict[int, Tensor]:
+        """Check the gradients, and return them by their variables' indices among the built ones."""
         if len(grads) != len(variables):
             raise ValueError(
                 f"got {len(grads)} gradients for {len(variables)} variables"
@@ -146,58 +154,65 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
                 "no variable has a gradient"
                 ": does the loss depend on the variables that were passed?"
             )
-        found: dict[int, Tensor] = {}
-        positions = positions_of(self, variables)
-        for grad, variable, position in zip(grads, variables, positions, strict=True):
-            if found.setdefault(position, grad) is not grad:
+        by_index: dict[int, Tensor] = {}
+        indices = get_variable_indices(self, variables)
+        for grad, variable, index in zip(grads, variables, indices, strict=True):
+            if by_index.setdefault(index, grad) is not grad:
                 raise ValueError(f"{variable.name!r} is listed with two gradients: add them first")
-        return found
+        return by_index
 
-    def _clip_and_update(self, grads: list[Tensor], positions: list[int]) -> None:
-        engine = self._engine
-        inner = self.inner_optimizer
-        weights = built_variables(self)
-        own = [None if is_overwritten(w) else g for g, w in zip(grads, weights, strict=True)]
-        clipped_grads: Callable[[], list[Tensor]] = own.copy
-        proceed: Array | bool | None = None
+    def _clip_and_update(self, grads: list[Tensor], indices: list[int]) -> None:
+        """Take one step. `indices` are those of the variables that the caller has passed."""
+        engine, inner = self._engine, self.inner_optimizer
+        weights = get_built_variables(self)
+        clippable = [None if is_overwritten(w) else g for g, w in zip(grads, weights, strict=True)]
+        get_clipped: Callable[[], list[Tensor]] = clippable.copy
+        may_step: Array | bool | None = None  # It stays None if no clipper ever skips.
         for clipper in self._clippers:
-            clipped_grads, may_step, _ = clipper._clip(clipped_grads(), weights)
+            get_clipped, flag, _ = clipper._clip(get_clipped(), weights)
             if clipper._policy.may_stop:
-                proceed = may_step if proceed is None else operator.and_(proceed, may_step)
+                may_step = flag if may_step is None else operator.and_(may_step, flag)
+        bounds = [clipper._get_handle() for clipper in self._clippers if clipper._needs.update]
 
         def update() -> None:
-            clipped = clipped_grads()
-            final = [grads[i] if clipped[i] is None else clipped[i] for i in positions]
-            step = functools.partial(engine.update, inner, final, [weights[i] for i in positions])
-            if not (jobs or self._needs_old_weights):
-                return step()
-            before = [None if g is None else engine.snapshot(weights[i]) for i, g in enumerate(own)]
-            with averaging_afterwards(inner):
-                self._update_and_bound(step, jobs, weights, before, clipped)
+            clipped = get_clipped()
+            final = [grads[i] if clipped[i] is None else clipped[i] for i in indices]
+            step = functools.partial(engine.apply, inner, final, [weights[i] for i in indices])
+            if not (bounds or self._always_needs_old_weights):
+                step()
+                return
+            pairs = zip(clippable, weights, strict=True)
+            old = [None if grad is None else engine.copy(weight) for grad, weight in pairs]
+            with delay_averaging(inner):
+                self._update_and_bound(step, bounds, weights, old, clipped)
 
-        jobs = [clipper._job() for clipper in self._clippers if clipper._needs.update]
-        if proceed is None:
+        if may_step is None:
             update()
         else:
-            states = [variable for job in jobs for variable in job.variables.arrays()]
-            states += self._variables_of_update()
-            engine.usually(proceed, update, [*weights, *inner.variables, *states])
+            states = [variable for clipper in bounds for variable in clipper.variables.arrays()]
+            touched = [*weights, *inner.variables, *states, *self._get_extra_variables()]
+            engine.run_if_likely(may_step, update, touched)
 
     def _update_and_bound(
         self,
         update: Action,
-        jobs: Sequence[Job],
+        bounds: Sequence[ClipperHandle],
         weights: Variables,
-        before: list[Tensor],
+        old: list[Tensor],
         grads: list[Tensor],
     ) -> None:
-        update()
-        for job in jobs:
-            self._engine.outside_graphs_of_torch(
-                functools.partial(self._engine.bound, job, weights, before)
-            )
+        """Run the stock optimizer's `update`, and bound how far it moves the weights from `old`.
 
-    # What Keras's trainers and callbacks ask of an optimizer is the stock optimizer's.
+        Args:
+            bounds: The clippers that bound updates.
+            grads: The clipped gradients, which only a subclass needs.
+        """
+        update()
+        engine = self._engine
+        for clipper in bounds:
+            engine.run_uncompiled(functools.partial(engine.bound, clipper, weights, old))
+
+    # Keras's trainers and callbacks use the members below, which forward to the stock optimizer.
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -219,7 +234,7 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
 
     @property
     def optimizers(self) -> Any:
-        """A `MultiOptimizer`'s parts. Any other optimizer has no such attribute."""
+        """The parts of a `MultiOptimizer`. For any other optimizer it raises `AttributeError`."""
         return self.inner_optimizer.optimizers
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
@@ -227,24 +242,23 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
 
     def finalize_variable_values(self, var_list: Variables) -> None:
         self.inner_optimizer.finalize_variable_values(var_list)
-        # `fit` ends with this call, and without `ClipMetrics` the host has seen no step till now.
+        # `fit` ends with this call. Without `ClipMetrics` the host has seen no step until now, and
+        # reading the metrics gives the warnings that are due.
         for clipper in self._clippers:
             clipper.metrics()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        own = len(super().variables)
-        super().set_weights(weights[:own])
-        self.inner_optimizer.set_weights(weights[own:])
+        count = len(super().variables)
+        super().set_weights(weights[:count])
+        self.inner_optimizer.set_weights(weights[count:])
 
-    # Keras saves the stock optimizer by itself, as an attribute.
+    # The methods below save only the clippers. Keras finds the stock optimizer as an attribute.
 
     def save_own_variables(self, store: Any) -> None:
-        # In the saved format, a history is checked on loading and outlives changes to its arrays.
-        text = json.dumps([clipper.state_dict() for clipper in self._clippers])
-        store["clippers"] = np.frombuffer(text.encode(), np.uint8)
-        text = json.dumps(self._clippers[0]._variables_in_use())
-        store["variables"] = np.frombuffer(text.encode(), np.uint8)
-        for key, variable in self._accumulated().items():
+        # As JSON, a history is checked on loading, and survives changes to its arrays' layout.
+        write_json(store, "clippers", [clipper.state_dict() for clipper in self._clippers])
+        write_json(store, "variables", self._clippers[0]._describe_variables())
+        for key, variable in self._get_accumulators().items():
             store[key] = variable.numpy()
 
     def load_own_variables(self, store: Any) -> None:
@@ -262,13 +276,13 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
         variables = read_json(store, "variables") if "variables" in keys else None
         for clipper, saved in zip(self._clippers, states, strict=True):
             clipper._load_from_file(saved, variables)
-        accumulated = self._accumulated()
-        # They differ if layers were frozen, or the optimizer was saved before its first step.
-        if set(accumulated) == {key for key in keys if key.startswith("accumulated_")}:
-            for key, variable in accumulated.items():
+        accumulators = self._get_accumulators()
+        # The keys differ if layers were frozen, or the optimizer was saved before its first step.
+        if set(accumulators) == {key for key in keys if key.startswith("accumulated_")}:
+            for key, variable in accumulators.items():
                 variable.assign(store[key])
 
-    def _accumulated(self) -> dict[str, keras.Variable]:
+    def _get_accumulators(self) -> dict[str, keras.Variable]:
         variables = self._accumulation.variables if self._accumulation else []
         return {f"accumulated_{i}": variable for i, variable in enumerate(variables)}
 
@@ -276,7 +290,7 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
         inner = keras.saving.serialize_keras_object(self.inner_optimizer)
         inner["config"]["loss_scale_factor"] = self.loss_scale_factor
         if self._accumulation:
-            self._accumulation.restore_settings(inner["config"])
+            self._accumulation.restore_config(inner["config"])
         rules = [to_json(clipper.rule) for clipper in self._clippers]
         return {
             "name": self.name,
@@ -290,16 +304,21 @@ class ClippedOptimizer(ShowsInnerAverages, keras.optimizers.Optimizer):  # type:
         inner = keras.saving.deserialize_keras_object(config["inner_optimizer"], custom_objects)
         rules = from_json(config["gradient_transformers"], custom_objects)
         optimizer = cls(inner, rules, config["name"])
-        limits = config.get("max_skipped_steps", ())
+        max_skipped = config.get("max_skipped_steps", ())
         for i, clipper in enumerate(optimizer.gradient_transformers):
-            clipper._is_from_a_file = True
-            if limits:
-                clipper.max_skipped_steps = limits[i]
+            clipper._is_from_file = True
+            if max_skipped:
+                clipper.max_skipped_steps = max_skipped[i]
         return optimizer
 
     def __repr__(self) -> str:
         inner = type(self.inner_optimizer).__name__
         return f"{type(self).__name__}({inner}, {list(self._clippers)!r})"
+
+
+def write_json(store: Any, key: str, data: object) -> None:
+    """Put JSON data into a Keras store, which holds only arrays."""
+    store[key] = np.frombuffer(json.dumps(data).encode(), np.uint8)
 
 
 def read_json(store: Any, key: str) -> Any:
@@ -334,13 +353,13 @@ def _check_parts(optimizer: Optimizer) -> None:
         )
 
 
-def _checked_clippers(given: object) -> list[GradientTransformer]:
-    if not isinstance(given, (list, tuple)) or not given:
+def _to_clippers(rules: object) -> list[GradientTransformer]:
+    if not isinstance(rules, (list, tuple)) or not rules:
         raise ValueError(
             "gradient_transformers must be a list such as [clipcore_keras.autoclip(10)], "
-            f"got {given!r}"
+            f"got {rules!r}"
         )
-    clippers = [c if isinstance(c, GradientTransformer) else GradientTransformer(c) for c in given]
+    clippers = [r if isinstance(r, GradientTransformer) else GradientTransformer(r) for r in rules]
     for clipper in clippers:
         if clipper._has_optimizer or clippers.count(clipper) > 1:
             raise ValueError(

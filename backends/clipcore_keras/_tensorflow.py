@@ -1,8 +1,8 @@
 """Keras on TensorFlow, where each replica of a strategy runs the step on gradients of its own."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,29 +13,119 @@ from clipcore._engine._state import State
 from clipcore._engine._update import UpdateOutcome
 from clipcore._ops import Ops
 from clipcore._types import Tensor
-from clipcore_keras._engine import Action, Clipped, Engine, Job, Variables
-from clipcore_keras._tensors import ModelTensors, StatefulTensors
-from clipcore_tensorflow._step import (
-    among_replicas,
-    announce,
-    can_merge,
-    clip_gradients,
-    is_free_to_read,
-    once,
-    opened,
+from clipcore_keras._engine import (
+    Action,
+    ClipperHandle,
+    ClipResult,
+    Engine,
+    ModelTensors,
+    StatefulTensors,
+    Variables,
 )
+from clipcore_tensorflow import _clipping
 
 
-class _AlreadySummed(tf.distribute.ReplicaContext):  # type: ignore[misc]
-    """A replica's context in which the stock optimizer's own all-reduce does nothing."""
+class TensorFlowEngine(Engine):
+    def clip(self, clipper: ClipperHandle, grads: list[Tensor], variables: Variables) -> ClipResult:
+        state = clipper.variables.map(lambda variable: variable.value)
+        policy = clipper.policy
+        clipped, outcome = _clipping.clip_gradients(clipper.rule, policy, state, grads, variables)
+        is_traced = not tf.executing_eagerly()
+        clipper.store(outcome.state, is_traced=is_traced)
+        report = functools.partial(_clipping.report_step, clipper.reporter.report, policy)
+        _clipping.call_once(report, outcome.norm, outcome.skip)
+        # In a graph, the update would not wait for the assertion, so it is skipped as well.
+        stop = outcome.skip | outcome.bad if policy.raises else outcome.skip
+        return ClipResult(lambda: clipped, ~stop[0], is_traced)
+
+    def read_state(self, variables: State) -> tuple[Ops, State]:
+        return _clipping.read_state(variables.map(lambda variable: variable.value))
+
+    def finish_update(self, clipper: ClipperHandle, outcome: UpdateOutcome) -> None:
+        is_traced = not tf.executing_eagerly()
+        policy, report = clipper.policy, clipper.reporter.report_update
+        clipper.store(outcome.state, is_traced=is_traced)
+        if is_traced and policy.raises:
+            tf.debugging.Assert(~outcome.bad[0], [BAD_UPDATE_MESSAGE])
+        elif not is_traced and (policy.raises or _clipping.is_on_cpu(outcome.bad)):
+            _clipping.call_once(lambda flags: report(policy, bool(flags[0])), outcome.bad)
+
+    def run_if(self, flag: Array | bool, action: Action, touched: Variables) -> None:
+        if not _clipping.can_merge_call():
+            tf.cond(flag, action, lambda: None)
+            return
+
+        # An update calls merge_call, which a replica may not do from inside its own cond.
+        def merge(strategy: tf.distribute.Strategy, flags: object, actions: object) -> None:
+            def run_on_replicas() -> None:
+                strategy.extended.call_for_each_replica(self.run_step, args=(actions,))
+
+            tf.cond(strategy.experimental_local_results(flags)[0], run_on_replicas, lambda: None)
+
+        tf.distribute.get_replica_context().merge_call(merge, args=(flag, action))
+
+    def make_model_tensors(self, model: keras.Model) -> ModelTensors:
+        trace = functools.partial(tf.function, autograph=False)
+        return StatefulTensors(model, keras.ops, self.read, trace)
+
+    def is_first_process(self) -> bool:
+        return True  # Keras's own `fit` does not run on several workers.
+
+    def run_step(self, step: Action) -> None:
+        tf.autograph.experimental.do_not_convert(step)()
+
+    def build_scope(self) -> contextlib.AbstractContextManager[object]:
+        scope: contextlib.AbstractContextManager[object] = tf.init_scope()
+        return scope
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        value = variable.value if isinstance(variable, keras.Variable) else variable
+        return tf.convert_to_tensor(value)
+
+    def check_variables(self, variables: Variables) -> None:
+        strategy = tf.distribute.get_strategy()
+        experimental = tf.distribute.experimental
+        unsupported = (experimental.ParameterServerStrategy, experimental.CentralStorageStrategy)
+        if isinstance(strategy, unsupported):
+            raise ValueError(
+                f"under {type(strategy).__name__} the replicas would write over one history: use "
+                "MirroredStrategy or MultiWorkerMirroredStrategy"
+            )
+
+    def aggregate(self, grads: list[Tensor]) -> list[Tensor]:
+        if not _clipping.has_replicas():
+            return grads
+        present = [grad for grad in grads if grad is not None]
+        sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
+        return [None if grad is None else next(sums) for grad in grads]
+
+    def apply(
+        self, optimizer: keras.optimizers.Optimizer, grads: list[Tensor], variables: Variables
+    ) -> None:
+        if not _clipping.has_replicas():
+            optimizer.apply(grads, variables)
+            return
+        context = _ContextWithoutAllReduce(tf.distribute.get_replica_context())
+        with context:
+            optimizer.apply(grads, variables)
+        if not context.was_all_reduce_called:
+            raise ValueError(
+                f"{type(optimizer).__name__} does not aggregate gradients through the replica "
+                "context's all_reduce, so it may sum them a second time after clipping"
+                ": use a stock optimizer"
+            )
+
+
+class _ContextWithoutAllReduce(tf.distribute.ReplicaContext):  # type: ignore[misc]
+    """A replica's context in which the stock optimizer does not sum the gradients a second time."""
 
     def __init__(self, real: tf.distribute.ReplicaContext) -> None:
         super().__init__(real.strategy, real.replica_id_in_sync_group)
         self._real = real
-        self.was_asked = False
+        self.was_all_reduce_called = False
 
     def all_reduce(self, reduce_op: object, value: object, options: object = None) -> object:
-        self.was_asked = True
+        self.was_all_reduce_called = True
         return value
 
     def merge_call(
@@ -43,102 +133,3 @@ class _AlreadySummed(tf.distribute.ReplicaContext):  # type: ignore[misc]
     ) -> object:
         with self._real:
             return self._real.merge_call(merge_fn, args, kwargs)
-
-
-class _TensorFlowTensors(StatefulTensors):
-    def _compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        compiled: Callable[[Any], Any] = tf.function(function, autograph=False)
-        return compiled
-
-
-class TensorFlowEngine(Engine):
-    def tensors_of(self, model: keras.Model) -> ModelTensors:
-        return _TensorFlowTensors(model, keras.ops, self.read)
-
-    def check_variables(self, variables: Variables) -> None:
-        strategy = tf.distribute.get_strategy()
-        experimental = tf.distribute.experimental
-        if isinstance(
-            strategy, (experimental.ParameterServerStrategy, experimental.CentralStorageStrategy)
-        ):
-            raise ValueError(
-                f"under {type(strategy).__name__} the replicas would write over one history: use "
-                "MirroredStrategy or MultiWorkerMirroredStrategy"
-            )
-
-    def is_first_process(self) -> bool:
-        return True  # Keras's own `fit` does not run on several workers.
-
-    def building(self) -> contextlib.AbstractContextManager[object]:
-        scope: contextlib.AbstractContextManager[object] = tf.init_scope()
-        return scope
-
-    def run(self, step: Action) -> None:
-        tf.autograph.experimental.do_not_convert(step)()
-
-    def aggregated(self, grads: list[Tensor]) -> list[Tensor]:
-        if not among_replicas():
-            return grads
-        present = [grad for grad in grads if grad is not None]
-        sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
-        return [None if grad is None else next(sums) for grad in grads]
-
-    def opened(self, job: Job) -> tuple[Ops, State]:
-        return opened(job.variables.map(lambda variable: variable.value))
-
-    def read(self, variable: keras.Variable) -> Tensor:
-        own = variable.value if isinstance(variable, keras.Variable) else variable
-        return tf.convert_to_tensor(own)
-
-    def keep_update(self, job: Job, outcome: UpdateOutcome) -> None:
-        is_traced = not tf.executing_eagerly()
-        policy = job.policy
-        job.keep(outcome.state, is_traced=is_traced)
-        if is_traced and policy.raises:
-            tf.debugging.Assert(~outcome.bad[0], [BAD_UPDATE_MESSAGE])
-        elif not is_traced and (policy.raises or is_free_to_read(outcome.bad)):
-            once(lambda bad: job.reporter.report_update(policy, bool(bad[0])), outcome.bad)
-
-    def clip(self, job: Job, grads: list[Tensor], variables: Variables) -> Clipped:
-        state = job.variables.map(lambda variable: variable.value)
-        policy = job.policy
-        clipped, outcome = clip_gradients(job.rule, policy, state, grads, variables)
-        is_traced = not tf.executing_eagerly()
-        job.keep(outcome.state, is_traced=is_traced)
-        once(
-            lambda *arrays: announce(job.reporter.report, policy, *arrays),
-            outcome.norm,
-            outcome.skip,
-        )
-        # In a graph, the update would not wait for the assertion.
-        stop = outcome.skip | outcome.bad if policy.raises else outcome.skip
-        return Clipped(lambda: clipped, ~stop[0], is_traced)
-
-    def when(self, flag: Array | bool, action: Action, touched: Variables) -> None:
-        if not can_merge():
-            tf.cond(flag, action, lambda: None)
-            return
-
-        # An update calls merge_call, which a replica may not do from inside its own cond.
-        def merged(strategy: tf.distribute.Strategy, flags: object, actions: object) -> None:
-            def on_each_replica() -> None:
-                strategy.extended.call_for_each_replica(self.run, args=(actions,))
-
-            tf.cond(strategy.experimental_local_results(flags)[0], on_each_replica, lambda: None)
-
-        tf.distribute.get_replica_context().merge_call(merged, args=(flag, action))
-
-    def update(
-        self, optimizer: keras.optimizers.Optimizer, grads: list[Tensor], variables: Variables
-    ) -> None:
-        if not among_replicas():
-            return super().update(optimizer, grads, variables)
-        context = _AlreadySummed(tf.distribute.get_replica_context())
-        with context:
-            super().update(optimizer, grads, variables)
-        if not context.was_asked:
-            raise ValueError(
-                f"{type(optimizer).__name__} does not aggregate gradients through the replica "
-                "context's all_reduce, so it may sum them a second time after clipping"
-                ": use a stock optimizer"
-            )

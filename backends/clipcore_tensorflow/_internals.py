@@ -20,19 +20,22 @@ def inline_branches(if_op: tf.Operation) -> None:
 
 
 def keep_branches_apart(result: tf.Tensor) -> None:
-    """Undo that for the `tf.cond` in a graph that gave `result`."""
-    for source in result.op.inputs:  # It is the copy of an `If`'s output.
+    """Keep TensorFlow from merging the branches of the `tf.cond` that gave `result`."""
+    for source in result.op.inputs:  # The result is a copy of an `If`'s output.
         if source.op.type in ("If", "StatelessIf"):
             source.op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
 def replicas_can_merge() -> bool:
-    """Under XLA on GPUs they cannot meet in a `merge_call`."""
+    """Return whether replicas can meet in a `merge_call`. Under XLA on GPUs they cannot."""
     return not tf.__internal__.distribute.strategy_supports_no_merge_call()
 
 
-def calling_legacy_optimizer() -> Any:
-    """The optimizer that is running its `gradient_transformers`. It passes no sign of itself."""
+def find_calling_optimizer() -> Any:
+    """Return the legacy optimizer that is running its `gradient_transformers`, if there is one.
+
+    Only the stack shows that, since the optimizer passes nothing but the gradients.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         # AutoGraph puts a prefix on the names of the functions that it converts.
@@ -43,7 +46,7 @@ def calling_legacy_optimizer() -> Any:
     return None
 
 
-def save_with(optimizer: Any, name: str, module: tf.Module) -> None:
+def add_to_checkpoints(optimizer: Any, name: str, module: tf.Module) -> None:
     """Put `module` into the optimizer's checkpoints, and restore it from one that was read."""
     if optimizer._lookup_dependency(name) is None:
         optimizer._track_trackable(module, name)
@@ -51,9 +54,9 @@ def save_with(optimizer: Any, name: str, module: tf.Module) -> None:
 
 @contextlib.contextmanager
 def without_numerics_checks() -> Iterator[None]:
-    """`tf.debugging.enable_check_numerics` would object to a limit of inf, which means none."""
+    """Suspend `tf.debugging.enable_check_numerics`, which would object to a limit of inf."""
     callbacks = context.context().op_callbacks
-    checks = [each for each in callbacks if "check_numerics" in getattr(each, "__module__", "")]
+    checks = [hook for hook in callbacks if "check_numerics" in getattr(hook, "__module__", "")]
     for check in checks:
         callbacks.remove(check)
     try:

@@ -1,29 +1,29 @@
-"""`xp` for TensorFlow, which promotes no dtypes: Python scalars take their partner's."""
+"""The core's `xp` namespace, made of TensorFlow's operations.
+
+TensorFlow promotes no dtypes, so here a Python number takes the dtype of the other operand.
+"""
 
 import builtins
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from types import SimpleNamespace
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 Shape = int | Sequence[int]
 Value: TypeAlias = tf.Tensor
-"""Or a Python number."""
+"""An operand, which may also be a Python number."""
 
 
-class _FloatInfo(NamedTuple):
-    bits: int
-    max: float
-    smallest_normal: float
-
-
-def _shape(shape: Shape) -> list[int]:
+def _to_list(shape: Shape) -> list[int]:
     return [shape] if isinstance(shape, int) else list(shape)
 
 
 class TensorFlowNamespace:
+    """A `Namespace` in which new float tensors have `dtype` unless another is asked for."""
+
     bool = tf.bool
     float32 = tf.float32
     int32 = tf.int64  # A GPU leaves int32 to the host, which then has to wait for it.
@@ -64,10 +64,10 @@ class TensorFlowNamespace:
     def __init__(self, dtype: tf.DType) -> None:
         self._dtype = dtype
 
-    def finfo(self, dtype: tf.DType) -> _FloatInfo:
+    def finfo(self, dtype: tf.DType) -> SimpleNamespace:
         real = dtype.real_dtype
         tiny = np.finfo((tf.float32 if real == tf.bfloat16 else real).as_numpy_dtype).tiny
-        return _FloatInfo(8 * real.size, float(real.max), float(tiny))
+        return SimpleNamespace(bits=8 * real.size, max=float(real.max), smallest_normal=float(tiny))
 
     def asarray(self, x: tf.Tensor, *, dtype: tf.DType | None = None) -> tf.Tensor:
         if tf.is_tensor(x):
@@ -77,7 +77,9 @@ class TensorFlowNamespace:
         return tf.constant(np.asarray(x, dtype and dtype.as_numpy_dtype), dtype)
 
     def full(self, shape: Shape, fill_value: float, *, dtype: tf.DType | None = None) -> tf.Tensor:
-        return tf.fill(tf.constant(_shape(shape), tf.int32), self.asarray(fill_value, dtype=dtype))
+        return tf.fill(
+            tf.constant(_to_list(shape), tf.int32), self.asarray(fill_value, dtype=dtype)
+        )
 
     def full_like(
         self, x: tf.Tensor, fill_value: float, *, dtype: tf.DType | None = None
@@ -85,19 +87,19 @@ class TensorFlowNamespace:
         return tf.fill(tf.shape(x), self.asarray(fill_value, dtype=dtype or x.dtype))
 
     def zeros(self, shape: Shape, *, dtype: tf.DType | None = None) -> tf.Tensor:
-        return tf.zeros(_shape(shape), dtype or self._dtype)
+        return tf.zeros(_to_list(shape), dtype or self._dtype)
 
     def ones(self, shape: Shape, *, dtype: tf.DType | None = None) -> tf.Tensor:
-        return tf.ones(_shape(shape), dtype or self._dtype)
+        return tf.ones(_to_list(shape), dtype or self._dtype)
 
-    def arange(self, *bounds: int, dtype: tf.DType | None = None) -> tf.Tensor:
-        values = tf.range(*bounds, dtype=dtype)
+    def arange(self, *arguments: int, dtype: tf.DType | None = None) -> tf.Tensor:
+        values = tf.range(*arguments, dtype=dtype)
         return tf.cast(values, self.int32) if values.dtype == tf.int32 else values
 
     def min(
         self, x: tf.Tensor, axis: Shape | None = None, keepdims: builtins.bool = False
     ) -> tf.Tensor:
-        if x.dtype.is_integer:  # A GPU has no kernel for their minimum.
+        if x.dtype.is_integer:  # A GPU has no kernel for the minimum of integers.
             return -tf.reduce_max(-x, axis, keepdims)
         return tf.reduce_min(x, axis, keepdims)
 
@@ -105,13 +107,13 @@ class TensorFlowNamespace:
         return tf.math.is_finite(x) if x.dtype.is_floating else tf.ones_like(x, tf.bool)
 
     def where(self, condition: tf.Tensor, a: Value, b: Value) -> tf.Tensor:
-        return tf.where(condition, *self._pair(a, b))
+        return tf.where(condition, *self._match_dtypes(a, b))
 
     def minimum(self, a: Value, b: Value) -> tf.Tensor:
-        return tf.minimum(*self._pair(a, b))
+        return tf.minimum(*self._match_dtypes(a, b))
 
     def maximum(self, a: Value, b: Value) -> tf.Tensor:
-        return tf.maximum(*self._pair(a, b))
+        return tf.maximum(*self._match_dtypes(a, b))
 
     def clip(self, x: tf.Tensor, min: Value | None = None, max: Value | None = None) -> tf.Tensor:
         x = x if min is None else self.maximum(x, min)
@@ -133,6 +135,6 @@ class TensorFlowNamespace:
         )
         return tf.transpose(taken, order)
 
-    def _pair(self, a: Value, b: Value) -> tuple[tf.Tensor, tf.Tensor]:
+    def _match_dtypes(self, a: Value, b: Value) -> tuple[tf.Tensor, tf.Tensor]:
         a = a if tf.is_tensor(a) else self.asarray(a, dtype=b.dtype if tf.is_tensor(b) else None)
         return a, b if tf.is_tensor(b) else self.asarray(b, dtype=a.dtype)

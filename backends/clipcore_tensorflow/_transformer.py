@@ -1,4 +1,8 @@
-"""The stateful gradient transformer for TensorFlow."""
+"""The public gradient transformer for TensorFlow, which keeps its state in `tf.Variable`s.
+
+It makes the variables at its first call, when it knows the model. Checkpoints hold the state as
+JSON instead, so that it can be restored before that call and is checked like any saved state.
+"""
 
 import functools
 import json
@@ -16,24 +20,33 @@ from clipcore._engine._state import State, cast_state
 from clipcore._errors import warn
 from clipcore._stateful import StatefulClipper
 from clipcore._types import Tensor
+from clipcore_tensorflow._clipping import (
+    call_once,
+    clip_gradients,
+    get_variable_name,
+    has_replicas,
+    report_step,
+)
 from clipcore_tensorflow._internals import (
     CheckpointedAsOneObject,
-    calling_legacy_optimizer,
-    save_with,
+    add_to_checkpoints,
+    find_calling_optimizer,
     without_numerics_checks,
 )
-from clipcore_tensorflow._kernels import ops_for
-from clipcore_tensorflow._step import (
-    announce,
-    clip_gradients,
-    name_of,
-    once,
-    require_aggregated,
+from clipcore_tensorflow._kernels import make_tensorflow_ops
+
+_NOT_AGGREGATED_MESSAGE = (
+    "inside strategy.run each replica has gradients of its own, and clipping must come after their "
+    "sum. Either hand the clipper to a legacy optimizer's gradient_transformers or the rule to "
+    "clipcore_keras.ClippedOptimizer, or sum them with "
+    "tf.distribute.get_replica_context().all_reduce('sum', grads), call "
+    "clip(zip(grads, variables), aggregated=True) and pass experimental_aggregate_gradients=False "
+    "to apply_gradients"
 )
 
 
-class _Checkpointed(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """Puts the saved format into checkpoints, so that they are checked like any other state."""
+class _JsonState(tf.train.experimental.PythonState):  # type: ignore[misc]
+    """What a checkpoint holds of a clipper: its `state_dict()` as a string."""
 
     def __init__(self, clipper: StatefulClipper) -> None:
         self._clipper = weakref.proxy(clipper)
@@ -68,79 +81,85 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
     )
 
     def __init__(self, rule: Rule) -> None:
-        CheckpointedAsOneObject.__init__(self, _Checkpointed(self))
+        CheckpointedAsOneObject.__init__(self, _JsonState(self))
         StatefulClipper.__init__(self, rule)
         self._dtype = tf.float32
         self._state: State | None = None
-        self._is_in_a_graph = False
+        self._is_traced = False
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(
         self, grads_and_vars: Iterable[tuple[Tensor, tf.Variable]], *, aggregated: bool = False
     ) -> list[tuple[Tensor, tf.Variable]]:
-        """Clip one step's gradients. `None` and `IndexedSlices` stay what they are.
+        """Clip one step's gradients. `None` stays `None`, and `IndexedSlices` stay sparse.
 
         Args:
             grads_and_vars: Each gradient with its variable.
-            aggregated: Whether the gradients have been summed over the replicas. A direct call
+            aggregated: Pass True if the gradients have been summed over the replicas. A direct call
                 inside `strategy.run` is refused without it.
         """
         pairs = [(grad, variable) for grad, variable in grads_and_vars]
         if not pairs:
             warn("no gradients were passed, so nothing was clipped: is the zip used up?")
             return []
-        if (optimizer := calling_legacy_optimizer()) is not None:
-            self._save_with(optimizer)  # It has aggregated the gradients.
-        elif not aggregated:
-            require_aggregated()
+        if (optimizer := find_calling_optimizer()) is not None:
+            self._join_checkpoints(optimizer)  # It has aggregated the gradients.
+        elif not aggregated and has_replicas():
+            raise ValueError(_NOT_AGGREGATED_MESSAGE)  # No tensor shows whether it has been summed.
+        # A pair that is listed twice is clipped once.
         firsts, slots = first_listings((id(grad), id(variable)) for grad, variable in pairs)
         variables = [pairs[i][1] for i in firsts]
         self._prepare(variables)
-        self._is_in_a_graph |= not tf.executing_eagerly()
+        self._is_traced |= not tf.executing_eagerly()
 
         grads = [pairs[i][0] for i in firsts]
         state = self._native_state()
         clipped, outcome = clip_gradients(self._bound, self._policy, state, grads, variables)
         # Every replica has reached the same outcome, which is one observation.
-        finish = functools.partial(self._finish, is_missing=all(grad is None for grad in grads))
-        checks = once(finish, outcome.state.arrays(), outcome.norm, outcome.skip)
-        with tf.control_dependencies(checks):
+        commit = functools.partial(
+            self._commit_step, is_missing=all(grad is None for grad in grads)
+        )
+        assertions = call_once(commit, outcome.state.arrays(), outcome.norm, outcome.skip)
+        with tf.control_dependencies(assertions):
             return [(clipped[slot], pair[1]) for pair, slot in zip(pairs, slots, strict=True)]
 
     def metrics(self) -> dict[str, Any]:
-        """The last step's readings and the counts, as numbers; as tensors inside a graph."""
+        """Return the last step's norms and the counts of steps. In a graph they are tensors."""
         if tf.executing_eagerly():
             return super().metrics()
         if self._state is None:
             raise ValueError("inside a graph, metrics() must come after the clipper's first call")
         with without_numerics_checks():
             names = self._bound.metric_names
-            return metrics(ops_for(self._dtype).xp, names, self._state, _as_metric)
+            return metrics(make_tensorflow_ops(self._dtype).xp, names, self._state, _read_metric)
 
-    def _save_with(self, optimizer: Any) -> None:
+    def _join_checkpoints(self, optimizer: Any) -> None:
         """Join the optimizer's checkpoints, which is how `BackupAndRestore` finds the history."""
         transformers = [
-            each for each in optimizer.gradient_transformers if isinstance(each, type(self))
+            other for other in optimizer.gradient_transformers if isinstance(other, type(self))
         ]
         if self in transformers:
-            # By kind, so that weights from a run with another rule still load.
+            # The name depends on the kind of rule, so weights from a run with another still load.
             kind = zlib.crc32(repr(self._key()).encode())
             with tf.init_scope():
-                save_with(optimizer, f"clipcore_{transformers.index(self)}_{kind:08x}", self)
+                add_to_checkpoints(
+                    optimizer, f"clipcore_{transformers.index(self)}_{kind:08x}", self
+                )
 
     def _change_rule(self, rule: Rule) -> None:
         super()._change_rule(rule)
-        if self._is_in_a_graph:
-            self._is_in_a_graph = False
+        if self._is_traced:
+            self._is_traced = False
             warn(
                 "a graph that was traced already keeps the old rule: make the tf.function anew, "
                 "or call model.make_train_function(force=True)"
             )
 
     def _prepare(self, variables: list[tf.Variable]) -> None:
+        """Resolve the rule for these variables, and make the state's variables if necessary."""
         layout = Layout(
             tuple(tuple(variable.shape) for variable in variables),
-            tuple(map(name_of, variables)),
+            tuple(map(get_variable_name, variables)),
             stable_names=False,
         )
         if self._state is None:
@@ -150,23 +169,24 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
             self._finish_write()
             self._resolve(layout, variables if self._bound.has_tensor_histories else None)
 
-    def _finish(
+    def _commit_step(
         self, arrays: list[Array], norm: Array, skip: Array, *, is_missing: bool
     ) -> list[object]:
-        """Keep the new state and report the step. Returns the operations that must run."""
+        """Store the new state, report the step, and return the assertions that a graph must run."""
         pairs = list(zip(self._native_state().arrays(), arrays, strict=True))
-        updates: list[object] = []
+        assignments: list[object] = []
 
         def write() -> None:
-            updates[:] = [variable.assign(tf.cast(new, variable.dtype)) for variable, new in pairs]
+            assignments[:] = [old.assign(tf.cast(new, old.dtype)) for old, new in pairs]
 
         if tf.executing_eagerly():
             self._write_whole(write)
         else:
             write()
         report = functools.partial(self._reporter.report, is_missing=is_missing)
-        with tf.control_dependencies(updates if self._policy.raises else []):
-            return announce(report, self._policy, norm, skip)
+        # The step must be counted before an assertion ends the graph's run.
+        with tf.control_dependencies(assignments if self._policy.raises else []):
+            return report_step(report, self._policy, norm, skip)
 
     def _native_state(self) -> State:
         assert self._state is not None
@@ -181,15 +201,15 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         # TensorFlow cannot assign to int32 variables on a GPU.
         state = state.map(lambda a: a.astype("int64") if a.dtype.kind == "i" else a)
         old = iter(self._state.arrays() if self._state else ())
-        self._state = state.map(lambda array: _holding(array, next(old, None)))
+        self._state = state.map(lambda array: _assign_or_create(array, next(old, None)))
 
 
-def _as_metric(variable: tf.Variable) -> tf.Tensor:
+def _read_metric(variable: tf.Variable) -> tf.Tensor:
     value = variable.read_value()
     return tf.cast(value, tf.int32) if value.dtype == tf.int64 else value
 
 
-def _holding(array: Array, variable: tf.Variable | None) -> tf.Variable:
+def _assign_or_create(array: Array, variable: tf.Variable | None) -> tf.Variable:
     if variable is not None and variable.shape == array.shape:
         variable.assign(array)  # Traced graphs hold on to this variable.
         return variable

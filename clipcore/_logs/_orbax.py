@@ -1,4 +1,4 @@
-"""Orbax's checkpoints: their JSON, what arrays they list, and the values of a chosen few."""
+"""Reads Orbax checkpoints: their JSON, the shapes of all arrays, and the values of a few."""
 
 import contextlib
 import json
@@ -8,81 +8,94 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from numpy import ndarray
+import numpy as np
 
 from clipcore._logs._records import LogError
 
-Keys: TypeAlias = tuple[str, ...]
-"""What leads to an array. The first is the name of the checkpoint's item, or else empty."""
+KeyPath: TypeAlias = tuple[str, ...]
+"""The keys that lead to an array. The first is the name of the checkpoint's item, or is empty."""
 
-_OF_A_STEP = "_CHECKPOINT_METADATA"
-_OF_A_TREE = "_METADATA"
-_JSON = "metadata"
-_UNFINISHED = ".orbax-checkpoint-tmp"
+# These are the names of Orbax's files.
+_STEP_METADATA = "_CHECKPOINT_METADATA"
+_TREE_METADATA = "_METADATA"
+_JSON_ITEM = "metadata"
+_UNFINISHED_SUFFIX = ".orbax-checkpoint-tmp"
 
 
 def is_orbax(folder: Path) -> bool:
-    """Whether it is one step's checkpoint, or one item of that."""
-    return any(os.path.isfile(folder / mark) for mark in (_OF_A_STEP, _OF_A_TREE))
+    """Return whether the folder is one step's checkpoint, or one item of that."""
+    return any(os.path.isfile(folder / name) for name in (_STEP_METADATA, _TREE_METADATA))
 
 
 def is_unfinished(path: Path) -> bool:
-    return _UNFINISHED in str(path)
+    return _UNFINISHED_SUFFIX in str(path)
 
 
-def json_items(folder: Path) -> dict[str, Any]:
-    """What `JsonSave` wrote, by the item's name."""
-    with _reading():
-        return {name: json.loads(file.read_bytes()) for name, file in _items(folder, _JSON).items()}
+@contextlib.contextmanager
+def _translate_errors() -> Iterator[None]:
+    try:
+        yield
+    except (LogError, MemoryError, PermissionError):
+        raise
+    except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
+        cause = f"{type(error).__name__}: {error}"[:100]
+        raise LogError(f"the Orbax checkpoint is incomplete or damaged: {cause}") from None
 
 
-def array_shapes(folder: Path) -> dict[Keys, tuple[int, ...]]:
-    """In the order of the pytrees that were saved."""
+@_translate_errors()
+def read_json_items(folder: Path) -> dict[str, Any]:
+    """Return what `JsonSave` wrote, by the item's name."""
+    files = _find_items(folder, _JSON_ITEM)
+    return {item: json.loads(file.read_bytes()) for item, file in files.items()}
+
+
+@_translate_errors()
+def read_shapes(folder: Path) -> dict[KeyPath, tuple[int, ...]]:
+    """Return the shapes of all arrays, in the order of the pytrees that were saved."""
     shapes = {}
-    with _reading():
-        for item, file in _items(folder, _OF_A_TREE).items():
-            found = _by_keys(item, _orbax().PyTreeCheckpointHandler().metadata(_path(file)).tree)
-            # Orbax hands back dicts, which are sorted. Only the file keeps the order of fields.
-            for entry in json.loads(file.read_bytes())["tree_metadata"].values():
-                keys = (item, *(str(each["key"]) for each in entry["key_metadata"]))
-                if (shape := getattr(found.get(keys), "shape", None)) is not None:
-                    shapes[keys] = tuple(shape)
+    for item, file in _find_items(folder, _TREE_METADATA).items():
+        handler = _import_orbax().PyTreeCheckpointHandler()
+        leaves = _flatten(item, handler.metadata(_to_orbax_folder(file)).tree)
+        # Orbax returns dicts, which are sorted. Only its file keeps the order of the fields.
+        for entry in json.loads(file.read_bytes())["tree_metadata"].values():
+            path = (item, *(str(key["key"]) for key in entry["key_metadata"]))
+            if (shape := getattr(leaves.get(path), "shape", None)) is not None:
+                shapes[path] = tuple(shape)
     return shapes
 
 
-def read_arrays(folder: Path, wanted: Collection[Keys]) -> dict[Keys, Any]:
-    """In NumPy, whatever devices they were saved from. No other array is read."""
-    arrays: dict[Keys, Any] = {}
-    with _reading():
-        for item, file in _items(folder, _OF_A_TREE).items():
-            if any(keys[0] == item for keys in wanted):
-                arrays.update(_restored(item, _path(file), wanted))
-    return {keys: arrays[keys] for keys in wanted}
+@_translate_errors()
+def read_arrays(folder: Path, wanted: Collection[KeyPath]) -> dict[KeyPath, Any]:
+    """Read only these arrays, into NumPy, whatever devices they were saved from."""
+    arrays: dict[KeyPath, Any] = {}
+    for item, file in _find_items(folder, _TREE_METADATA).items():
+        if not any(path[0] == item for path in wanted):
+            continue
+        ocp = _import_orbax()
+        from jax import tree_util
+
+        handler = ocp.PyTreeCheckpointHandler()
+        tree = handler.metadata(_to_orbax_folder(file)).tree
+        targets = [0 if path in wanted else ocp.PLACEHOLDER for path in _flatten(item, tree)]
+        as_numpy = [ocp.RestoreArgs(restore_type=np.ndarray)] * len(targets)
+        structure = tree_util.tree_structure(tree)
+        request = ocp.args.PyTreeRestore(
+            item=tree_util.tree_unflatten(structure, targets),
+            restore_args=tree_util.tree_unflatten(structure, as_numpy),
+        )
+        arrays |= _flatten(item, handler.restore(_to_orbax_folder(file), args=request))
+    return {path: arrays[path] for path in wanted}
 
 
-def _restored(item: str, path: Any, wanted: Collection[Keys]) -> dict[Keys, Any]:
-    ocp = _orbax()
-    from jax import tree_util
-
-    handler = ocp.PyTreeCheckpointHandler()
-    tree = handler.metadata(path).tree
-    structure = tree_util.tree_structure(tree)
-    target = [0 if keys in wanted else ocp.PLACEHOLDER for keys in _by_keys(item, tree)]
-    in_numpy = [ocp.RestoreArgs(restore_type=ndarray)] * len(target)
-    request = ocp.args.PyTreeRestore(
-        item=tree_util.tree_unflatten(structure, target),
-        restore_args=tree_util.tree_unflatten(structure, in_numpy),
-    )
-    return _by_keys(item, handler.restore(path, args=request))
+def _find_items(folder: Path, file_name: str) -> dict[str, Path]:
+    """Return each item's file of this name. If the folder is itself an item, its name is empty."""
+    if (folder / file_name).is_file():
+        return {"": folder / file_name}
+    files = sorted(folder.glob(f"*/{file_name}"))
+    return {file.parent.name: file for file in files if file.is_file()}
 
 
-def _items(folder: Path, mark: str) -> dict[str, Path]:
-    if (folder / mark).is_file():
-        return {"": folder / mark}
-    return {file.parent.name: file for file in sorted(folder.glob(f"*/{mark}")) if file.is_file()}
-
-
-def _by_keys(item: str, tree: Any) -> dict[Keys, Any]:
+def _flatten(item: str, tree: Any) -> dict[KeyPath, Any]:
     from jax import tree_util
 
     return {
@@ -91,13 +104,13 @@ def _by_keys(item: str, tree: Any) -> dict[Keys, Any]:
     }
 
 
-def _path(file: Path) -> Any:
+def _to_orbax_folder(file: Path) -> Any:
     from etils import epath
 
     return epath.Path(file.parent.resolve())
 
 
-def _orbax() -> Any:
+def _import_orbax() -> Any:
     # JAX would otherwise claim the accelerator, on which the run may still be going.
     os.environ["JAX_PLATFORMS"] = "cpu"
     try:
@@ -109,14 +122,3 @@ def _orbax() -> Any:
         ) from None
     logging.getLogger("absl").setLevel(logging.ERROR)
     return orbax.checkpoint
-
-
-@contextlib.contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except (LogError, MemoryError, PermissionError):
-        raise
-    except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-        cause = f"{type(error).__name__}: {error}"[:100]
-        raise LogError(f"the Orbax checkpoint is incomplete or damaged: {cause}") from None

@@ -25,7 +25,7 @@ class TrainState(train_state.TrainState):
 
 
 def rows(step, count=32):
-    """The last column is the target."""
+    """Return a step's batch, in which the last column is the target."""
     x = np.random.default_rng(step).normal(size=(count, 4)).astype("f")
     return np.concatenate([x, x[:, :1] - 0.5 * x[:, 1:2]], 1)
 
@@ -43,12 +43,12 @@ def new_state(optimizer):
 
 @functools.partial(jax.jit, donate_argnums=0)
 def train_step(state, batch):
-    def loss_of(params):
+    def compute_loss(params):
         variables = {"params": params, "batch_stats": state.batch_stats}
         output, new = Network().apply(variables, batch[:, :-1], mutable="batch_stats")
         return jnp.mean((output - batch[:, -1:]) ** 2), new
 
-    (loss, new), grads = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+    (loss, new), grads = jax.value_and_grad(compute_loss, has_aux=True)(state.params)
     return state.apply_gradients(grads=grads, key=jax.random.fold_in(state.key, 1), **new), loss
 
 
@@ -57,7 +57,7 @@ def adam():
 
 
 def adam_that_runs_too_fast(after_step):
-    """Two of its steps have 300 times the learning rate, which ruins a model without a bound."""
+    """Return Adam with two steps at 300 times the learning rate, which only a bound survives."""
     changes = {after_step: 300, after_step + 2: 1 / 300}
     return optax.adam(optax.piecewise_constant_schedule(0.01, changes))
 
@@ -77,7 +77,10 @@ def _first_guard():
 
 
 class Run:
-    """`options` go to `Guard`. Runs with the usual optimizer and rule share one compiled step."""
+    """A training run under a guard, which gets the `options`.
+
+    Runs with the default optimizer and rule share one compiled step.
+    """
 
     def __init__(self, optimizer=None, place=lambda state: state, **options):
         self.guard = clipcore_jax.Guard(optimizer or adam(), **options)
@@ -123,7 +126,7 @@ class Run:
 
 
 def has_learned(run):
-    """As much as a run without trouble, up to a twentieth of that."""
+    """Return whether a run has learned at least 95% of what an undisturbed run would have."""
     undisturbed = Run()
     before = undisturbed.held_out_loss()
     after = undisturbed.train(run.steps).held_out_loss()
@@ -131,6 +134,6 @@ def has_learned(run):
 
 
 def trained_part(state):
-    """All that a snapshot is to hold, as this process's bytes."""
+    """Return this process's bytes of all that a snapshot must hold."""
     leaves = jax.tree.leaves((state.params, state.batch_stats, state.opt_state.inner_state[0]))
     return [np.array(shard.data).tobytes() for leaf in leaves for shard in leaf.addressable_shards]

@@ -1,4 +1,4 @@
-"""A model of four layers, with their tensors apart and stacked. The former gives what to expect."""
+"""A model of four layers, whose tensors are either stacked or, for the expected values, apart."""
 
 import math
 import operator
@@ -27,7 +27,7 @@ RULES = [
 ]
 BOUNDS = ["monitor(step_guard(adaptive=True))", "clip_update(0.05, exclude='layers.w[1]')"]
 SCALES = [1, 1, 30, math.nan, 1e-25, 1e25, 1]
-"""Of the gradient of layer 2, step by step."""
+"""The factor on the gradient of layer 2 at each step."""
 
 
 def draw(seed, hot=1.0):
@@ -39,16 +39,16 @@ def draw(seed, hot=1.0):
 
 
 def apart(arrays):
-    """With the names that the slices get."""
-    found = {}
+    """Split each stack into its slices, under the names that the rules give those."""
+    separate = {}
     for name, array in arrays.items():
         rows = {f"{name}[{i}]": array[i, ...] for i in range(LAYERS)} if name in STACKED else None
-        found |= rows or {name: array}
-    return found
+        separate |= rows or {name: array}
+    return separate
 
 
 class Model(nn.Module):
-    """Its gradients are the arrays that it is called with."""
+    """A model whose gradients are the arrays that it is called with."""
 
     def __init__(self):
         super().__init__()
@@ -68,7 +68,7 @@ STEPS = [draw(seed, hot) for seed, hot in enumerate([1, 1, 30, 1], 1)]
 
 
 def trained_apart(rule):
-    """The weights after `STEPS` of SGD at a rate of 0.1."""
+    """Return the separate layers' weights after `STEPS` of SGD at a learning rate of 0.1."""
     params = {name: nn.Parameter(torch.tensor(array)) for name, array in apart(draw(0)).items()}
     optimizer = torch.optim.SGD(params.items(), 0.1)
     clipcore_torch.Clipper(rule).attach(optimizer)

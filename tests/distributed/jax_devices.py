@@ -43,9 +43,9 @@ def check(text, tx, update, place=lambda tree: tree, join=np.asarray, spread=lam
         grads = arrays(step, scale)
         if step == 4:
             grads["0.w"][-1, -1] = np.nan
-        found, state = update(place(grads), state, place(params))
+        results, state = update(place(grads), state, place(params))
         for name, wanted in reference(grads, params).items():
-            assert_allclose(join(found[name]), wanted, rtol=1e-4, atol=1e-6, err_msg=text)
+            assert_allclose(join(results[name]), wanted, rtol=1e-4, atol=1e-6, err_msg=text)
         for name, wanted in reference.metrics().items():
             if np.isfinite(wanted):
                 assert_allclose(clipcore_jax.metrics(state)[name], wanted, rtol=1e-4, err_msg=text)
@@ -53,15 +53,15 @@ def check(text, tx, update, place=lambda tree: tree, join=np.asarray, spread=lam
 
 
 def collectives(update, *arguments):
-    """The kind of each collective in the compiled program, and its largest array's size."""
+    """Return the kind of each collective in the compiled program, and its largest size."""
     program = update.lower(*arguments).compile().as_text()
-    found = re.findall(
+    results = re.findall(
         r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute)\S*\(", program
     )
-    sizes = [re.findall(r"\[([\d,]*)\]", types) for types, _ in found]
+    sizes = [re.findall(r"\[([\d,]*)\]", types) for types, _ in results]
     return [
         (kind, max(int(np.prod([int(n) for n in s.split(",") if n])) for s in shapes))
-        for (_, kind), shapes in zip(found, sizes, strict=True)
+        for (_, kind), shapes in zip(results, sizes, strict=True)
     ]
 
 
@@ -80,11 +80,11 @@ def under_jit(on, rules=RULES):
 
 
 @pytest.mark.sweep
-def test_sharded_arrays_under_jit():
+def test_sharded_arrays_under_jit_get_the_numbers_of_whole_ones():
     under_jit(mesh(), sampled(RULES, [RULES[3], RULES[6]]))
 
 
-def test_explicitly_sharded_arrays_under_jit():
+def test_explicitly_sharded_arrays_under_jit_get_the_numbers_of_whole_ones():
     set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
     with set_mesh(mesh(AxisType.Explicit)):
         under_jit(mesh(AxisType.Explicit), sampled(RULES, [RULES[10]]))
@@ -96,7 +96,7 @@ def shard_mapped(tx, specs=SPECS):
     )
 
 
-def test_shard_map_with_sharded_and_replicated_gradients():
+def test_shard_map_takes_sharded_and_replicated_gradients():
     for text in sampled(WITHOUT_UNITS, WITHOUT_UNITS[2::5]):
         tx = clipcore_jax.transform(build(text), axis_name=("x", "y"))
         state = check(text, tx, shard_mapped(tx))
@@ -119,7 +119,7 @@ def test_units_of_shards_are_refused():
         shard_mapped(tx, P("x"))(grads, tx.init(grads), grads)
 
 
-def test_pmap_over_shards():
+def test_shards_under_pmap_get_the_numbers_of_whole_arrays():
     def cut(tree):
         return {name: a.reshape(2, len(a) // 2, *a.shape[1:]) for name, a in tree.items()}
 
@@ -155,9 +155,9 @@ def test_updates_are_bounded_by_the_norms_of_whole_arrays():
     )
     for tx, update in [(plain, jax.jit(plain.update)), (named, shard_mapped(named))]:
         arguments = placed(grads, mesh()), tx.init(params), placed(params, mesh())
-        found, _ = update(*arguments)
+        results, _ = update(*arguments)
         for name in params:
-            assert_allclose(found[name], after[name] - params[name], rtol=1e-4, atol=1e-6)
+            assert_allclose(results[name], after[name] - params[name], rtol=1e-4, atol=1e-6)
         assert {kind for kind, _ in collectives(update, *arguments)} == {"all-reduce"}
 
 
@@ -167,10 +167,10 @@ def test_a_monitor_names_whole_arrays():
     plain, named = (clipcore_jax.transform(build(text), axes) for axes in (None, ("x", "y")))
     for tx, update in [(plain, jax.jit(plain.update)), (named, shard_mapped(named))]:
         state = check(text, tx, update, lambda tree: placed(tree, mesh()))
-        spike, bad = clipcore_jax.events(tx, state, arrays(9))
+        spike, nonfinite = clipcore_jax.events(tx, state, arrays(9))
         assert [tensor["name"] for tensor in spike["tensors"]] == ["1.w", "0.w", "3.w"]
         assert_allclose(spike["tensors"][0]["norm"], np.linalg.norm(arrays(3, 50)["1.w"]), 1e-5)
-        assert [tensor["name"] for tensor in bad["tensors"]] == ["0.w"]
+        assert [tensor["name"] for tensor in nonfinite["tensors"]] == ["0.w"]
 
 
 def test_the_loss_is_the_mean_over_shards():

@@ -26,7 +26,7 @@ MESH = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
 
 
 def sharded(state):
-    """As FSDP does it: each array along its first axis of 8 elements."""
+    """Shard each array along its first axis of 8 elements, much as FSDP would."""
 
     def place(array):
         axes = [None] * array.shape.index(8) + ["x"] if 8 in array.shape else []
@@ -57,9 +57,9 @@ def test_stacks_that_are_sharded_by_layer_get_the_numbers_of_whole_ones(axis_typ
     expected = jax.jit(tx.update)(grads, tx.init(params), params)[0]
     with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(axis_type,))):
         params, grads = jax.device_put((params, grads), P("x"))
-        found = jax.jit(tx.update)(grads, tx.init(params), params)[0]
-    np.testing.assert_allclose(found["w"], expected["w"], rtol=1e-5)
-    assert found["w"].addressable_shards[0].data.shape == (2, 3, 4)
+        actual = jax.jit(tx.update)(grads, tx.init(params), params)[0]
+    np.testing.assert_allclose(actual["w"], expected["w"], rtol=1e-5)
+    assert actual["w"].addressable_shards[0].data.shape == (2, 3, 4)
 
 
 def test_damage_that_only_one_shard_shows_rolls_all_back():

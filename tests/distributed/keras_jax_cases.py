@@ -32,7 +32,7 @@ def model_parallel():
     [(data_parallel, "autoclip")]
     + [(model_parallel, name) for name in sampled(RULES, ["agc", "step_guard"])],
 )
-def test_each_rule_with_a_nan_on_one_device(layout, name):
+def test_each_rule_survives_a_nan_on_one_device(layout, name):
     with layout().scope():
         model = fit(compiled(ClippedOptimizer(sgd(), [RULES[name]])), y=poisoned(2))
     sharding = model.weights[0].value.sharding
@@ -68,7 +68,7 @@ def test_sharded_gradients_are_not_gathered():
 
 @pytest.mark.filterwarnings("ignore:a gradient holds")
 @pytest.mark.sweep
-def test_a_guard_takes_sharded_variables_back():
+def test_a_guard_rolls_sharded_variables_back():
     with model_parallel().scope():
         model, guard = guarded.guarded(steps_per_execution=2)
         start = guarded.trained_part(model)

@@ -25,7 +25,7 @@ def process_group():
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_data_parallel_with_a_nan_on_one_rank(name):
+def test_data_parallel_survives_a_nan_on_one_rank(name):
     x, y = (torch.tensor(a).reshape(-1, 2, 2, 2)[:, dist.get_rank()] for a in (X, poisoned(2)))
     with distribution.DataParallel(auto_shard_dataset=False).scope():
         model = compiled(ClippedOptimizer(sgd(), [RULES[name]]))
@@ -53,9 +53,10 @@ def test_guards_roll_back_together_after_damage_on_one_rank():
     with distribution.DataParallel(auto_shard_dataset=False).scope():
         model, guard = guarded.guarded()
         harms = [guarded.Harm(2, "kernel_momentum", math.nan), guarded.Harm(45, "head/kernel", 1e6)]
+        harms = harms if dist.get_rank() == 1 else []
         batches = (batch for batch in zip(x, y, strict=True))
-        model.fit(batches, shuffle=False, verbose=0, callbacks=[guard, *harms * dist.get_rank()])
-    found = [None, None]
-    dist.all_gather_object(found, (guarded.rollbacks_of(guard), model.get_weights()[-2].tolist()))
-    assert found[0] == found[1]
-    assert [event["to_step"] for event in found[0][0]] == [0, 20]
+        model.fit(batches, shuffle=False, verbose=0, callbacks=[guard, *harms])
+    by_rank = [None, None]
+    dist.all_gather_object(by_rank, (guarded.rollbacks_of(guard), model.get_weights()[-2].tolist()))
+    assert by_rank[0] == by_rank[1]
+    assert [event["to_step"] for event in by_rank[0][0]] == [0, 20]

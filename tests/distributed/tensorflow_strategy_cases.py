@@ -52,7 +52,7 @@ def assert_replicas_agree(variables):
 
 
 def loop(model, apply, y=Y, start=0, stop=STEPS):
-    """A custom loop, in which each replica has half of each batch."""
+    """Train in a custom loop, in which each replica gets half of each batch."""
 
     def step(x, y):
         with tf.GradientTape() as tape:
@@ -83,7 +83,7 @@ def legacy_sgd(*clippers):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in by_hand.NEED_THE_OPTIMIZER])
-def test_each_rule_in_a_legacy_optimizer(name):
+def test_each_rule_in_a_legacy_optimizer_equals_a_hand_written_loop(name):
     clip = clipcore_tensorflow.GradientTransformer(RULES[name])
     with STRATEGY.scope():
         model, optimizer = legacy_model(), legacy_sgd(clip)
@@ -92,7 +92,7 @@ def test_each_rule_in_a_legacy_optimizer(name):
     assert clip.metrics()["steps"] == STEPS
 
 
-def test_legacy_fit():
+def test_legacy_fit_equals_a_hand_written_loop():
     clip = clipcore_tensorflow.autoclip(50)
     with STRATEGY.scope():
         model = legacy_model()
@@ -122,7 +122,7 @@ def test_a_direct_call_is_refused_until_the_gradients_are_summed():
     assert clip.metrics()["steps"] == STEPS
 
 
-def test_a_nan_on_one_replica_is_a_bad_step_on_both():
+def test_a_nan_on_one_replica_is_a_nonfinite_step_on_both():
     clip = clipcore_tensorflow.autoclip(50, nonfinite="zero")
     with STRATEGY.scope():
         model, optimizer = legacy_model(), legacy_sgd(clip)
@@ -207,7 +207,7 @@ def test_replicas_keep_what_the_stock_optimizer_assigns_for_itself():
 
 
 @in_one_process
-def test_inside_a_loss_scale_optimizer():
+def test_replicas_clip_inside_a_loss_scale_optimizer():
     with STRATEGY.scope():
         wrapped = ClippedOptimizer(models.sgd(), [clipcore.autoclip(50)])
         model = models.compiled(keras.optimizers.LossScaleOptimizer(wrapped, 64.0))
@@ -243,7 +243,7 @@ def test_sparse_rows_are_summed_over_replicas_and_sent_once():
 
 
 @in_one_process
-def test_an_eager_bad_step_is_reported_once():
+def test_an_eager_nonfinite_step_is_reported_once():
     clip = clipcore_keras.no_op()
     with STRATEGY.scope():
         weight, optimizer = keras.Variable([0.0]), ClippedOptimizer(models.sgd(), [clip])

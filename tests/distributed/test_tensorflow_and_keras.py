@@ -19,7 +19,7 @@ def test_mirrored_strategy(tmp_path, subtests):
     run_cases([HERE / "tensorflow_strategy_cases.py"], [environment], tmp_path, subtests)
 
 
-@pytest.mark.sweep  # The cases of the mirrored strategy, once more.
+@pytest.mark.sweep  # It repeats the cases of the mirrored strategy.
 def test_two_workers(tmp_path, subtests):
     cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
     environments = [
@@ -43,5 +43,5 @@ def test_keras_distributions(backend, tmp_path, subtests):
         pytest.skip("the oldest supported Keras has no distribution on PyTorch")
     else:
         settings = torch_ranks(2)
-    environments = [{**keras_on(backend), **own} for own in settings]
+    environments = [{**keras_on(backend), **extra} for extra in settings]
     run_cases([HERE / f"keras_{backend}_cases.py"], environments, tmp_path, subtests)

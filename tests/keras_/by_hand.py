@@ -41,7 +41,7 @@ NEED_THE_OPTIMIZER = (*SKIPPING, "step_guard")
 
 
 def poisoned(*steps):
-    """The targets, with a NaN in the last row of these batches, which only one replica gets."""
+    """Return the targets with a NaN in the last row of these batches, which one replica gets."""
     y = Y.copy()
     for step in steps:
         y[(step + 1) * BATCH - 1] = np.nan
@@ -49,7 +49,7 @@ def poisoned(*steps):
 
 
 def gradients(weights, x, y):
-    """Of the mean squared error."""
+    """Return the gradients of the mean squared error."""
     hidden = np.tanh(x @ weights[0] + weights[1])
     outer = 2 * (hidden @ weights[2] + weights[3] - y) / y.size
     inner = outer @ weights[2].T * (1 - hidden**2)
@@ -69,7 +69,7 @@ class Bounded:
 
 
 def reference(name):
-    """One of `RULES` without clipcore, as a function that returns None to skip the step."""
+    """Return one of `RULES` without clipcore, as a function that gives None to skip the step."""
     each_percentile = [on([i], formulas.percentile(50, 5, np.inf)) for i in range(4)]
     return {
         "clip_norm": on([0, 1, 2], formulas.clip_norm(1.5)),
@@ -92,7 +92,7 @@ def reference(name):
 
 
 def train(clip, y=Y, batch=BATCH):
-    """SGD with momentum that leaves out bad steps. Returns the weights and the raw norms."""
+    """Run SGD with momentum, skipping non-finite steps. Return the weights and the raw norms."""
     weights = [weight.astype(float) for weight in START]
     speeds, norms = [0] * len(weights), []
     for start in range(0, len(y), batch):
@@ -107,8 +107,8 @@ def train(clip, y=Y, batch=BATCH):
     return weights, norms
 
 
-def assert_same(found, expected, atol=2e-5):
-    for a, b in zip(found, expected, strict=True):
+def assert_same(actual, expected, atol=2e-5):
+    for a, b in zip(actual, expected, strict=True):
         assert_allclose(a, b, rtol=0, atol=atol, equal_nan=False)
 
 

@@ -18,7 +18,7 @@ def network():
 
 
 def guarded(optimizer=None, steps_per_execution=1, **options):
-    """`options` go to `Guard`."""
+    """Return a compiled model and its guard, which gets the `options`."""
     model = network()
     guard = Guard(optimizer or keras.optimizers.Adam(0.01), **options)
     model.compile(guard.optimizer, "mse", steps_per_execution=steps_per_execution)
@@ -31,7 +31,7 @@ def rows(steps):
 
 
 def fit(model, steps, callbacks, spoil=(), **options):
-    """`spoil` has a factor for the inputs of some steps. Returns the history."""
+    """Train, and return the history. `spoil` maps some steps to a factor on their inputs."""
     x, y = rows(steps)
     for step, factor in dict(spoil).items():
         x[(step - 1) * BATCH : step * BATCH] *= factor
@@ -43,13 +43,13 @@ def rollbacks_of(guard):
 
 
 def trained_part(model):
-    """All that a snapshot is to hold."""
+    """Return the bytes of all that a snapshot must hold."""
     moments = [v for v in model.optimizer.variables if v.name.endswith(("momentum", "velocity"))]
     return [value.tobytes() for value in values([*model.weights, *moments])]
 
 
 class Harm(keras.callbacks.Callback):
-    """After `step` batches, it sets the first element of the variable whose path ends so."""
+    """After `step` batches, sets the first element of the variable whose path has this ending."""
 
     def __init__(self, step, ending, value):
         super().__init__()
@@ -67,7 +67,10 @@ class Harm(keras.callbacks.Callback):
 
 
 class TooFast(keras.callbacks.Callback):
-    """After `step` batches, `count` have 300 times the learning rate. Only a bound stops that."""
+    """After `step` batches, takes `count` steps at 300 times the learning rate.
+
+    Only a bound on updates keeps them from ruining the model.
+    """
 
     def __init__(self, step, count=2):
         super().__init__()
@@ -80,7 +83,7 @@ class TooFast(keras.callbacks.Callback):
 
 
 class Recorder(keras.callbacks.Callback):
-    """What a checkpoint would hold after each batch."""
+    """Records what a checkpoint would hold after each batch."""
 
     def __init__(self):
         super().__init__()

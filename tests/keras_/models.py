@@ -1,10 +1,28 @@
-"""The network of `by_hand` in Keras 3, and a user's own criterion."""
+"""The network of `by_hand` in Keras 3, a user's own criterion, and helpers for the cases."""
 
 import keras
 import numpy as np
+import pytest
 
 import clipcore
 from keras_.by_hand import BATCH, MOMENTUM, RATE, START, STEPS, X, Y
+
+BACKEND = keras.backend.backend()
+
+
+def only_on(*backends):
+    return pytest.mark.skipif(BACKEND not in backends, reason=f"only on {' and '.join(backends)}")
+
+
+def push(optimizer, weight, *grads):
+    """Take a step for each gradient of a one-element weight, and return the weight."""
+    for grad in grads:
+        optimizer.apply([keras.ops.full(tuple(weight.shape), float(grad))], [weight])
+    return weight.numpy().item()
+
+
+def decay():
+    return keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
 
 
 def sgd(**options):

@@ -1,4 +1,4 @@
-"""The findings that need a look at the tensors, under JAX's guard."""
+"""The faults that JAX's guard finds by checking the tensors."""
 
 import warnings
 
@@ -11,18 +11,18 @@ import pytest
 import clipcore_jax
 
 
-def verdict_and_warnings(optimizer, steps, *, dtype=jnp.float32, of_body=lambda body: body):
+def verdict_and_warnings(optimizer, steps, *, dtype=jnp.float32, change_body=lambda body: body):
     rng = np.random.default_rng(0)
     params = {name: jnp.asarray(rng.normal(0, 0.25, (16, 16)), dtype) for name in ("body", "head")}
     guard = clipcore_jax.Guard(optimizer)
 
     @jax.jit
     def step(params, state, x):
-        def loss_of(params):
-            logits = jnp.tanh(x @ of_body(params["body"])) @ params["head"]
+        def compute_loss(params):
+            logits = jnp.tanh(x @ change_body(params["body"])) @ params["head"]
             return optax.softmax_cross_entropy_with_integer_labels(logits, x.argmax(1)).mean()
 
-        loss, grads = jax.value_and_grad(loss_of)(params)
+        loss, grads = jax.value_and_grad(compute_loss)(params)
         updates, state = guard.optimizer.update(grads, state, params)
         return (optax.apply_updates(params, updates), state), loss
 
@@ -30,12 +30,14 @@ def verdict_and_warnings(optimizer, steps, *, dtype=jnp.float32, of_body=lambda 
     with warnings.catch_warnings(record=True, action="always") as caught:
         for x in rng.normal(size=(steps, 64, 16)).astype("f"):
             tree = guard.check(*step(*tree, x))
-    said = [str(each.message) for each in caught if each.category.__name__ == "ClipWarning"]
-    return " ".join(guard.report().partition("\n\n")[0].split()), said
+    messages = [
+        str(warning.message) for warning in caught if warning.category.__name__ == "ClipWarning"
+    ]
+    return " ".join(guard.report().partition("\n\n")[0].split()), messages
 
 
 @pytest.mark.parametrize(
-    ("rate", "options", "words"),
+    ("lr", "options", "words"),
     [
         pytest.param(
             lambda n: 3e-3 * (n < 10),
@@ -46,26 +48,26 @@ def verdict_and_warnings(optimizer, steps, *, dtype=jnp.float32, of_body=lambda 
         (lambda n: 3e-3 * (1 - n / 89.5), {}, "has been negative since step 91"),
         (
             3e-3,
-            {"of_body": jax.lax.stop_gradient},
+            {"change_body": jax.lax.stop_gradient},
             "body. Since step 1 they have had a gradient of",
         ),
         (5e-5, {"dtype": jnp.bfloat16}, "body and head. Since step 1 they have had most of their"),
     ],
     ids=["zero", "negative", "stopped", "bfloat16"],
 )
-def test_a_fault_is_named_in_a_warning_and_in_the_report(rate, options, words):
-    verdict, said = verdict_and_warnings(optax.adam(rate), 105, **options)
+def test_a_fault_is_named_in_a_warning_and_in_the_report(lr, options, words):
+    verdict, messages = verdict_and_warnings(optax.adam(lr), 105, **options)
     assert words in verdict
-    assert [words in message for message in said] == [True]
+    assert [words in message for message in messages] == [True]
 
 
 def test_long_accumulation_is_not_taken_for_a_learning_rate_of_zero():
-    verdict, said = verdict_and_warnings(optax.MultiSteps(optax.adam(0.01), 32), 70)
+    verdict, messages = verdict_and_warnings(optax.MultiSteps(optax.adam(0.01), 32), 70)
     assert verdict.startswith("Healthy")
-    assert said == []
+    assert messages == []
 
 
-def test_a_guard_has_the_limit_on_skipped_steps():
+def test_a_guard_raises_after_too_many_skipped_steps():
     guard = clipcore_jax.Guard(optax.sgd(0.1), recover=False)
     guard.max_skipped_steps = 3
     params = jnp.ones(2)

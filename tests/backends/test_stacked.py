@@ -29,7 +29,7 @@ def in_numpy(rule, weights, steps, **options):
 
 
 def in_torch(rule, weights, steps, **options):
-    """A bound's results are the weights, and any other rule's the gradients."""
+    """Return each step's weights for a bound, or else its gradients, and the final state."""
     clipper = copy.deepcopy(clipcore_torch.Clipper(rule, **options))
     params = {name: nn.Parameter(torch.tensor(array)) for name, array in weights.items()}
     optimizer = torch.optim.SGD(params.items(), 0.1)
@@ -71,19 +71,19 @@ CASES = [
 @pytest.mark.parametrize(
     ("run", "text"), CASES, ids=lambda value: getattr(value, "__name__", value)
 )
-def test_the_numbers_are_those_of_the_layers_apart(run, text):
+def test_stacked_layers_get_the_numbers_of_separate_layers(run, text):
     weights = draw(0)
     steps = [draw(seed, hot) for seed, hot in enumerate(SCALES, 1)]
-    found, state = run(build(text), weights, steps, stacked="layers")
+    results, state = run(build(text), weights, steps, stacked="layers")
     expected, state_apart = run(build(text), apart(weights), [*map(apart, steps)])
-    for pair in zip(found, expected, strict=True):
+    for pair in zip(results, expected, strict=True):
         assert_same(*pair)
     assert state["metrics"] == pytest.approx(state_apart["metrics"], rel=1e-4)
     assert state["names"] == state_apart["names"]
 
 
 def operations(jaxpr):
-    inner = [each for eqn in jaxpr.eqns for each in jax.extend.core.jaxprs_in_params(eqn.params)]
+    inner = [sub for eqn in jaxpr.eqns for sub in jax.extend.core.jaxprs_in_params(eqn.params)]
     return len(jaxpr.eqns) + sum(map(operations, inner))
 
 
@@ -97,7 +97,7 @@ def test_a_jax_step_has_as_many_operations_for_any_number_of_layers(text):
     assert count(6) == count(48)
 
 
-def test_a_guard_in_jax_holds_one_hot_layer_alone_and_names_it(tmp_path):
+def test_a_guard_in_jax_bounds_only_the_layer_with_a_large_update_and_names_it(tmp_path):
     guard = clipcore_jax.Guard(optax.sgd(0.001), stacked="layers", limit_rate=False)
     params = {"layers": {"kernel": np.ones((24, 3), "f")}, "out": np.ones(3, "f")}
     params, state = guard.check((params, guard.optimizer.init(params)))
@@ -126,7 +126,7 @@ class Replacing(torch.optim.SGD):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, Replacing])
-def test_a_guard_in_pytorch_holds_one_hot_expert_alone(kind):
+def test_a_guard_in_pytorch_bounds_only_the_expert_with_a_large_update(kind):
     model = nn.ParameterDict({"experts": torch.ones(8, 3)})
     optimizer = kind(model.parameters(), 0.001)
     guard = clipcore_torch.Guard(optimizer, model, stacked="experts")
@@ -137,7 +137,7 @@ def test_a_guard_in_pytorch_holds_one_hot_expert_alone(kind):
 
 
 @pytest.mark.parametrize("module", [lightning, transformers])
-def test_a_callback_takes_it_and_keeps_it_in_a_pickle(module):
+def test_a_callback_takes_stacked_and_keeps_it_in_a_pickle(module):
     callback = pickle.loads(pickle.dumps(module.GuardCallback("no_op", stacked=["w"])))
     weight = nn.Parameter(torch.ones(2, 3))
     weight.grad = torch.ones(2, 3)
@@ -145,7 +145,7 @@ def test_a_callback_takes_it_and_keeps_it_in_a_pickle(module):
     assert callback.state_dict()["clipper"]["names"] == ["w[0]", "w[1]"]
 
 
-def test_what_cannot_work_is_refused():
+def test_invalid_uses_of_stacked_are_refused():
     rule = clipcore.normalize()
     with pytest.raises(ValueError, match="stacked pattern 'layer' matches no tensor"):
         clipcore_jax.transform(rule, stacked="layer").init({"layers": np.ones(2)})

@@ -30,10 +30,10 @@ on_every_back_end = pytest.mark.skipif(False, reason="so that it is not shared o
 
 
 @on_every_back_end
-def test_it_rolls_back_to_exactly_a_good_step(caplog, tmp_path):
-    seen = []
+def test_a_rollback_restores_exactly_the_state_of_a_healthy_step(caplog, tmp_path):
+    announced = []
     model, guard = guarded(
-        rule="spike_guard", on_event=seen.append, recover=clipcore.Recovery(folder=tmp_path)
+        rule="spike_guard", on_event=announced.append, recover=clipcore.Recovery(folder=tmp_path)
     )
     harms = [TooFast(45), Harm(105, "head_kernel_velocity", math.inf)]
     states = Recorder()
@@ -44,13 +44,13 @@ def test_it_rolls_back_to_exactly_a_good_step(caplog, tmp_path):
     for event in (first, second):
         assert states.at[event["step"]] == states.at[event["to_step"]]
         assert f"step {event['step']} rolled back to step {event['to_step']}: " in caplog.text
-    assert repr(seen) == repr(guard.events())
+    assert repr(announced) == repr(guard.events())
     assert (history["guard/steps"], history["guard/rollbacks"]) == ([130], [2])
     assert not [*tmp_path.iterdir()]
 
 
 @on_every_back_end
-def test_several_steps_in_an_execution():
+def test_a_run_with_several_steps_per_execution_rolls_back():
     model, guard = guarded(steps_per_execution=4, recover=clipcore.Recovery(every=40))
     states = Recorder()
     with pytest.warns(UserWarning, match="The guard put them back"):
@@ -87,7 +87,7 @@ def test_a_healthy_run_and_its_logs_are_the_unguarded_ones(caplog):
 
 
 @pytest.mark.sweep
-def test_a_bad_batch_leaves_no_trace_in_batch_norm_and_hides_no_later_loss():
+def test_a_corrupt_batch_leaves_no_trace_in_batch_norm_and_hides_no_later_loss():
     model, guard = guarded(rule="spike_guard")
     start = trained_part(model)
     states = Recorder()
@@ -122,19 +122,19 @@ def test_a_file_keeps_the_rule_and_the_record_and_the_resumed_run_trusts_it(tmp_
 
 @on_every_back_end
 @pytest.mark.parametrize("rule", sampled([None, "spike_guard"], [None]))
-def test_the_rate_factor_multiplies_the_update_before_the_bound(rule):
-    for rate in (1e-2, 10.0):
-        optimizer = Guard(optimizers.SGD(rate), rule, limit_rate=False).optimizer
+def test_the_lr_factor_multiplies_the_update_before_the_bound(rule):
+    for lr in (1e-2, 10.0):
+        optimizer = Guard(optimizers.SGD(lr), rule, limit_rate=False).optimizer
         weight = keras.Variable([3.0, 4.0])
         optimizer.build([weight])
         (factor,) = [v for v in optimizer.variables if v.name == "guard_rate_factor"]
         factor.assign(0.3)
         optimizer.apply([keras.ops.array([3.0, 4.0])], [weight])
-        share = min(0.3 * rate, 0.02) if rule is None else 0.3 * rate
+        share = min(0.3 * lr, 0.02) if rule is None else 0.3 * lr
         assert_allclose(weight.numpy(), np.array([3, 4]) * (1 - share), rtol=1e-6)
 
 
-def test_trouble_that_always_returns_ends_in_an_error_with_the_model_restored():
+def test_a_fault_that_always_returns_ends_in_an_error_with_the_model_restored():
     model, guard = guarded(recover=clipcore.Recovery(max_rollbacks=2))
     start = [weight.tobytes() for weight in model.get_weights()]
     harms = [Harm(step, "head_kernel_momentum", math.nan) for step in range(1, 30)]
@@ -145,7 +145,7 @@ def test_trouble_that_always_returns_ends_in_an_error_with_the_model_restored():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["both", "accumulation", "loss scale"])
-def test_with_accumulation_and_a_loss_scaler(kind):
+def test_a_run_with_accumulation_or_a_loss_scaler_rolls_back(kind):
     calls = 1 if kind == "loss scale" else 2
     inner = optimizers.Adam(0.01, gradient_accumulation_steps=None if calls == 1 else calls)
     guard = Guard(inner, "spike_guard")
@@ -154,8 +154,8 @@ def test_with_accumulation_and_a_loss_scaler(kind):
     model.compile(guard.optimizer if kind == "accumulation" else scaled, "mse")
     harms = [TooFast(45 * calls, 2 * calls), Harm(65 * calls, "head/kernel", math.nan)]
     fit(model, 85 * calls, [guard, *harms])
-    found = [(event["cause"], event["to_step"]) for event in rollbacks_of(guard)]
-    assert found == [("loss", 20), ("nonfinite", 20)]
+    rollbacks = [(event["cause"], event["to_step"]) for event in rollbacks_of(guard)]
+    assert rollbacks == [("loss", 20), ("nonfinite", 20)]
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
@@ -212,11 +212,11 @@ def test_no_rollback_crosses_weights_that_were_set_between_two_fits():
 
 
 @pytest.mark.sweep
-def test_a_train_step_that_tracks_no_loss_is_told_so_and_still_recovers():
+def test_a_train_step_that_tracks_no_loss_warns_and_still_recovers():
     class Untracked(keras.Sequential):
         @property
         def metrics(self):
-            return [each for each in super().metrics if each.name != "loss"]
+            return [item for item in super().metrics if item.name != "loss"]
 
     model = Untracked([keras.Input((4,)), keras.layers.Dense(1, name="head")])
     guard = Guard(optimizers.Adam())
@@ -227,14 +227,14 @@ def test_a_train_step_that_tracks_no_loss_is_told_so_and_still_recovers():
 
 
 @pytest.mark.sweep
-def test_without_recovery_it_only_clips_and_reports():
+def test_a_guard_without_recovery_only_clips_and_reports():
     model, guard = guarded(recover=False)
     with pytest.warns(UserWarning, match="evaluation is wrong"):
         fit(model, 25, [guard, Harm(5, "body/kernel", math.nan)])
     assert (guard.metrics()["skipped_steps"], guard.metrics()["rollbacks"]) == (20, 0)
 
 
-def test_what_cannot_work_is_refused(tmp_path):
+def test_invalid_arguments_and_an_unguarded_optimizer_are_refused(tmp_path):
     (tmp_path / "file").touch()
     clipped = ClippedOptimizer(optimizers.SGD(), [clipcore.no_op()])
     for arguments, error, message in [
@@ -277,8 +277,8 @@ def test_a_learning_rate_of_zero_and_a_draining_loss_scale_are_named():
     model.compile(optimizers.LossScaleOptimizer(guard.optimizer, 64.0), "mse")
     with pytest.warns(UserWarning, match="draining|has been 0|put them back") as caught:
         fit(model, 50, [guard], spoil=dict.fromkeys(range(12, 44, 4), math.nan))
-    said = " ".join(str(each.message) for each in caught)
-    for text in (said, " ".join(guard.report().split())):
+    messages = " ".join(str(item.message) for item in caught)
+    for text in (messages, " ".join(guard.report().split())):
         assert "since step 11 the learning rate has been 0" in text
         assert "since step 12 it has fallen from 64 to" in text
 

@@ -11,7 +11,7 @@ from flax import serialization
 from numpy.testing import assert_allclose
 
 import clipcore_jax
-from clipcore_jax._guarded import fall_in
+from clipcore_jax._guarded import read_fall
 from too_fast import AFTER_FIRST_STEP, FIRST_FACTOR, LOWEST_LOSS, RATE, START, X, Y
 
 
@@ -48,10 +48,10 @@ def test_a_small_first_step_sets_the_factor_and_the_run_converges(checks_first, 
     assert "instead of 5. " in line
 
 
-@pytest.mark.parametrize("start", ["skipped", "a rate of 0"])
+@pytest.mark.parametrize("start", ["skipped", "a learning rate of 0"])
 def test_the_small_step_is_the_first_that_moves_the_weights(start):
-    rate = RATE if start == "skipped" else optax.linear_schedule(0, RATE, 1)
-    run = Run(optax.sgd(rate))
+    lr = RATE if start == "skipped" else optax.linear_schedule(0, RATE, 1)
+    run = Run(optax.sgd(lr))
     run.train(1, jnp.nan if start == "skipped" else 1.0)
     assert run.train(1) == pytest.approx(FIRST_FACTOR, rel=1e-4)
     assert_allclose(run.tree[0], AFTER_FIRST_STEP, rtol=1e-5)
@@ -87,6 +87,6 @@ def test_a_large_arrays_fall_is_estimated_from_a_sample_and_is_zero_while_it_acc
     optimizer = clipcore_jax.Guard(optax.MultiSteps(optax.sgd(0.01), 2)).optimizer
     update = jax.jit(optimizer.update)
     _, state = update(grads, optimizer.init(params), params)
-    assert (fall_in(state.guard_notes), state.guard_rate) == (0, 0)
+    assert (read_fall(state.guard_notes), state.guard_rate) == (0, 0)
     _, state = update(grads, state, params)
-    assert fall_in(state.guard_notes) == pytest.approx(0.01 * np.square(grads).sum(), rel=0.1)
+    assert read_fall(state.guard_notes) == pytest.approx(0.01 * np.square(grads).sum(), rel=0.1)

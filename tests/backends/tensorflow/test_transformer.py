@@ -1,3 +1,5 @@
+"""`clipcore_tensorflow.GradientTransformer` in training loops and checkpoints."""
+
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.testing import assert_allclose
 import clipcore
 import clipcore_tensorflow
 
-FORMAT_1 = Path(__file__).parents[1] / "data/format_1"
+FORMAT_1 = Path(__file__).parents[2] / "data/format_1"
 
 
 def clipped(clip, norm):
@@ -45,8 +47,8 @@ def test_fit_equals_a_hand_written_loop(mode):
 
     assert_allclose(clip.state_dict()["history"]["norms"], [norms], rtol=1e-4)
     assert clip.metrics()["clipped_steps"] > 0
-    for found, expected in zip(model.get_weights(), by_hand.get_weights(), strict=True):
-        assert_allclose(found, expected, atol=1e-5)
+    for actual, expected in zip(model.get_weights(), by_hand.get_weights(), strict=True):
+        assert_allclose(actual, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
@@ -89,7 +91,7 @@ def test_a_used_up_zip_warns():
 
 @pytest.mark.parametrize("scope", ["global", "tensor"])
 @pytest.mark.parametrize("is_running", [False, True])
-def test_checkpoint_round_trip(tmp_path, scope, is_running):
+def test_a_history_survives_a_checkpoint_round_trip(tmp_path, scope, is_running):
     first = clipcore_tensorflow.autoclip(0, scope=scope)
     clipped(first, 2)
     path = tf.train.Checkpoint(clipper=first).save(tmp_path / "ckpt")
@@ -114,13 +116,13 @@ def test_a_clipper_made_after_the_restore_still_gets_its_state(tmp_path):
 
 
 def test_format_1_in_a_checkpoint_still_loads():
-    """Saved after norms of 1 and 3."""
+    """The checkpoint was saved after norms of 1 and 3."""
     clip = clipcore_tensorflow.autoclip(50)
     tf.train.Checkpoint(clipper=clip).read(str(FORMAT_1 / "tensorflow")).assert_consumed()
     assert_allclose(clipped(clip, 27), 3, rtol=1e-6)
 
 
-def test_it_is_a_module_that_a_saved_model_can_hold(tmp_path):
+def test_a_clipper_is_a_module_that_a_saved_model_can_hold(tmp_path):
     trainer = tf.Module()
     trainer.weight, trainer.clip = tf.Variable([0.0]), clipcore_tensorflow.autoclip(0)
     trainer.step = tf.function(lambda grad: trainer.clip([(grad, trainer.weight)])[0][0])

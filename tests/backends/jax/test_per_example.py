@@ -18,7 +18,7 @@ PARAMS = {"w": jnp.zeros(1)}
 
 
 def feed(tx, *batches, state=None):
-    """Each batch lists its examples' gradients, which have one element."""
+    """Return the sums and the state. Each batch lists its examples' one-element gradients."""
     state = tx.init(PARAMS) if state is None else state
     update = jax.jit(tx.update)
     sums = []
@@ -29,8 +29,8 @@ def feed(tx, *batches, state=None):
 
 
 def counts(state):
-    found = clipcore_jax.metrics(state)
-    return [int(found[f"{name}steps"]) for name in ("", "clipped_", "nonfinite_", "skipped_")]
+    metrics = clipcore_jax.metrics(state)
+    return [int(metrics[f"{name}steps"]) for name in ("", "clipped_", "nonfinite_", "skipped_")]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def counts(state):
         pytest.param("keep", math.nan, 0, marks=pytest.mark.sweep),
     ],
 )
-def test_a_bad_example_spoils_no_other(nonfinite, first, skipped):
+def test_a_nonfinite_example_spoils_no_other(nonfinite, first, skipped):
     tx = per_example(clipcore.clip_norm(2, nonfinite=nonfinite))
     sums, state = feed(tx, [1, math.nan, 1e30, math.inf], [-8, 1, 0, 0.5])
     assert_allclose(sums, [first, -0.5], rtol=1e-6)
@@ -73,7 +73,7 @@ def test_a_schedule_goes_by_batches_even_empty_ones():
 
 
 @pytest.mark.sweep
-def test_it_keeps_dtypes_and_passes_integer_and_missing_leaves():
+def test_dtypes_are_kept_and_integer_and_missing_leaves_pass_through():
     params = {"half": jnp.zeros((), jnp.bfloat16), "index": jnp.zeros(2, int), "none": None}
     grads = {
         "half": jnp.full(1000, 4, jnp.bfloat16),
@@ -86,7 +86,7 @@ def test_it_keeps_dtypes_and_passes_integer_and_missing_leaves():
     assert (total["index"].shape, total["none"]) == ((2,), None)
 
 
-def test_what_cannot_work_is_refused():
+def test_unsuitable_rules_and_gradients_without_a_batch_axis_are_refused():
     for rule in (clipcore.step_guard(), clipcore.skip_spikes(on="loss")):
         with pytest.raises(ValueError, match="cannot act on one example"):
             per_example(rule)

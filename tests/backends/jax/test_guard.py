@@ -1,4 +1,4 @@
-"""`clipcore_jax.Guard`. The steps donate their state."""
+"""`clipcore_jax.Guard`, in training loops whose steps donate their state."""
 
 import itertools
 import math
@@ -16,9 +16,6 @@ from numpy.testing import assert_allclose
 import clipcore
 import clipcore_jax
 from clipcore._guard import _snapshots
-from clipcore._guard._log import BadStep, GuardLog, SavedGuard
-from clipcore._guard._nan_origin import Origin
-from clipcore_jax._guarded import Notes
 from guarded_jax import (
     Run,
     adam,
@@ -44,22 +41,25 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", sampled(HARMS, ["high learning rate", "inf second moment"]))
-def test_it_rolls_back_to_exactly_the_state_of_a_good_step(harm, caplog, tmp_path):
-    seen = []
+def test_a_rollback_restores_exactly_the_state_of_a_healthy_step(harm, caplog, tmp_path):
+    announced = []
     if harm == "high learning rate":
         recover = clipcore.Recovery(folder=tmp_path)
         run = Run(
-            adam_that_runs_too_fast(65), rule="spike_guard", on_event=seen.append, recover=recover
+            adam_that_runs_too_fast(65),
+            rule="spike_guard",
+            on_event=announced.append,
+            recover=recover,
         )
     else:
-        run = Run(on_event=seen.append)
+        run = Run(on_event=announced.append)
     states = {run.train(20).steps: trained_part(run.state) for _ in range(3)}
     do_harm, cause = HARMS[harm]
     event = do_harm(run.train(5)).train_until_rollback()
     assert (event["cause"], event["step"]) == (cause, run.steps)
     assert trained_part(run.state) == states[event["to_step"]]
     assert f"step {run.steps} rolled back to step {event['to_step']}: " in caplog.text
-    assert repr(seen) == repr(run.guard.events())
+    assert repr(announced) == repr(run.guard.events())
     metrics = run.train(60).guard.metrics()
     assert (metrics["steps"], metrics["rollbacks"], metrics["rate_factor"]) == (run.steps, 1, 1)
     assert has_learned(run)
@@ -74,7 +74,7 @@ def test_the_step_count_the_schedule_and_the_keys_never_roll_back():
     assert run.state.key == Run().train(run.steps).state.key
 
 
-def test_a_healthy_run_is_one_that_only_has_its_spikes_cut(caplog):
+def test_a_healthy_run_equals_one_that_only_clips_spikes(caplog):
     run = Run(optax.adam(3e-4), limit_rate=False).train(150)
     plain = new_state(clipcore_jax.wrap(optax.adam(3e-4), clipcore.spike_guard()))
     for step in range(1, 151):
@@ -85,13 +85,13 @@ def test_a_healthy_run_is_one_that_only_has_its_spikes_cut(caplog):
 
 
 @pytest.mark.sweep
-def test_data_that_changes_for_good_is_learned():
+def test_a_lasting_change_in_the_data_is_learned():
     run = Run().train(80).train(250, lambda batch: batch * np.float32([1, 1, 1, 1, -1]))
     assert rollbacks_of(run.guard) == []
     assert run.loss < 0.1
 
 
-def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
+def test_a_corrupt_batch_leaves_no_trace_in_the_batch_stats():
     run = Run()
     for good_steps in (0, 30):
         before = trained_part(run.train(good_steps).state)
@@ -104,7 +104,7 @@ def test_a_bad_batch_leaves_no_trace_in_the_batch_stats():
 
 
 @pytest.mark.parametrize("arrangement", ["lists", "taken apart"])
-def test_buffers_are_told_from_weights_of_their_shape(arrangement):
+def test_buffers_are_distinguished_from_weights_of_the_same_shape(arrangement):
     guard = clipcore_jax.Guard(optax.sgd(0.1), "no_op", limit_rate=False)
     params = [jnp.ones(2), jnp.ones(3)] if arrangement == "lists" else {"a": {"w": jnp.ones(2)}}
     weights = params if arrangement == "lists" else params["a"]
@@ -120,7 +120,7 @@ def test_events_and_the_report_have_what_is_known_of_the_origin(caplog):
     run.train(20).set_a_weight(math.nan).train_until_rollback()
     origins = {event["step"]: event["origin"] for event in run.guard.events() if "origin" in event}
     unknown = dict.fromkeys(["where", "module", "rank", "micro_batch", "rows"])
-    assert origins[5] == unknown  # The input, the forward pass or the loss.
+    assert origins[5] == unknown  # It began in the input, the forward pass or the loss.
     assert origins[26] == {**unknown, "where": "optimizer"}
     assert origins[48] == {**unknown, "where": "weights", "module": "head"}
     assert "in the weights of head" in " ".join(run.guard.report().split())
@@ -136,30 +136,14 @@ def test_nan_weights_are_blamed_only_if_they_were_the_cause():
     assert run.guard.events()[0]["origin"]["where"] is None
 
 
-def test_bad_gradients_of_a_finite_loss_began_in_the_backward_pass():
+def test_nan_gradients_of_a_finite_loss_began_in_the_backward_pass():
     run = Run()
     run.step(lambda batch: batch * math.nan)
     run.state = run.guard.check(run.state, 1.0)
     assert [event["origin"]["where"] for event in run.train(1).guard.events()] == ["backward"]
 
 
-def test_a_full_log_fits_into_the_state():
-    log = GuardLog()
-    large, awkward = 10**9, 1e-7 / 3
-    for step in range(large, large + 199):
-        shares = {"share_far_over": awkward, "update_ratio": awkward}
-        log.curve.add(step, -awkward, is_lost=True, is_bounded=True, **shares)
-        log.record.add_event(step, "rolled_back", to_step=large, cause="nonfinite")
-        log.record.add_event(step, "loss_rose", from_loss=-awkward, to_loss=-awkward)
-        for action in ("rollback_undone", "repaired", "stood_down"):
-            log.record.add_event(step, action)
-        log.record.add_event(step, "rate_limited", scheduled_rate=awkward)
-    log.bad_steps = [BadStep(large, True, Origin("weights", "layer." * 20))] * 100
-    found = Notes.decoded(Notes(SavedGuard("r" * 5000, None, log)).encoded()).saved
-    assert found.log.dump() == log.dump()
-
-
-def test_it_warns_if_the_first_check_comes_too_late_for_the_batch_stats():
+def test_a_first_check_that_comes_too_late_for_the_batch_stats_warns():
     run = Run()
     run.guard = clipcore_jax.Guard(adam())
     run.state = new_state(run.guard.optimizer).replace(tx=run.state.tx)
@@ -297,38 +281,13 @@ def test_a_saved_rule_is_not_replaced_by_the_default_unasked():
         Run().guard.check(state)
 
 
-@pytest.mark.parametrize("rule", sampled([None, "spike_guard"], [None]))
-@pytest.mark.parametrize("rate", [1e-3, 10], ids=["under the bound", "at the bound"])
-def test_the_rate_factor_multiplies_the_update_before_the_bound(rule, rate):
-    optimizer = clipcore_jax.Guard(optax.sgd(rate), rule, limit_rate=False).optimizer
-    params = jnp.array([3.0, 4.0])
-    state = optimizer.init(params)._replace(guard_rate_factor=jnp.float32(0.3))
-    updates, _ = jax.jit(optimizer.update)(params, state, params)
-    share = min(0.3 * rate, 0.02) if rule is None else 0.3 * rate
-    assert_allclose(updates, -share * params, rtol=1e-5)
-
-
-def test_the_learning_rate_is_found_in_schedules_and_injected_settings():
-    schedule = optax.linear_schedule(0.5, 0, 5)
-    parts = {"a": optax.adamw(schedule), "b": optax.set_to_zero()}
-    for optimizer in [
-        optax.chain(optax.zero_nans(), optax.partition(parts, {"x": "a", "y": "b"})),
-        optax.inject_hyperparams(optax.sgd)(schedule),
-    ]:
-        guarded = clipcore_jax.Guard(optimizer, "no_op").optimizer
-        params = {"x": jnp.ones(2), "y": jnp.ones(2)}
-        update = jax.jit(guarded.update)
-        state = update(params, update(params, guarded.init(params), params)[1], params)[1]
-        assert state.guard_rate == pytest.approx(0.4)
-
-
 def test_a_rule_with_a_schedule_goes_on_through_a_rollback():
     run = Run(rule=clipcore.clip_norm(optax.linear_schedule(100, 0, 100)))
     assert run.train(3).set_a_weight(math.nan).train_until_rollback()["to_step"] == 0
     assert run.train(1).guard.metrics()["limit"] == pytest.approx(100 - (run.steps - 1))
 
 
-def test_trouble_that_always_returns_ends_in_an_error_with_the_run_restored():
+def test_a_fault_that_always_returns_ends_in_an_error_with_the_run_restored():
     run = Run(recover=clipcore.Recovery(max_rollbacks=2))
     start = trained_part(run.state)
 
@@ -348,23 +307,23 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored():
         run.train(2).set_a_moment("mu", math.nan).train(1).step()
         return run, start
 
-    for _ in range(2):  # A process's first rollback compiles, and so has far more places.
+    for _ in range(2):  # A process's first rollback compiles, and so has far more points to stop.
         run, _ = just_before_the_rollback()
-        places = interrupted_at(-1, lambda run=run: run.guard.check(run.state, run.loss))
+        point_count = interrupted_at(-1, lambda run=run: run.guard.check(run.state, run.loss))
     outcomes = set()
-    for place in range(0, places, places // sampled(300, 12)):
+    for point in range(0, point_count, point_count // sampled(300, 12)):
         run, start = just_before_the_rollback()
         damaged = trained_part(run.state)
-        interrupted_at(place, lambda run=run: run.guard.check(run.state, run.loss))
+        interrupted_at(point, lambda run=run: run.guard.check(run.state, run.loss))
         saved = trained_part(run.guard.for_saving(run.state))
-        assert saved == (start if rollbacks_of(run.guard) else damaged), place
+        assert saved == (start if rollbacks_of(run.guard) else damaged), point
         outcomes.add(saved == start)
-        assert len(rollbacks_of(run.train(5).guard)) == 1, place
+        assert len(rollbacks_of(run.train(5).guard)) == 1, point
         assert np.isfinite(run.state.opt_state.inner_state[0].mu["head"]["kernel"]).all()
     assert outcomes == {False, True}
 
 
-def test_with_room_for_the_weights_alone_a_rollback_clears_nan_from_the_moments(monkeypatch):
+def test_with_memory_for_only_the_weights_a_rollback_clears_nan_from_the_moments(monkeypatch):
     monkeypatch.setattr(_snapshots, "free_memory", lambda: 2000)
     with pytest.warns(UserWarning, match="now hold the weights without"):
         run = Run().train(5)
@@ -375,7 +334,7 @@ def test_with_room_for_the_weights_alone_a_rollback_clears_nan_from_the_moments(
     assert has_learned(run.train(80))
 
 
-def test_without_any_room_a_nan_weight_ends_the_run(monkeypatch):
+def test_without_memory_for_a_snapshot_a_nan_weight_ends_the_run(monkeypatch):
     monkeypatch.setattr(_snapshots, "free_memory", lambda: 100)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder.*is off"):
         run = Run().train(5)
@@ -383,16 +342,16 @@ def test_without_any_room_a_nan_weight_ends_the_run(monkeypatch):
         run.set_a_weight(math.nan).train(25)
 
 
-def test_without_recovery_it_only_clips_and_reports():
-    seen = []
-    run = Run(recover=False, on_event=seen.append).train(25).set_a_weight(math.nan).train(15)
+def test_a_guard_without_recovery_only_clips_and_reports():
+    announced = []
+    run = Run(recover=False, on_event=announced.append).train(25).set_a_weight(math.nan).train(15)
     run.step()  # The last tree that the guard saw is now donated.
     assert (run.guard.metrics()["skipped_steps"], run.guard.metrics()["rollbacks"]) == (15, 0)
-    assert [event["step"] for event in seen] == list(range(26, 41))
-    assert "head.kernel" in [tensor["name"] for tensor in seen[0]["tensors"]]
+    assert [event["step"] for event in announced] == list(range(26, 41))
+    assert "head.kernel" in [tensor["name"] for tensor in announced[0]["tensors"]]
 
 
-def test_without_a_loss_it_says_so_and_still_recovers_from_nan():
+def test_a_guard_without_a_loss_warns_and_still_recovers_from_nan():
     run = Run()
     with pytest.warns(UserWarning, match="sees no loss.*check"):  # noqa: PT031
         for step in range(20):
@@ -402,7 +361,7 @@ def test_without_a_loss_it_says_so_and_still_recovers_from_nan():
 
 
 @pytest.mark.parametrize("as_state", sampled([True, False], [True]))
-def test_nnx(as_state):
+def test_an_nnx_model_rolls_back(as_state):
     rngs = nnx.Rngs(0)
     layers = [nnx.Linear(4, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)]
     model = nnx.Sequential(*layers, nnx.Linear(8, 1, rngs=rngs))
@@ -433,7 +392,7 @@ def test_nnx(as_state):
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["scan", "accumulation"])
 def test_a_check_may_follow_several_steps_or_a_part_of_one(kind):
-    """The tree also has a count of its own, and a loss scale, which must not go back."""
+    """The tree also has a count of its own, and a loss scale, which must not roll back."""
     guard = clipcore_jax.Guard(optax.sgd(0.01))
     optimizer = guard.optimizer if kind == "scan" else optax.MultiSteps(guard.optimizer, 2)
 
@@ -458,7 +417,7 @@ def test_a_check_may_follow_several_steps_or_a_part_of_one(kind):
     assert tree[2] == 60 * count
 
 
-def test_what_cannot_work_is_refused(tmp_path):
+def test_invalid_arguments_and_trees_are_refused(tmp_path):
     (tmp_path / "file").touch()
     for arguments, error, message in [
         ({"optimizer": "adam"}, TypeError, "optimizer must be"),
@@ -482,7 +441,7 @@ def test_what_cannot_work_is_refused(tmp_path):
         jax.jit(run.guard.check)(state, 1.0)
 
 
-def test_a_loop_that_drops_what_check_returns_is_told_at_once():
+def test_a_loop_that_drops_what_check_returns_gets_an_error_at_once():
     run = Run()
     run.state = new_state(run.guard.optimizer).replace(tx=run.state.tx)
     run.guard = clipcore_jax.Guard(adam())

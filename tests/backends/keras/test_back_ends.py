@@ -1,3 +1,5 @@
+"""Launches the cases in this folder, in one process for each of Keras's back ends."""
+
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ BACKENDS = ["tensorflow", "jax", "torch"]
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_keras_with_only_this_framework(backend, tmp_path, subtests):
     """In CI the back ends share the cases out, and each also takes those that are for it alone."""
-    arguments = [Path(__file__).with_name(name) for name in ("cases.py", "guard_cases.py")]
+    arguments = sorted(Path(__file__).parent.glob("*_cases.py"))
     if backend != drivers.Keras.backend:  # That one has run in this process.
         every = [TESTS / "conformance"]
         some = [every[0] / f"test_{name}.py" for name in ("bad_steps", "monitor", "updates")]

@@ -1,4 +1,7 @@
-"""An optax state does not say which run it is of. Each run is still judged by its own window."""
+"""The warnings about a stalled run, which come when its optax state is read.
+
+A state does not say which run it belongs to, but each run must be judged by its own steps.
+"""
 
 import functools
 import math
@@ -24,7 +27,7 @@ def as_in_a_new_process():
 
 
 @jax.jit
-def stepped(state, norms):
+def run_steps(state, norms):
     def step(state, norm):
         return TX.update({"w": norm[None]}, state, PARAMS)[1], None
 
@@ -32,21 +35,21 @@ def stepped(state, norms):
 
 
 def states(norms, every=50):
-    """One for each reading of a new run."""
-    state, found = TX.init(PARAMS), []
-    for stretch in np.float32(norms).reshape(-1, every):
-        found.append(state := jax.block_until_ready(stepped(state, stretch)))
-    return found
+    """Start a new run, and return its state after each `every` steps."""
+    state, history = TX.init(PARAMS), []
+    for window in np.float32(norms).reshape(-1, every):
+        history.append(state := jax.block_until_ready(run_steps(state, window)))
+    return history
 
 
-def told_at(readings, read=clipcore_jax.metrics):
-    """The step of the reading behind each warning."""
+def warning_steps(run_states, read=clipcore_jax.metrics):
+    """Read the states in order, and return the step at which each warning came."""
     steps = []
-    for state in readings:
+    for state in run_states:
         with warnings.catch_warnings(record=True, action="always") as caught:
             read(state)
-        own = [each for each in caught if each.category.__name__ == "ClipWarning"]
-        steps += [int(jax.jit(clipcore_jax.metrics)(state)["steps"])] * len(own)
+        ours = [warning for warning in caught if warning.category.__name__ == "ClipWarning"]
+        steps += [int(jax.jit(clipcore_jax.metrics)(state)["steps"])] * len(ours)
     return steps
 
 
@@ -54,42 +57,44 @@ def losing(one_in, steps):
     return [math.nan if step % one_in == 0 else 1 for step in range(1, steps + 1)]
 
 
-DIES_LATE = [1] * 1000 + [math.nan] * 400
+STALLS_LATE = [1] * 1000 + [math.nan] * 400
 
 
 @pytest.mark.parametrize(("every", "step"), [(10, 1110), (50, 1200), (200, 1400)])
-def test_a_run_that_dies_late_is_told_soon_and_once(every, step):
-    assert told_at(states(DIES_LATE, every)) == [step]
+def test_a_run_that_stalls_late_warns_soon_and_once(every, step):
+    assert warning_steps(states(STALLS_LATE, every)) == [step]
 
 
 @pytest.mark.parametrize("read", [clipcore_jax.state_dict, clipcore_jax.events])
 def test_all_readers_share_the_window(read):
-    run = states(DIES_LATE)
-    assert told_at(run[:-5]) == []
-    assert told_at(run[-5:], functools.partial(read, RULE)) == [1200]
+    run = states(STALLS_LATE)
+    assert warning_steps(run[:-5]) == []
+    assert warning_steps(run[-5:], functools.partial(read, RULE)) == [1200]
 
 
-@pytest.mark.parametrize("norms", [DIES_LATE, [30] * 400], ids=["late", "at once"])
-def test_older_states_of_a_run_that_was_told_bring_no_more(norms):
+@pytest.mark.parametrize("norms", [STALLS_LATE, [30] * 400], ids=["late", "at once"])
+def test_reading_older_states_of_a_stalled_run_does_not_warn_again(norms):
     run = states(norms)
-    assert len(told_at([*run, *run, *reversed(run), jax.device_get(run[-1])])) == 1
+    assert len(warning_steps([*run, *run, *reversed(run), jax.device_get(run[-1])])) == 1
 
 
 @pytest.mark.parametrize("every", [50, 200])
-def test_a_new_run_that_fails_just_as_the_last_is_told_too(every):
+def test_a_new_run_that_fails_just_like_the_last_warns_too(every):
     for steps in (200, 400, 200):
-        assert len(told_at(states([math.nan] * steps, every))) == 1
+        assert len(warning_steps(states([math.nan] * steps, every))) == 1
 
 
-def test_only_the_dead_one_of_several_runs_is_told():
-    runs = [states(norms) for norms in ([1] * 1400, DIES_LATE, losing(3, 1400), losing(9, 1400))]
-    # The first two are alike up to step 1000, so the dead one's own window starts at 1050.
-    assert told_at(state for together in zip(*runs, strict=True) for state in together) == [1250]
+def test_only_the_stalled_one_of_several_runs_warns():
+    runs = [states(norms) for norms in ([1] * 1400, STALLS_LATE, losing(3, 1400), losing(9, 1400))]
+    # The first two are alike up to step 1000, so the stalled one's own window starts at 1050.
+    assert warning_steps(state for together in zip(*runs, strict=True) for state in together) == [
+        1250
+    ]
 
 
 def test_one_runs_counts_are_not_taken_for_a_stall_of_another():
     healthy, lossy = states([1] * 600), states(losing(4, 1000))
-    assert told_at([*healthy, *lossy[15:], *healthy[::-1], *lossy[::-1]]) == []
+    assert warning_steps([*healthy, *lossy[15:], *healthy[::-1], *lossy[::-1]]) == []
 
 
 @pytest.mark.parametrize("moved", [lambda state: state, jax.device_get], ids=["device", "host"])
@@ -107,4 +112,4 @@ def test_an_inf_that_is_no_moment_is_healthy():
     optimizer = optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau())
     state = clipcore_jax.wrap(optimizer, RULE).init(PARAMS)
     assert optax.tree_utils.tree_get(state, "best_value") == math.inf
-    assert told_at([state], functools.partial(clipcore_jax.state_dict, RULE)) == []
+    assert warning_steps([state], functools.partial(clipcore_jax.state_dict, RULE)) == []

@@ -25,15 +25,15 @@ from clipcore._guard._log import GuardLog, SavedGuard
 from clipcore._guard._rate_cut import RateCut
 from clipcore._logs._checkpoints import read_checkpoint
 from clipcore._logs._source import Source
-from clipcore_jax._guarded import Notes
+from clipcore_jax._guarded import GuardNotes
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 RULE = clipcore.monitor(clipcore.clip_norm(50.0), keep=4, window=8)
 SIZES = (1.0, 1.0, 90.0, 1.0)
 
 
 class Layer(NamedTuple):
-    """Its fields are not in the order of the alphabet, and have one shape."""
+    """A node whose fields have the same shape, and are not in alphabetical order."""
 
     z: Any
     a: Any
@@ -78,13 +78,13 @@ def params(size=1.0):
 
 @pytest.fixture(scope="module")
 def states():
-    """After each step. The third has a spike in blocks.2.z."""
+    """Return the initial state and each step's. The third step has a spike in blocks.2.z."""
     tx = clipcore_jax.wrap(optax.sgd(0.1, momentum=0.9), RULE)
     update = jax.jit(tx.update)
-    found = [tx.init(params())]
+    results = [tx.init(params())]
     for size in SIZES:
-        found.append(update(params(size), found[-1])[1])
-    return found
+        results.append(update(params(size), results[-1])[1])
+    return results
 
 
 @pytest.fixture(scope="module")
@@ -144,12 +144,15 @@ def test_orbax_items_are_all_searched_and_json_too(states, monitors):
     )
     with ocp.CheckpointManager(Path("run").resolve()) as manager:
         manager.save(1, args=items)
-    found = monitors("run")
-    assert [(each["place"], each["steps"]) for each in found] == [("extra/clip", 3), ("opt", 4)]
-    assert spikes(found[1]) == [(3, "clipped", [("blocks.2.z", 90)])]
+    results = monitors("run")
+    assert [(monitor["place"], monitor["steps"]) for monitor in results] == [
+        ("extra/clip", 3),
+        ("opt", 4),
+    ]
+    assert spikes(results[1]) == [(3, "clipped", [("blocks.2.z", 90)])]
 
 
-def test_an_nnx_checkpoint(monitors):
+def test_an_nnx_checkpoint_is_read(monitors):
     from flax import nnx
 
     rule = clipcore.monitor(clipcore.chain(clipcore.clip_norm(50.0), clipcore.clip_update(1e-3)))
@@ -171,7 +174,7 @@ def test_an_nnx_checkpoint(monitors):
     assert clipcore_jax.state_dict(rule, restore(folder)) == clipcore_jax.state_dict(rule, state)
 
 
-def test_a_state_that_orbax_restored_without_a_target(run, states):
+def test_a_state_that_orbax_restored_without_a_target_can_be_read_but_not_loaded(run, states):
     restored = restore(run / "10/default")
     (event,) = clipcore_jax.events(RULE, restored, params())
     assert (event["step"], event["tensors"][0]["name"]) == (3, "blocks.2.z")
@@ -184,7 +187,7 @@ def test_a_state_that_orbax_restored_without_a_target(run, states):
         clipcore_jax.state_dict(clipcore.zclip(), restored)
 
 
-def test_what_is_wrong_with_an_orbax_checkpoint_is_said(run, states, error):
+def test_an_unusable_orbax_checkpoint_gets_an_error_that_says_why(run, states, error):
     assert "no monitor is saved here" in error(DATA / "format_1/orbax")
     copies = jax.tree.map(lambda array: jnp.stack([array, array]), states[4].clip_state)
     assert "as under pmap or vmap" in error(save(copies))
@@ -216,7 +219,7 @@ def keras_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5", ""])
-def test_keras(keras_run, name, monitors):
+def test_keras_files_name_the_tensor_of_a_spike(keras_run, name, monitors):
     (monitor,) = monitors(keras_run / name)
     assert spikes(monitor) == [(3, "clipped", [("model.wide.kernel", 90)])]
 
@@ -236,7 +239,7 @@ def test_keras_loads_no_weights(keras_run, name):
     assert 10_000 < sum(counts) < size / 10
 
 
-def test_a_keras_archive_that_was_packed_again(keras_run, monitors):
+def test_a_keras_archive_that_was_packed_again_is_read(keras_run, monitors):
     with zipfile.ZipFile(keras_run / "model.keras") as archive:
         archive.extractall("model")
     packed = shutil.make_archive("packed", "zip", ".", "model")
@@ -251,10 +254,10 @@ def test_a_keras_archive_that_was_packed_again(keras_run, monitors):
         ("orbax", ["skipped", "none"]),
     ],
 )
-def test_released_files(name, actions, monitors):
-    """They were saved after six steps, of which the fourth had a NaN."""
-    found = monitors(DATA / "format_2" / name)
-    events = [(m["steps"], e["step"], e["action"]) for m in found for e in m["events"]]
+def test_files_of_a_release_are_read(name, actions, monitors):
+    """The files were saved after six steps, of which the fourth had a NaN."""
+    results = monitors(DATA / "format_2" / name)
+    events = [(m["steps"], e["step"], e["action"]) for m in results for e in m["events"]]
     assert events == [(6, 4, action) for action in actions]
 
 
@@ -265,7 +268,7 @@ def test_a_guards_record_joins_the_monitor_beside_it(states):
     log = GuardLog()
     log.record.cut = RateCut(0.3)
     guard = SavedGuard(repr(RULE), None, log).dump()
-    notes = Notes(SavedGuard(repr(RULE), None, log)).encoded()
+    notes = GuardNotes(SavedGuard(repr(RULE), None, log)).encode()
     save({"opt": {"clip_state": states[4].clip_state, "guard_notes": notes}})
     with h5py.File("model.weights.h5", "w") as file:
         file["optimizer/vars/clippers"] = in_bytes([clipcore_jax.state_dict(RULE, states[4])])
@@ -275,7 +278,7 @@ def test_a_guards_record_joins_the_monitor_beside_it(states):
         assert (monitor.recording.last_step, monitor.log.record.rate_factor) == (4, 0.3)
 
 
-def test_what_is_wrong_with_a_keras_file_is_said(keras_run, error):
+def test_an_unusable_keras_file_gets_an_error_that_says_why(keras_run, error):
     assert "no monitor is saved here" in error(DATA / "format_1/model.keras")
     for name in ("model.keras", "model.weights.h5"):
         Path(name).write_bytes((keras_run / name).read_bytes()[:50_000])

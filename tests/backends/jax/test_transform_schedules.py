@@ -29,8 +29,8 @@ def feed(tx, norms, state=None):
         return state, updates["w"][0]
 
     start = tx.init(PARAMS) if state is None else state
-    state, found = jax.lax.scan(step, start, jnp.array(norms, jnp.float32))
-    return found, state
+    state, updates = jax.lax.scan(step, start, jnp.array(norms, jnp.float32))
+    return updates, state
 
 
 @pytest.mark.parametrize(
@@ -42,25 +42,25 @@ def feed(tx, norms, state=None):
     ],
     ids=str,
 )
-def test_each_step_has_its_value_and_a_skipped_one_counts(rule):
-    found, _ = feed(wrap(optax.identity(), rule), [8, 8, math.nan, 8])
-    assert_allclose(found, [1, 2, 0, 4], rtol=1e-4)
+def test_each_step_gets_its_scheduled_value_and_a_skipped_step_counts(rule):
+    updates, _ = feed(wrap(optax.identity(), rule), [8, 8, math.nan, 8])
+    assert_allclose(updates, [1, 2, 0, 4], rtol=1e-4)
 
 
 @pytest.mark.sweep
-def test_a_limit_to_skip_above():
-    found, _ = feed(wrap(optax.identity(), clipcore.skip_above(RISING)), [2.5] * 4)
-    assert found.tolist() == [0, 0, 2.5, 2.5]
+def test_skip_above_follows_a_schedule():
+    updates, _ = feed(wrap(optax.identity(), clipcore.skip_above(RISING)), [2.5] * 4)
+    assert updates.tolist() == [0, 0, 2.5, 2.5]
 
 
-def test_it_goes_on_from_saved_state_and_never_reverses_a_gradient():
+def test_a_schedule_continues_from_saved_state_and_never_reverses_a_gradient():
     tx = clipcore_jax.clip_norm(optax.linear_schedule(3, -1, 4))
     saved = clipcore_jax.state_dict(tx, feed(tx, [8, 8])[1])
     state = clipcore_jax.load_state_dict(tx, tx.init(PARAMS), saved)
     assert_allclose(feed(tx, [8, 8, 8], state)[0], [1, 0, 0], atol=1e-6)
 
 
-def test_what_cannot_follow_a_schedule_says_so():
+def test_a_schedule_is_refused_where_it_cannot_be_followed():
     rule = clipcore.chain(clipcore.no_op(), clipcore.zclip(max_norm=RISING))
     for use in (
         clipcore.Clipper,
@@ -80,6 +80,6 @@ def test_what_cannot_follow_a_schedule_says_so():
     "mistake",
     [clipcore.Percentile, clipcore.zclip, clipcore_jax.zclip, clipcore.Clipper(clipcore.zclip())],
 )
-def test_not_all_that_can_be_called_is_a_schedule(mistake):
+def test_criteria_presets_and_clippers_are_not_taken_for_schedules(mistake):
     with pytest.raises(ValueError, match="limit must be a number"):
         clipcore.clip_norm(mistake)

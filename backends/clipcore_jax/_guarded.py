@@ -33,7 +33,7 @@ from clipcore_jax._trees import is_float, is_none
 from clipcore_jax._wrap import WrappedState, init_wrapped, update_wrapped
 
 _NOTES_BYTES = 2**16
-"""This is enough for a rule's text and a full log."""
+"""The size of `guard_notes`, which is enough for a rule's text and a full log."""
 _MAX_RULE_LENGTH = 2000
 
 
@@ -64,7 +64,7 @@ class GuardState(NamedTuple):
 
 @dataclass(frozen=True)
 class GuardNotes:
-    """What the host keeps in the optax state. The fields' names are keys in users' checkpoints.
+    """The host's notes in the optax state. The fields' names are keys in users' checkpoints.
 
     Attributes:
         saved: The rule's text and the guard's log.

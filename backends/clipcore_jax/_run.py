@@ -112,7 +112,7 @@ class GuardedRun:
     """One run of a `Guard`, from its start or from a resume. Call `start` before anything else.
 
     Args:
-        tensors: It holds the leaves of the user's tree, during each call of the guard.
+        tensors: The list that holds the leaves of the user's tree during each call of the guard.
 
     Attributes:
         first_notes: The notes that the tree had at the start.
@@ -144,7 +144,7 @@ class GuardedRun:
         """The stamp that the guard has last written."""
         self._expects_loss = True
         self._lost_writes: dict[int, Tensor] = {}
-        """What the guard has written to a tree that the loop may not have taken over."""
+        """The arrays that the guard wrote to a tree which the loop may not have taken over."""
         self._stale_tree = (0, 0)
         """The stamp and the step of the tree that lacks those writes."""
 

@@ -47,7 +47,7 @@ _PARAMS_ADVICE = (
     "transformation in place of its rule"
 )
 _RUNS: defaultdict[Hashable, Runs] = defaultdict(Runs)
-"""What the checks remember of runs, by the structure of their state.
+"""The runs that the checks for a stall have read, keyed by the structure of their state.
 
 The state itself has no place for the checks' windows, or for the warnings already given.
 """

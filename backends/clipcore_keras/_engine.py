@@ -44,7 +44,7 @@ def is_float(variable: keras.Variable) -> bool:
 
 
 class ClipperHandle(NamedTuple):
-    """What an engine needs of one clipper during a step.
+    """The parts of one clipper that an engine needs during a step.
 
     Attributes:
         variables: The Keras variables that hold the clipper's state.
@@ -70,7 +70,7 @@ class ClipperHandle(NamedTuple):
 
 
 class ClipResult(NamedTuple):
-    """What one clipper has made of a step.
+    """The result of running one clipper on a step's gradients.
 
     Attributes:
         get_grads: Returns the clipped gradients. It is a function so that JAX can trace the
@@ -213,7 +213,7 @@ class StatefulTensors(ModelTensors):
     Args:
         xp: The namespace that programs get.
         read_variable: Returns a variable's value.
-        decorate: It is applied once to each program, as `tf.function` is.
+        decorate: A decorator such as `tf.function`, which is applied once to each program.
     """
 
     def __init__(

@@ -50,7 +50,7 @@ class GuardedFit:
         self._roles = self._find_roles(model)
         self._metric_sums = self._make_metric_sums(model)
         self._has_loss: bool | None = None if self._metric_sums.totals else False
-        """None until the first call, since a custom `train_step` may not update the loss metric."""
+        """A custom `train_step` may ignore the loss metric, so this is None until a first call."""
 
         micro_batches = optimizer._accumulation.steps if optimizer._accumulation else 1
         self._calls_per_round = math.ceil(micro_batches / model.steps_per_execution)

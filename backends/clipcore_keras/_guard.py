@@ -160,8 +160,8 @@ class Guard(ClipMetrics):
         return {entry.step for entry in self._guarded._log.bad_steps}
 
     def _check_loss_scale(self, diagnosis: Diagnosis) -> None:
-        # The guard follows the scale step by step, and may have warned already. It cannot do so if
-        # the scaler drops every step.
+        # The guard follows the scale step by step, and may have warned already. The check at the
+        # end of an epoch is still needed if the scaler drops every step.
         if "loss scale" not in self._guarded._log.record.faults:
             super()._check_loss_scale(diagnosis)
 
@@ -203,7 +203,8 @@ class Guard(ClipMetrics):
         self._is_fit_prepared = True
 
     def _sync_clipper(self) -> GradientTransformer:
-        _ = self.model  # On JAX, this brings the variables up to date.
+        """Return the clipper, with its variables up to date."""
+        _ = self.model  # On JAX, reading this property puts the values back into the variables.
         return self._clipper
 
 

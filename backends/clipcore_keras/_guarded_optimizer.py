@@ -42,7 +42,7 @@ class GuardedOptimizer(ClippedOptimizer):
         super().__init__(inner_optimizer, gradient_transformers, name)
         self._log = GuardLog()
         self._load_count = 0
-        """Each load of a checkpoint starts a new run, which must not roll back to the last."""
+        """The number of checkpoints loaded. Each starts a new run, with snapshots of its own."""
         self._is_rule_explicit = True
         self._recovers = True
         self._limits_lr = True

@@ -150,10 +150,10 @@ class _JaxModelTensors(JaxTensorList, ModelTensors):
 
         def run_call() -> Logs:
             logs, new_state = train_function(get_state(), iterator)
-            self.arrays = list(itertools.chain(*new_state))
+            self.arrays = [array for part in new_state for array in part]
             return cast(Logs, logs)
 
-        self.arrays = list(itertools.chain(*state))
+        self.arrays = [array for part in state for array in part]
         try:
             return wrapper(run_call), get_state()
         finally:

@@ -119,10 +119,10 @@ class GradientTransformer(StatefulClipper):
         state = self._native_state()
         return ClipperHandle(self._bound, self._policy, state, self._reporter, self._write_whole)
 
-    def _report_since(self, before: dict[str, Any], now: dict[str, Any]) -> None:
+    def _report_since(self, before: dict[str, Any], after: dict[str, Any]) -> None:
         """Report the steps between two results of `metrics`, if compiled code hid them."""
         steps, nonfinite, skipped = (
-            now[key] - before[key] for key in ("steps", "nonfinite_steps", "skipped_steps")
+            after[key] - before[key] for key in ("steps", "nonfinite_steps", "skipped_steps")
         )
         self._reporter.report_counts(self._policy, steps=steps, bad=nonfinite, skipped=skipped)
 

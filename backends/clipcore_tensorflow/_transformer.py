@@ -46,7 +46,7 @@ _NOT_AGGREGATED_MESSAGE = (
 
 
 class _JsonState(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """What a checkpoint holds of a clipper: its `state_dict()` as a string."""
+    """A clipper's entry in a checkpoint, which is its `state_dict()` as a string."""
 
     def __init__(self, clipper: StatefulClipper) -> None:
         self._clipper = weakref.proxy(clipper)
@@ -103,7 +103,7 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
             warn("no gradients were passed, so nothing was clipped: is the zip used up?")
             return []
         if (optimizer := find_calling_optimizer()) is not None:
-            self._join_checkpoints(optimizer)  # It has aggregated the gradients.
+            self._join_checkpoints(optimizer)  # Such an optimizer has aggregated the gradients.
         elif not aggregated and has_replicas():
             raise ValueError(_NOT_AGGREGATED_MESSAGE)  # No tensor shows whether it has been summed.
         # A pair that is listed twice is clipped once.
@@ -116,9 +116,8 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         state = self._native_state()
         clipped, outcome = clip_gradients(self._bound, self._policy, state, grads, variables)
         # Every replica has reached the same outcome, which is one observation.
-        commit = functools.partial(
-            self._commit_step, is_missing=all(grad is None for grad in grads)
-        )
+        is_missing = all(grad is None for grad in grads)
+        commit = functools.partial(self._commit_step, is_missing=is_missing)
         assertions = call_once(commit, outcome.state.arrays(), outcome.norm, outcome.skip)
         with tf.control_dependencies(assertions):
             return [(clipped[slot], pair[1]) for pair, slot in zip(pairs, slots, strict=True)]
@@ -141,10 +140,9 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         if self in transformers:
             # The name depends on the kind of rule, so weights from a run with another still load.
             kind = zlib.crc32(repr(self._key()).encode())
+            name = f"clipcore_{transformers.index(self)}_{kind:08x}"
             with tf.init_scope():
-                add_to_checkpoints(
-                    optimizer, f"clipcore_{transformers.index(self)}_{kind:08x}", self
-                )
+                add_to_checkpoints(optimizer, name, self)
 
     def _change_rule(self, rule: Rule) -> None:
         super()._change_rule(rule)

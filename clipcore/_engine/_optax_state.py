@@ -1,4 +1,4 @@
-"""How a clipper's state is laid out in an optax state, and the one decoder of that layout.
+"""The layout of a clipper's state in an optax state, and the one decoder of that layout.
 
 `clipcore_jax` decodes live states with it, and the command decodes Orbax checkpoints. It needs no
 JAX, since it only moves arrays about. Every name here is part of users' checkpoints.

@@ -211,10 +211,10 @@ class CompiledBackend(Backend):
     def step(self) -> int:
         return self._run.read_step_count()
 
-    def send_stats(self, own: Findings) -> PendingStats:
+    def send_stats(self, findings: Findings) -> PendingStats:
         self._clock += 1
         calls, self._unsent_calls = self._unsent_calls, []
-        findings, self._unsent_findings = own | self._unsent_findings, Findings.NONE
+        findings, self._unsent_findings = findings | self._unsent_findings, Findings.NONE
         read_stats = functools.partial(self._read_stats, calls, self._writes, findings)
         if self._roles.frozen and (self._frozen.is_starting() or self._is_frozen_check_due):
             self._check_frozen_weights()
@@ -226,8 +226,8 @@ class CompiledBackend(Backend):
         findings, _ = self._writes.observe(read_result(), "no step")
         return unsent | findings
 
-    def any_rank(self, own: Findings) -> Findings:
-        return own  # `AfterCall` has given all processes the same findings.
+    def any_rank(self, findings: Findings) -> Findings:
+        return findings  # `AfterCall` has given all processes the same findings.
 
     def largest(self, value: float) -> float:
         return float(self._tensors.all_gather(value).max())
@@ -426,7 +426,7 @@ def _find_indices(names: Sequence[str], wanted: Sequence[str]) -> tuple[int | No
 
 
 class _CompiledEvidence(BadStepEvidence):
-    """What the tensors show of a non-finite step. A compiled call has no hooks to show more."""
+    """The traces of a non-finite step in the tensors. A compiled call has no hooks for more."""
 
     def __init__(self, run: CompiledRun, losses: Sequence[float]) -> None:
         self.losses = losses

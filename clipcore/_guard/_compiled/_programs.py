@@ -147,7 +147,7 @@ class CallGauges(NamedTuple):
 
 
 class CarriedState(NamedTuple):
-    """What one run of `AfterCall` leaves on the device for the next.
+    """The tensors that one run of `AfterCall` leaves on the device for the next.
 
     Attributes:
         counters: The values of `STEP_COUNTERS`, and then the stamp.

@@ -1,4 +1,4 @@
-"""What an adapter supplies to the guard of a compiled run: a list of tensors, and their roles.
+"""The interface between an adapter and the guard of a compiled run: tensors and their roles.
 
 The guard knows neither pytrees nor Keras variables. It refers to each tensor by its *position* in
 one flat list, and computes with tensors only by handing a `DeviceProgram` to that list.

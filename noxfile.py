@@ -83,7 +83,7 @@ def quick(session):
     session.run("ruff", "format", "--check", ".")
     everywhere = "test_stream and autoclip or test_a_nesting_equals"
     chosen = f"not conformance or numpy or ({everywhere})"
-    folders = ["tests/core", "tests/replay", "tests/conformance"]
+    folders = ["tests/core", "tests/conformance"]
     drivers = "--drivers=numpy,torch,jax-jit,tf-function,keras"
     session.run("pytest", *PARALLEL, *folders, drivers, "-k", chosen, *session.posargs)
 
@@ -100,7 +100,7 @@ def optimizers(session):
     """Attach to every optimizer of torch.optim, timm, pytorch-optimizer and schedulefree."""
     session.install("--editable", ".", *group("torch", "testing"))
     session.install("--no-deps", *group("optimizers"))
-    sweep = ["tests/trainers/test_optimizers.py", "--every-optimizer", "-rs"]
+    sweep = ["tests/backends/torch/attach/test_optimizers.py", "--every-optimizer", "-rs"]
     session.run("pytest", *PARALLEL, *sweep, *session.posargs)
 
 

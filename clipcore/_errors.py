@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 MAX_LISTED = 4
 """The most names that a message lists before it counts the rest."""
 
-_PACKAGES = ("clipcore", "clipcore_torch", "clipcore_jax", "clipcore_tensorflow", "clipcore_keras")
+_PACKAGES = (
+    "clipcore",
+    "clipcore_torch",
+    "clipcore_jax",
+    "clipcore_tensorflow",
+    "clipcore_keras",
+    "_clipcore_run",
+)
 _LIBRARIES = (*_PACKAGES, "torch", "deepspeed", "keras", "contextlib")
 """The packages whose frames lie between the user's line and an attached or wrapped step."""
 
@@ -65,10 +72,3 @@ def require_installed(adapter: str, extra: str, *frameworks: str) -> None:
                 f'of clipcore, pip install ".[{extra}]"',
                 name=framework,
             )
-
-
-MOST_LISTED = MAX_LISTED  # FORWARD
-counted = pluralize  # FORWARD
-listed = join_names  # FORWARD
-printable = escape_unprintable  # FORWARD
-require = require_installed  # FORWARD

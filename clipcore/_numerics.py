@@ -91,8 +91,3 @@ def norm_from_peak(
     if is_max_norm is not None:
         norms = xp.where(is_max_norm, peak, norms)
     return xp.where(xp.isfinite(sums), xp.minimum(norms, float(xp.finfo(dtype).max)), sums)
-
-
-is_same = is_known_equal  # FORWARD
-narrowed = saturating_cast  # FORWARD
-root = safe_root  # FORWARD

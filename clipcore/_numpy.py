@@ -97,11 +97,11 @@ class Clipper(StatefulClipper):
         self._resolve(stacks.layout)
         self._stacks = stacks
 
-        tensors = stacks.spread(unique, _unstack)
-        weights = weights and stacks.spread(weights, _unstack)
+        tensors = stacks.split(unique, _unstack)
+        weights = weights and stacks.split(weights, _unstack)
         with np.errstate(all="ignore"):
-            outcome = clip_step(NUMPY_OPS, self._bound, policy, self._state, tensors, weights)
-            written = stacks.gathered(outcome.gradients.written(), _restack)
+            outcome = clip_step(NUMPY_OPS, self._resolved, policy, self._state, tensors, weights)
+            written = stacks.join(outcome.gradients.written(), _restack)
         self._state = outcome.state
         is_missing = all(array is None for array in arrays)
         self._reporter.report(policy, np.asarray(outcome.norm).item(), is_missing=is_missing)
@@ -135,7 +135,7 @@ class Clipper(StatefulClipper):
         self._resolve(Layout(((),), ("all",)))
         policy, grads = self._policy, [np.array([value])]
         with np.errstate(all="ignore"):
-            outcome = clip_step(NUMPY_OPS, self._bound, policy, self._state, grads, None, losses)
+            outcome = clip_step(NUMPY_OPS, self._resolved, policy, self._state, grads, None, losses)
         self._state = outcome.state
         skip = bool(outcome.skip[0])
         self._reporter.report(policy, value, skipped=skip)
@@ -150,10 +150,10 @@ class Clipper(StatefulClipper):
         stacked = {"_stacked": self._stacked} if self._stacked else {}
         return {**super()._other_attributes(), **stacked}
 
-    def _rule_alone(self) -> Rule:
+    def _rule_as_part(self) -> Rule:
         if self._stacked:
             raise ValueError(NO_STACKED_PART)
-        return super()._rule_alone()
+        return super()._rule_as_part()
 
     def _native_state(self) -> State:
         return self._state

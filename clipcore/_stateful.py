@@ -21,7 +21,7 @@ from clipcore._engine._saved import add_absent_rows
 from clipcore._engine._state import State, cast_state, state_metrics
 from clipcore._engine._step import MAX_SKIPPED_IN_A_ROW, NonfinitePolicy
 from clipcore._numerics import NUMPY
-from clipcore._report._reporter import Reporter
+from clipcore._report._run_warnings import Reporter
 from clipcore._rules._rule import Rule, check_rule, choose_policy, refuse_schedules, resolve_rule
 from clipcore._types import Array
 
@@ -36,10 +36,10 @@ class StatefulClipper(abc.ABC):
         self._rule = check_rule(rule)
         self._check_rule(rule)
         self._layout = UNKNOWN
-        self._bound = resolve_rule(rule)
-        self._needs = self._bound.needs
+        self._resolved = resolve_rule(rule)
+        self._needs = self._resolved.needs
         self._policy = self._choose_policy(rule, self._needs)
-        self._state_before_first_step: State | None = self._bound.init()
+        self._state_before_first_step: State | None = self._resolved.init()
         self._state_with_absent: State | None = None
         """This also has the histories of tensors that have left the run, in case they return."""
         self._identities = _Identities()
@@ -100,11 +100,11 @@ class StatefulClipper(abc.ABC):
         Before its first step a clipper does not know its tensors, so it is that step which
         raises if per-tensor state belongs to others.
         """
-        self._continue_from(self._bound.load(state_dict))
+        self._continue_from(self._resolved.load(state_dict))
 
     def reset(self) -> None:
         """Forget the history and the counts."""
-        self._continue_from(self._bound.init())
+        self._continue_from(self._resolved.init())
         self._reporter = Reporter(self.max_skipped_steps)
 
     def __repr__(self) -> str:
@@ -147,11 +147,11 @@ class StatefulClipper(abc.ABC):
     def _choose_policy(self, rule: Rule, needs: Needs) -> NonfinitePolicy:
         return choose_policy(rule, needs, self._way_to_skip)
 
-    def _fitted(self, resolved: ResolvedRule, loaded: State) -> State:
+    def _fit_loaded(self, resolved: ResolvedRule, loaded: State) -> State:
         """Return a loaded state with its per-tensor histories matched to the rule's tensors."""
         return resolved.fit(loaded)
 
-    def _rule_alone(self) -> Rule:
+    def _rule_as_part(self) -> Rule:
         """Return the rule, for use as a part of another, unless a history would be lost."""
         if self.metrics()["steps"]:
             raise ValueError(
@@ -163,7 +163,7 @@ class StatefulClipper(abc.ABC):
     # Reading the state
 
     def _key(self) -> tuple[object, ...]:
-        return self._bound.key()
+        return self._resolved.key()
 
     def _recording(self) -> Recording:
         resolved, state = self._copy_state()
@@ -172,7 +172,7 @@ class StatefulClipper(abc.ABC):
     def _copy_state(self) -> tuple[ResolvedRule, State]:
         """Return the state in NumPy, with the rule that it belongs to."""
         with self._lock:
-            return self._bound, self._state_in_numpy()
+            return self._resolved, self._state_in_numpy()
 
     def _state_in_numpy(self) -> State:
         if self._state_before_first_step is not None:
@@ -183,7 +183,7 @@ class StatefulClipper(abc.ABC):
     def _read_metrics(
         self, state: State, read: Callable[[Any], Array] = np.asarray
     ) -> dict[str, Any]:
-        arrays = state_metrics(NUMPY, self._bound.metric_names, state, read)
+        arrays = state_metrics(NUMPY, self._resolved.metric_names, state, read)
         return {name: value.item() for name, value in arrays.items()}
 
     def _check_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -192,11 +192,13 @@ class StatefulClipper(abc.ABC):
         steps_before = before.get("steps", 0)
         reporter = self._reporter
         if metrics["steps"] != steps_before and not reporter.sees_every_step:
-            advice = self._needs.steady_norms
-            reporter.notices.observe(metrics["norm"], is_missing=False, advice_on_near_zero=advice)
+            advice = self._needs.near_zero_advice
+            reporter.norm_warnings.observe(
+                metrics["norm"], is_missing=False, near_zero_advice=advice
+            )
             reporter.diagnosis.count_from_metrics(before, metrics)
         if metrics["steps"] // STEPS_PER_CHECK != steps_before // STEPS_PER_CHECK:
-            for tensors, shares in self._bound.shares_far_over(self._native_state()):
+            for tensors, shares in self._resolved.shares_far_over(self._native_state()):
                 reporter.diagnosis.check_bound(tensors, np.asarray(self._to_numpy(shares)).tolist())
 
     # Changing the rule, the state or the tensors
@@ -215,14 +217,19 @@ class StatefulClipper(abc.ABC):
         else:
             self._state_before_first_step = state
         self._state_with_absent = None
-        self._rule, self._bound, self._needs, self._policy = rule, resolved, resolved.needs, policy
+        self._rule, self._resolved, self._needs, self._policy = (
+            rule,
+            resolved,
+            resolved.needs,
+            policy,
+        )
 
     def _continue_from(self, state: State) -> None:
         """Replace the state by one in NumPy that the present rule has loaded or built."""
         with self._lock:
             self._finish_write()
             if self._state_before_first_step is None:
-                self._store(self._fitted(self._bound, state))
+                self._store(self._fit_loaded(self._resolved, state))
             else:
                 self._state_before_first_step = state
         self._state_with_absent = None
@@ -239,9 +246,9 @@ class StatefulClipper(abc.ABC):
         if self._state_before_first_step is None and are_same and layout == self._layout:
             return
         with self._lock:
-            self._bind_anew(layout, tensors)
+            self._resolve_again(layout, tensors)
 
-    def _bind_anew(self, layout: Layout, tensors: Sequence[object] | None) -> None:
+    def _resolve_again(self, layout: Layout, tensors: Sequence[object] | None) -> None:
         """Resolve the rule for other tensors, and carry their histories over."""
         identities = None if tensors is None else self._identities.assign(tensors)
         # Patterns are checked against the first tensors only, since theirs may leave the run.
@@ -249,15 +256,15 @@ class StatefulClipper(abc.ABC):
         identified = layout._replace(identities=identities, unmatched=unmatched)
         resolved = resolve_rule(self._rule, identified)
         if self._state_before_first_step is not None:
-            self._store(self._fitted(resolved, self._state_before_first_step))
+            self._store(self._fit_loaded(resolved, self._state_before_first_step))
         elif resolved.has_tensor_histories:
             state = add_absent_rows(self._state_in_numpy(), self._state_with_absent)
             self._store(resolved.fit(state, is_loaded=False))
             self._state_with_absent = state
         self._identities.make_current(tensors, identities)
-        self._layout, self._bound, self._state_before_first_step = layout, resolved, None
+        self._layout, self._resolved, self._state_before_first_step = layout, resolved, None
 
-    def _write_whole(self, write: Callable[[], None]) -> None:
+    def _write_atomically(self, write: Callable[[], None]) -> None:
         """Run `write`, which overwrites the native state's arrays one by one.
 
         If a signal interrupts it, the next reader runs it again, and so never sees a mixture.
@@ -269,7 +276,7 @@ class StatefulClipper(abc.ABC):
 
     def _finish_write(self) -> None:
         if self._unfinished_write is not None:
-            self._write_whole(self._unfinished_write)
+            self._write_atomically(self._unfinished_write)
 
 
 class _Identities:

@@ -14,7 +14,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ["clipcore", *sorted(path.name for path in ROOT.glob("backends/clipcore_*"))]
+PACKAGES = ["clipcore", *sorted(path.name for path in ROOT.glob("backends/*clipcore_*"))]
 OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 TRAIN = """
 import json, clipcore

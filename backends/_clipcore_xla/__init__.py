@@ -13,12 +13,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from clipcore._numerics import is_same, root
+from clipcore._numerics import is_known_equal, safe_root
 from clipcore._ops import Ops
 from clipcore._ops._arrays import Arrays
-from clipcore._ops._kernels import Kernels
+from clipcore._ops._kernels import Kernels, Storage, multiply
 from clipcore._ops._ranks import Ranks
-from clipcore._ops._storage import Storage, product
 from clipcore._types import Array, DType, Tensor
 
 T = TypeVar("T")
@@ -64,7 +63,7 @@ class _XlaArrays(Arrays):
 class _XlaKernels(Kernels):
     def norms(self, grads: Sequence[Tensor], p: float) -> Array:
         with_branch = functools.partial(super().norms, grads, p)
-        if not is_same(p, 2.0):
+        if not is_known_equal(p, 2.0):
             return with_branch()
         # A branch can make the host wait for a GPU. On a CPU, the branchless way is far slower.
         branchless = functools.partial(self.storage.norms_in_one_read, grads)
@@ -73,11 +72,11 @@ class _XlaKernels(Kernels):
         )
         return norms
 
-    def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> Array:
+    def _rescaled_norms(self, stored: Sequence[Tensor], rough: Array) -> Array:
         # XLA compiles equal kernels only once, but an index into a vector of factors would make
         # each tensor's kernel different. So a loop scales all tensors up, and then all down.
         if not isinstance(rough, jax.core.Tracer):
-            return super()._rescaled(stored, rough)
+            return super()._rescaled_norms(stored, rough)
         storage, xp = self.storage, self.storage.xp
         shifts = [storage.range_shift(values) for values in stored]
         shift_vector = storage.range_shifts(stored)
@@ -87,9 +86,11 @@ class _XlaKernels(Kernels):
             by_shift = {shift: xp.where(is_up, shift, 1 / shift) for shift in dict.fromkeys(shifts)}
             # If tensors of one shape shared their factor, XLA would store it at that shape.
             factors = jax.lax.optimization_barrier([by_shift[shift] for shift in shifts])
-            return self._each(
+            return self._map_to_vector(
                 stored,
-                lambda i, a: self._sum_of_squares(product(storage, storage.widened(a), factors[i])),
+                lambda i, a: self._sum_of_squares(
+                    multiply(storage, storage.widened(a), factors[i])
+                ),
             )
 
         def sum_if_needed(is_up: Array) -> Array:
@@ -131,7 +132,7 @@ class _XlaKernels(Kernels):
             large_sums.append(xp.sum(xp.where(dependency < 0, 0, sizes * sizes)))
             return large_sums[-1]
 
-        return root(xp, self._each(tensors, sum_squares), 2.0)
+        return safe_root(xp, self._map_to_vector(tensors, sum_squares), 2.0)
 
 
 class _XlaStorage(Storage):
@@ -139,16 +140,16 @@ class _XlaStorage(Storage):
         # Indexing could gather a sharded array.
         return self.xp.astype(self.xp.max(values.real), values.dtype)
 
-    def reused(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
+    def trace_once(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
         # Outside jit, the jitted function would be compiled again at every step.
         jitted = jax.jit(function)
         return lambda values: (jitted if isinstance(values, jax.core.Tracer) else function)(values)
 
-    def collected(self, norms: Any) -> Array:
+    def gather_vector(self, norms: Any) -> Array:
         # Under explicit sharding, JAX cannot flatten several axes if one of them is sharded.
         if any(get_explicit_axes(norms)) and max(norms.shape) < norms.size:
             norms = reshard(norms, like=norms)
-        return super().collected(norms)
+        return super().gather_vector(norms)
 
 
 class _XlaRanks(Ranks):

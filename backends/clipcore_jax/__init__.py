@@ -1,10 +1,10 @@
 """clipcore's rules as optax gradient transformations."""
 
 import clipcore
-from clipcore._errors import require
-from clipcore._rules._rule import native
+from clipcore._errors import require_installed
+from clipcore._rules._rule import adapt_preset
 
-require("clipcore_jax", "jax", "jax", "optax")
+require_installed("clipcore_jax", "jax", "jax", "optax")
 
 from clipcore_jax._guard import Guard
 from clipcore_jax._per_example import per_example
@@ -12,25 +12,25 @@ from clipcore_jax._state import events, load_state_dict, metrics, state_dict
 from clipcore_jax._transform import transform
 from clipcore_jax._wrap import wrap
 
-clip_norm = native(clipcore.clip_norm, transform)
-autoclip = native(clipcore.autoclip, transform)
-ema_clip = native(clipcore.ema_clip, transform)
-zclip = native(clipcore.zclip, transform)
-skip_spikes = native(clipcore.skip_spikes, transform)
-spike_guard = native(clipcore.spike_guard, transform)
-agc = native(clipcore.agc, transform)
-clip_value = native(clipcore.clip_value, transform)
-clip_rms = native(clipcore.clip_rms, transform)
-normalize = native(clipcore.normalize, transform)
-standardize = native(clipcore.standardize, transform)
-no_op = native(clipcore.no_op, transform)
-skip_above = native(clipcore.skip_above, transform)
-adagc = native(clipcore.adagc, transform)
-chain = native(clipcore.chain, transform)
-partition = native(clipcore.partition, transform)
-clip_update = native(clipcore.clip_update, transform)
-step_guard = native(clipcore.step_guard, transform)
-monitor = native(clipcore.monitor, transform)
+clip_norm = adapt_preset(clipcore.clip_norm, transform)
+autoclip = adapt_preset(clipcore.autoclip, transform)
+ema_clip = adapt_preset(clipcore.ema_clip, transform)
+zclip = adapt_preset(clipcore.zclip, transform)
+skip_spikes = adapt_preset(clipcore.skip_spikes, transform)
+spike_guard = adapt_preset(clipcore.spike_guard, transform)
+agc = adapt_preset(clipcore.agc, transform)
+clip_value = adapt_preset(clipcore.clip_value, transform)
+clip_rms = adapt_preset(clipcore.clip_rms, transform)
+normalize = adapt_preset(clipcore.normalize, transform)
+standardize = adapt_preset(clipcore.standardize, transform)
+no_op = adapt_preset(clipcore.no_op, transform)
+skip_above = adapt_preset(clipcore.skip_above, transform)
+adagc = adapt_preset(clipcore.adagc, transform)
+chain = adapt_preset(clipcore.chain, transform)
+partition = adapt_preset(clipcore.partition, transform)
+clip_update = adapt_preset(clipcore.clip_update, transform)
+step_guard = adapt_preset(clipcore.step_guard, transform)
+monitor = adapt_preset(clipcore.monitor, transform)
 
 __all__ = [
     "Guard",

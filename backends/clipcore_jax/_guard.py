@@ -13,11 +13,11 @@ import optax
 
 from _clipcore_xla._tensors import JaxTensorList
 from clipcore import Recovery, Rule, StateError
-from clipcore._engine._notices import Notices
-from clipcore._engine._stacks import checked_stacked
-from clipcore._guard._log import OnEvent, SavedGuard, checked_on_event, rule_for_guard
-from clipcore._guard._settings import GuardSettings
-from clipcore._guard._slots import prepare_folder
+from clipcore._engine._diagnostics import NormWarnings
+from clipcore._engine._layout import check_stacked
+from clipcore._guard._log import OnEvent, SavedGuard, check_on_event
+from clipcore._guard._settings import GuardSettings, make_guard_rule
+from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore_jax._guarded import Guarding
 from clipcore_jax._run import ClipperCopy, GuardedRun
@@ -70,11 +70,11 @@ class Guard:
     ) -> None:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise TypeError(f"optimizer must be an optax transformation, got {optimizer!r}")
-        clipping = Clipping(rule_for_guard(rule), stacked=checked_stacked(stacked))
-        self._settings = GuardSettings.checked(recover, limit_rate)
-        self._guarding = guarding = Guarding(optimizer, clipping, limits_rate=limit_rate)
+        clipping = Clipping(make_guard_rule(rule), stacked=check_stacked(stacked))
+        self._settings = GuardSettings.from_arguments(recover, limit_rate)
+        self._guarding = guarding = Guarding(optimizer, clipping, limits_lr=limit_rate)
         self._is_rule_explicit = rule is not None
-        self._on_event = checked_on_event(on_event)
+        self._on_event = check_on_event(on_event)
         if self._settings.recovery is not None:
             prepare_folder(self._settings.recovery.folder)
         self.optimizer = optax.GradientTransformationExtraArgs(guarding.init, guarding.update)
@@ -83,7 +83,7 @@ class Guard:
         """The leaves of the user's tree. It is empty between calls, so they can be freed."""
         self._initial_clipper = ClipperCopy(guarding.rule, self._tensors)
         """The clipper's state until the first `check`."""
-        self._notices = Notices()
+        self._notices = NormWarnings()
         self._run: GuardedRun | None = None
 
     @property

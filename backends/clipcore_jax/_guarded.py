@@ -24,7 +24,7 @@ from clipcore._guard._compiled._programs import (
     compute_norm_changes,
 )
 from clipcore._guard._log import GuardLog, SavedGuard
-from clipcore._guard._settings import RATE_THRESHOLDS
+from clipcore._guard._settings import LR_THRESHOLDS
 from clipcore_jax._rate import RateReader
 from clipcore_jax._stacks import LeafSlicer
 from clipcore_jax._state import ClipState
@@ -108,13 +108,13 @@ class Guarding:
     """
 
     def __init__(
-        self, optimizer: optax.GradientTransformation, clipping: Clipping, *, limits_rate: bool
+        self, optimizer: optax.GradientTransformation, clipping: Clipping, *, limits_lr: bool
     ) -> None:
         self.rule = clipping.rule
         self.clipping = clipping
         self.params: optax.Params | None = None
         self._optimizer = optimizer
-        self._limits_rate = limits_rate
+        self._limits_rate = limits_lr
         self._rate_reader = RateReader(optimizer)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -212,7 +212,7 @@ def _estimate_dot(grad: jax.Array, update: jax.Array, weight: jax.Array | None) 
 
     On one device it is estimated from a sample. With several, sampling would gather the shards.
     """
-    stride = grad.size // RATE_THRESHOLDS.sample_size | 1
+    stride = grad.size // LR_THRESHOLDS.sample_size | 1
     if stride == 1 or weight is None or jax.device_count() > 1:
         return jnp.sum(grad.astype(jnp.float32) * update.astype(jnp.float32))
     # The new weights are stored anyway. A second reader of the updates would make XLA store those.

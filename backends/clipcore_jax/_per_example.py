@@ -10,9 +10,7 @@ import optax
 
 from _clipcore_xla import XP
 from clipcore import Rule
-from clipcore._engine._layout import UNKNOWN
-from clipcore._rules._rule import resolve
-from clipcore._rules._schedules import at_step
+from clipcore._rules._rule import evaluate_schedules, resolve_rule
 from clipcore_jax._state import ClipState
 from clipcore_jax._transform import Clipping
 from clipcore_jax._trees import as_gradient, is_none, make_layout
@@ -47,7 +45,7 @@ class _PerExample:
         **extra_args: object,
     ) -> tuple[optax.Updates, PerExampleState]:
         batch_size = _find_batch_size(updates, params)
-        clipping = Clipping(at_step(self.rule, XP, lambda: state.clip_batches))
+        clipping = Clipping(evaluate_schedules(self.rule, XP, lambda: state.clip_batches))
         policy = clipping.choose_policy()
 
         def clip_example(old: ClipState, example: optax.Updates) -> tuple[ClipState, optax.Updates]:
@@ -55,7 +53,7 @@ class _PerExample:
             return new, jax.tree.map(lambda grad: XP.where(outcome.skip[0], 0, grad), clipped)
 
         grads = jax.tree.map(as_gradient, updates)
-        if resolve(self.rule, UNKNOWN).has_history or batch_size == 0:
+        if resolve_rule(self.rule).has_history or batch_size == 0:
             clip_state, clipped = jax.lax.scan(clip_example, state.clip_state, grads)
         else:
             states, clipped = jax.vmap(clip_example, (None, 0))(state.clip_state, grads)
@@ -123,7 +121,7 @@ def per_example(rule: Rule) -> optax.GradientTransformationExtraArgs:
     >>> total.tolist(), int(clipcore_jax.metrics(state)["skipped_steps"])
     ([2.5, 2.0], 1)
     """
-    needs = resolve(Clipping(rule).rule, UNKNOWN).needs
+    needs = resolve_rule(Clipping(rule).rule).needs
     if rule_name := needs.update or needs.loss:
         raise ValueError(
             f"{rule_name} needs the whole step, and cannot act on one example: chain "

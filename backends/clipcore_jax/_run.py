@@ -17,20 +17,19 @@ import numpy as np
 
 from _clipcore_xla._tensors import JaxTensorList
 from clipcore import Array, Rule
+from clipcore._engine._diagnostics import NormWarnings, Recording
 from clipcore._engine._layout import Layout
-from clipcore._engine._notices import Notices
 from clipcore._engine._optax_state import GUARD_RECORD_FIELD
-from clipcore._engine._policy import Policy
-from clipcore._engine._recording import Recording
 from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._engine._state import State
+from clipcore._engine._step import NonfinitePolicy
 from clipcore._guard._compiled import CompiledGuard
 from clipcore._guard._compiled._backend import CompiledRun, StateReplacedError
 from clipcore._guard._compiled._programs import LossSum
 from clipcore._guard._log import GuardLog, OnEvent
 from clipcore._guard._settings import GuardSettings
-from clipcore._guard._step_stats import StepStats
-from clipcore._rules._schedules import at_step
+from clipcore._guard._stats import StepStats
+from clipcore._rules._rule import evaluate_schedules
 from clipcore._stateful import StatefulClipper
 from clipcore._types import Tensor
 from clipcore_jax._guarded import Guarding, GuardNotes
@@ -56,13 +55,13 @@ class ClipperCopy(StatefulClipper):
     def __init__(self, rule: Rule, tensors: JaxTensorList) -> None:
         # The host never runs the rule, so any value of a scheduled limit will do.
         xp: Any = np
-        super().__init__(at_step(rule, xp, lambda: xp.int32(0)))
+        super().__init__(evaluate_schedules(rule, xp, lambda: xp.int32(0)))
         self._tensors = tensors
         self._copies: Mapping[int, Tensor] = {}
 
-    def resolve(self, layout: Layout) -> tuple[ResolvedRule, Policy]:
+    def resolve(self, layout: Layout) -> tuple[ResolvedRule, NonfinitePolicy]:
         self._resolve(layout)
-        return self._bound, self._policy
+        return self._resolved, self._policy
 
     def follow(self, positions: State) -> None:
         """Start copying the state that has these positions among the tree's leaves."""
@@ -84,11 +83,11 @@ class ClipperCopy(StatefulClipper):
     def report_steps(self, new_stats: Sequence[StepStats]) -> None:
         """Warn of non-finite steps, and raise if too many in a row have been skipped."""
         for stats in new_stats:
-            is_update_to_blame = stats.has_bad_update and not stats.has_bad_gradients
+            is_update_to_blame = stats.has_nonfinite_update and not stats.has_nonfinite_gradients
             nonfinite = 0 if is_update_to_blame else stats.nonfinite_steps
             self._reporter.report_update(self._policy, is_update_to_blame)
             self._reporter.report_counts(
-                self._policy, steps=stats.steps, bad=nonfinite, skipped=stats.skipped_steps
+                self._policy, steps=stats.steps, nonfinite=nonfinite, skipped=stats.skipped_steps
             )
 
     def _native_state(self) -> State:
@@ -121,14 +120,14 @@ class GuardedRun:
     """
 
     def __init__(
-        self, guarding: Guarding, tree: Any, tensors: JaxTensorList, notices: Notices
+        self, guarding: Guarding, tree: Any, tensors: JaxTensorList, norm_warnings: NormWarnings
     ) -> None:
         self._index = TreeIndex(tree)
         if guarding.params is None:
             raise ValueError("this guard's optimizer has not been used: train with guard.optimizer")
         self._params = guarding.params
         self._tensors = tensors
-        self._notices = notices
+        self._notices = norm_warnings
         self._structure: Any = jax.tree.structure(tree)
         self._notes_position = self._index.find_field(GUARD_RECORD_FIELD)
         self._stamp_position = self._index.find_field("guard_stamp")
@@ -231,7 +230,7 @@ class GuardedRun:
         """Keep what the guard changed in the leaves `original`, in case the loop uses those."""
         self._guard.controller.finish_pending()
         self._guard.backend.forget_lr_factor()
-        self._guard.backend.set_rate_factor(self.saved.log.record.rate_factor)
+        self._guard.backend.set_lr_factor(self.saved.log.record.rate_factor)
         self._write_notes()
         pairs = enumerate(zip(original, self._tensors.arrays, strict=True))
         self._lost_writes |= {i: new for i, (old, new) in pairs if new is not old}
@@ -242,7 +241,7 @@ class GuardedRun:
         self._expects_loss = loss is not None
         self.clipper.refresh()
         new_stats = guard.after_call(self._to_loss_sum(loss))
-        if self.saved.log.has_news or guard.backend.clock() % _CHECKS_PER_NOTES == 0:
+        if self.saved.log.needs_saving or guard.backend.clock() % _CHECKS_PER_NOTES == 0:
             # This appends to `new_stats`, and it raises if the tree is another run's.
             guard.controller.read_stats()
             self._write_notes()
@@ -283,7 +282,7 @@ class GuardedRun:
         self._tensors.write(
             {self._notes_position: notes.encode(), self._stamp_position: self._stamp}
         )
-        self.saved.log.has_news = False
+        self.saved.log.needs_saving = False
         backend.reset_baseline()
 
     def _get_specs(self) -> list[Any]:

@@ -14,12 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from _clipcore_xla import get_explicit_axes, reshard
-from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout
-from clipcore._engine._stacks import Stacks
-from clipcore._numerics import is_same
+from clipcore._engine._layout import PLACEHOLDER, UNKNOWN, Layout, Stacks
+from clipcore._numerics import is_known_equal
 from clipcore._ops import Ops
-from clipcore._ops._kernels import Formula, Kernels, is_unsafe
-from clipcore._ops._storage import careful_norm
+from clipcore._ops._kernels import Formula, Kernels, is_unsafe, safe_norm
 from clipcore._types import Array, Axes, Tensor
 from clipcore_jax._trees import make_layout
 
@@ -41,11 +39,11 @@ class LeafSlicer:
 
     def split(self, leaves: Sequence[Any]) -> list[Any]:
         """Replace each stack with its slices."""
-        return self._stacks.spread(leaves, lambda _, array: StackedArray(array).make_slices())
+        return self._stacks.split(leaves, lambda _, array: StackedArray(array).make_slices())
 
     def repeat(self, items: Sequence[Any]) -> list[Any]:
         """Turn a list with an item for each leaf into one with that item for each slice."""
-        return self._stacks.spread(items)
+        return self._stacks.split(items)
 
     def join(self, tensors: Sequence[Any]) -> list[Any]:
         """Undo `split`. A stack becomes None if all of its slices are None."""
@@ -53,7 +51,7 @@ class LeafSlicer:
         def get_values(slices: Sequence[Any]) -> Any:
             return next((tensor.stack.values for tensor in slices if tensor is not None), None)
 
-        return self._stacks.gathered(tensors, get_values)
+        return self._stacks.join(tensors, get_values)
 
     def _make_leaf_layout(self) -> Layout:
         layout = make_layout(self._tree)
@@ -153,8 +151,8 @@ class StackedKernels(Kernels):
     def scale(self, grads: Sequence[Tensor], factors: Array) -> list[Tensor]:
         return self._scale_with(self._inner.scale, grads, factors)
 
-    def shares_of(self, changes: Sequence[Tensor], factors: Array) -> list[Tensor]:
-        return self._scale_with(self._inner.shares_of, changes, factors)
+    def scale_changes(self, changes: Sequence[Tensor], factors: Array) -> list[Tensor]:
+        return self._scale_with(self._inner.scale_changes, changes, factors)
 
     def rewrite(self, grads: Sequence[Tensor], active: Array, formula: Formula) -> list[Tensor]:
         def apply_formula(position: int, values: Any) -> Any:
@@ -227,7 +225,7 @@ class StackedKernels(Kernels):
         rough_norms = _map_over_rows(self._inner.rough_norms)
 
         def measure_carefully() -> Any:
-            return jax.vmap(lambda row: careful_norm(storage, [row], p))(values)
+            return jax.vmap(lambda row: safe_norm(storage, [row], p))(values)
 
         def with_branch() -> Any:
             rough = rough_norms(values)
@@ -236,7 +234,7 @@ class StackedKernels(Kernels):
 
         if not values.size:
             return rough_norms(values)
-        if not is_same(p, 2.0):
+        if not is_known_equal(p, 2.0):
             return measure_carefully()
         branchless = functools.partial(_map_over_rows(storage.norms_in_one_read), values)
         return jax.lax.platform_dependent(cuda=branchless, rocm=branchless, default=with_branch)

@@ -17,9 +17,7 @@ import optax
 
 from _clipcore_xla import XP
 from clipcore import Rule, StateError
-from clipcore._engine._layout import UNKNOWN, Layout
-from clipcore._engine._metrics import MetricNames
-from clipcore._engine._metrics import metrics as read_metrics
+from clipcore._engine._layout import Layout
 from clipcore._engine._optax_state import (
     OptaxArrays,
     decode_shapes,
@@ -29,9 +27,10 @@ from clipcore._engine._optax_state import (
     is_state_as_dict,
 )
 from clipcore._engine._resolved_rule import ResolvedRule
-from clipcore._engine._state import State, cast_state
-from clipcore._report._optax_runs import Run, Runs
-from clipcore._rules._rule import checked_rule, resolve
+from clipcore._engine._state import MetricNames, State, cast_state
+from clipcore._engine._state import state_metrics as read_metrics
+from clipcore._report._run_warnings import OptaxRun, OptaxRuns
+from clipcore._rules._rule import check_rule, resolve_rule
 from clipcore_jax._internals import leave_mesh
 from clipcore_jax._stacks import LeafSlicer
 
@@ -46,7 +45,7 @@ _PARAMS_ADVICE = (
     "under masked or multi_transform, pass only the clipper's own part. With stacked, pass the "
     "transformation in place of its rule"
 )
-_RUNS: defaultdict[Hashable, Runs] = defaultdict(Runs)
+_RUNS: defaultdict[Hashable, OptaxRuns] = defaultdict(OptaxRuns)
 """The runs that the checks for a stall have read, keyed by the structure of their state.
 
 The state itself has no place for the checks' windows, or for the warnings already given.
@@ -99,7 +98,7 @@ def pack_state(resolved: ResolvedRule, state: State, old: OptaxArrays | None) ->
         table = None
     arrays: Any = state
     history = {_history_prefix(resolved) + key: array for key, array in arrays.history.items()}
-    packed = ClipcoreState(arrays.counts, arrays.readings, history, table)
+    packed = ClipcoreState(arrays.counts, arrays.gauges, history, table)
     parts = {
         encode_part_name(name): pack_state(part, state.parts[name], old and old.parts[name])
         for name, part in resolved.parts.items()
@@ -120,9 +119,9 @@ def unpack_state(rule: Rule, resolved: ResolvedRule, arrays: OptaxArrays) -> Sta
     prefix = _history_prefix(resolved)
     names = resolved.metric_names
     actual = {key: array.shape for key, array in arrays.history.items()}
-    actual.update(counts=arrays.counters.shape, readings=arrays.gauges.shape)
+    actual.update(counts=arrays.counters.shape, gauges=arrays.gauges.shape)
     expected = {prefix + key: (rows, *shape) for key, shape in resolved.row_shapes().items()}
-    expected.update(counts=(len(names.counts),), readings=(len(names.readings),))
+    expected.update(counts=(len(names.counts),), gauges=(len(names.gauges),))
     if actual != expected or set(arrays.parts) != set(resolved.parts):
         raise StateError(
             f"the state was not made by {rule!r}: it has the arrays {actual} and the parts "
@@ -207,7 +206,7 @@ def load_state_dict(
             "from it: load into the state from init"
         )
     resolved, current = _resolve_and_unpack(rule, old, params)
-    state = cast_state(resolved.fit(resolved.load(saved), like=current), current.readings.dtype)
+    state = cast_state(resolved.fit(resolved.load(saved), like=current), current.gauges.dtype)
     new_leaves = jax.tree.leaves(pack_state(resolved, state, old))
 
     def replace_clipper(node: object) -> object:
@@ -251,11 +250,11 @@ def _resolve_and_unpack(
 ) -> tuple[ResolvedRule, State]:
     # The `update` of this package's transformations is a method of an object with the settings.
     owner = getattr(getattr(rule_or_transformation, "update", None), "__self__", None)
-    rule = checked_rule(getattr(owner, "rule", rule_or_transformation))
-    resolved = resolve(rule, UNKNOWN)
+    rule = check_rule(getattr(owner, "rule", rule_or_transformation))
+    resolved = resolve_rule(rule)
     if params is not None and resolved.has_tensor_histories:
         stacked = getattr(getattr(owner, "clipping", owner), "stacked", ())
-        resolved = resolve(rule, LeafSlicer(params, stacked).make_layout())
+        resolved = resolve_rule(rule, LeafSlicer(params, stacked).make_layout())
     return resolved, _add_layouts(resolved, unpack_state(rule, resolved, arrays), arrays)
 
 
@@ -286,17 +285,17 @@ def _read_and_check(
     run = _check_progress(arrays, resolved.metric_names)
     for tensors, shares in resolved.shares_far_over(state):
         run.check_bound(tensors, np.asarray(shares).tolist())
-    if run.take_look_at_moments() or is_checkpoint:
+    if run.claim_moment_check() or is_checkpoint:
         dtypes = _find_nonfinite_moments(opt_state)
         run.check_moments(list(dtypes), is_float16=jnp.float16 in dtypes.values())
     return resolved, state
 
 
-def _get_similar_runs(arrays: OptaxArrays) -> Runs:
+def _get_similar_runs(arrays: OptaxArrays) -> OptaxRuns:
     return _RUNS[jax.tree.structure(arrays), arrays.counters.shape]
 
 
-def _check_progress(arrays: OptaxArrays, names: MetricNames) -> Run:
+def _check_progress(arrays: OptaxArrays, names: MetricNames) -> OptaxRun:
     """Return the run that this state belongs to, and warn if it is losing its steps."""
     counters = dict(zip(names.counts, arrays.counters.tolist(), strict=True))
     return _get_similar_runs(arrays).read(counters)

@@ -14,18 +14,13 @@ import optax
 
 from _clipcore_xla import XP, make_xla_ops
 from clipcore import Array, Rule
-from clipcore._engine._layout import UNKNOWN
-from clipcore._engine._metrics import MetricNames
+from clipcore._engine._layout import NO_STACKED_PART, check_stacked
 from clipcore._engine._optax_state import OptaxArrays
-from clipcore._engine._policy import Policy
 from clipcore._engine._resolved_rule import ResolvedRule
-from clipcore._engine._stacks import NO_STACKED_PART, checked_stacked
-from clipcore._engine._state import State
-from clipcore._engine._step import Outcome, clip_step
-from clipcore._engine._update import Update
+from clipcore._engine._state import MetricNames, State
+from clipcore._engine._step import NonfinitePolicy, Outcome, Update, clip_step
 from clipcore._ops import Ops
-from clipcore._rules._rule import checked_rule, policy_of, resolve
-from clipcore._rules._schedules import at_step
+from clipcore._rules._rule import check_rule, choose_policy, evaluate_schedules, resolve_rule
 from clipcore_jax._stacks import LeafSlicer
 from clipcore_jax._state import ClipState, decode_step_state, init_state, pack_state, unpack_state
 from clipcore_jax._trees import (
@@ -80,7 +75,7 @@ class Clipping:
     stacked: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        checked_rule(self.rule)
+        check_rule(self.rule)
         if self.stacked and self.axis_name is not None:
             raise ValueError(
                 "stacked cannot tell which layers a shard holds under an axis_name: clip outside "
@@ -106,19 +101,19 @@ class Clipping:
         clipped, state, _ = self.clip(self._choose_chained_policy(), updates, state, params)
         return self.bound(clipped, None, state, params, is_skipped=False)
 
-    def choose_policy(self) -> Policy:
+    def choose_policy(self) -> NonfinitePolicy:
         """Return the policy for NaN and inf, for a caller that is able to skip a step."""
-        return policy_of(self.rule, resolve(self.rule, UNKNOWN).needs, None)
+        return choose_policy(self.rule, resolve_rule(self.rule).needs, None)
 
     def bounds_updates(self) -> bool:
-        return bool(resolve(self.rule, UNKNOWN).needs.update)
+        return bool(resolve_rule(self.rule).needs.update)
 
     def make_state(self, params: optax.Params) -> ClipState:
-        return init_state(resolve(self.rule, LeafSlicer(params, self.stacked).make_layout()))
+        return init_state(resolve_rule(self.rule, LeafSlicer(params, self.stacked).make_layout()))
 
     def clip(
         self,
-        policy: Policy,
+        policy: NonfinitePolicy,
         grads: optax.Updates,
         state: ClipState,
         params: optax.Params | None,
@@ -165,13 +160,13 @@ class Clipping:
         bounded = step.unflatten(updates, update.scale(changes, measured, is_skipped))
         return bounded, pack_state(step.rule, update.finish().state, step.packed)
 
-    def _choose_chained_policy(self) -> Policy:
+    def _choose_chained_policy(self) -> NonfinitePolicy:
         """Return the policy for a part of an `optax.chain`, which cannot skip a step."""
-        resolved = resolve(self.rule, UNKNOWN)
+        resolved = resolve_rule(self.rule)
         needs = resolved.needs
         if resolved.is_only_for_updates:  # It is chained after the optimizer, and gets the update.
             needs = needs._replace(update="")
-        return policy_of(self.rule, needs, _WAY_TO_SKIP)
+        return choose_policy(self.rule, needs, _WAY_TO_SKIP)
 
     def _flatten(
         self,
@@ -183,7 +178,9 @@ class Clipping:
     ) -> _FlatStep:
         """Convert a step's arguments. Set `is_step_counted` if `state` has counted this step."""
         packed = decode_step_state(state)
-        rule = at_step(self.rule, XP, lambda: packed.counters[_STEPS_INDEX] - is_step_counted)
+        rule = evaluate_schedules(
+            self.rule, XP, lambda: packed.counters[_STEPS_INDEX] - is_step_counted
+        )
         structure: Any
         raw_leaves, structure = jax.tree.flatten(tree, is_leaf=is_none)
         # `multi_transform` can pass an empty tree, which is treated as one missing gradient.
@@ -191,10 +188,12 @@ class Clipping:
         sharding = None if self.axis_name is None else make_sharding(leaves, self._list_axes())
         slicer = LeafSlicer(tree, self.stacked)
 
-        resolved = resolve(rule, UNKNOWN)
+        resolved = resolve_rule(rule)
         if resolved.needs.layout:
             layout = slicer.make_layout()
-            resolved = resolve(rule, make_sharded_layout(layout, sharding) if sharding else layout)
+            resolved = resolve_rule(
+                rule, make_sharded_layout(layout, sharding) if sharding else layout
+            )
         unpacked = unpack_state(self.rule, resolved, packed)
         weights = None
         if params is not None and resolved.needs.weights:
@@ -221,7 +220,7 @@ class Clipping:
 class _Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """The result of `transform`, which can stand for its rule in `chain` and `partition`."""
 
-    def _rule_alone(self) -> Rule:
+    def _rule_as_part(self) -> Rule:
         clipping: Clipping = self.update.__self__
         if clipping.axis_name is not None:
             raise ValueError("a part has no axis_name: give it to transform(whole_rule, axis_name)")
@@ -252,5 +251,5 @@ def transform(
     >>> updates["w"].tolist(), float(clipcore_jax.metrics(state)["norm"])
     ([1.5, 2.0], 5.0)
     """
-    clipping = Clipping(rule, axis_name, checked_stacked(stacked))
+    clipping = Clipping(rule, axis_name, check_stacked(stacked))
     return _Transformation(clipping.init, clipping.update)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from clipcore import Rule
-from clipcore._engine._policy import SCHEDULE_FREE_MESSAGE
-from clipcore._engine._stacks import checked_stacked
+from clipcore._engine._layout import check_stacked
+from clipcore._engine._step import SCHEDULE_FREE_MESSAGE
 from clipcore._errors import warn
 from clipcore_jax._internals import step_with_state_replaced
 from clipcore_jax._state import ClipState
@@ -159,5 +159,5 @@ def wrap(
         rule = clipping.rule
         axis_name = clipping.axis_name if axis_name is None else axis_name
         stacked = stacked or clipping.stacked
-    wrapping = _Wrapping(Clipping(rule, axis_name, checked_stacked(stacked)), optimizer)
+    wrapping = _Wrapping(Clipping(rule, axis_name, check_stacked(stacked)), optimizer)
     return optax.GradientTransformationExtraArgs(wrapping.init, wrapping.update)

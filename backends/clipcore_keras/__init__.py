@@ -1,35 +1,35 @@
 """clipcore's rules for Keras 3, on its TensorFlow, JAX and PyTorch back ends."""
 
 import clipcore
-from clipcore._errors import require
-from clipcore._rules._rule import native
+from clipcore._errors import require_installed
+from clipcore._rules._rule import adapt_preset
 
-require("clipcore_keras", "keras", "keras")
+require_installed("clipcore_keras", "keras", "keras")
 
 from clipcore_keras._callback import ClipMetrics
 from clipcore_keras._guard import Guard
 from clipcore_keras._optimizer import ClippedOptimizer
 from clipcore_keras._transformer import GradientTransformer
 
-clip_norm = native(clipcore.clip_norm, GradientTransformer)
-autoclip = native(clipcore.autoclip, GradientTransformer)
-ema_clip = native(clipcore.ema_clip, GradientTransformer)
-zclip = native(clipcore.zclip, GradientTransformer)
-skip_spikes = native(clipcore.skip_spikes, GradientTransformer)
-spike_guard = native(clipcore.spike_guard, GradientTransformer)
-agc = native(clipcore.agc, GradientTransformer)
-clip_value = native(clipcore.clip_value, GradientTransformer)
-clip_rms = native(clipcore.clip_rms, GradientTransformer)
-normalize = native(clipcore.normalize, GradientTransformer)
-standardize = native(clipcore.standardize, GradientTransformer)
-no_op = native(clipcore.no_op, GradientTransformer)
-skip_above = native(clipcore.skip_above, GradientTransformer)
-adagc = native(clipcore.adagc, GradientTransformer)
-chain = native(clipcore.chain, GradientTransformer)
-partition = native(clipcore.partition, GradientTransformer)
-clip_update = native(clipcore.clip_update, GradientTransformer)
-step_guard = native(clipcore.step_guard, GradientTransformer)
-monitor = native(clipcore.monitor, GradientTransformer)
+clip_norm = adapt_preset(clipcore.clip_norm, GradientTransformer)
+autoclip = adapt_preset(clipcore.autoclip, GradientTransformer)
+ema_clip = adapt_preset(clipcore.ema_clip, GradientTransformer)
+zclip = adapt_preset(clipcore.zclip, GradientTransformer)
+skip_spikes = adapt_preset(clipcore.skip_spikes, GradientTransformer)
+spike_guard = adapt_preset(clipcore.spike_guard, GradientTransformer)
+agc = adapt_preset(clipcore.agc, GradientTransformer)
+clip_value = adapt_preset(clipcore.clip_value, GradientTransformer)
+clip_rms = adapt_preset(clipcore.clip_rms, GradientTransformer)
+normalize = adapt_preset(clipcore.normalize, GradientTransformer)
+standardize = adapt_preset(clipcore.standardize, GradientTransformer)
+no_op = adapt_preset(clipcore.no_op, GradientTransformer)
+skip_above = adapt_preset(clipcore.skip_above, GradientTransformer)
+adagc = adapt_preset(clipcore.adagc, GradientTransformer)
+chain = adapt_preset(clipcore.chain, GradientTransformer)
+partition = adapt_preset(clipcore.partition, GradientTransformer)
+clip_update = adapt_preset(clipcore.clip_update, GradientTransformer)
+step_guard = adapt_preset(clipcore.step_guard, GradientTransformer)
+monitor = adapt_preset(clipcore.monitor, GradientTransformer)
 
 __all__ = [
     "ClipMetrics",

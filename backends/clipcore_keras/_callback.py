@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from clipcore._engine._event_log import EventLog
-from clipcore._report._during_run import Diagnosis
+from clipcore._engine._diagnostics import EventLog
+from clipcore._report._run_warnings import Diagnosis
 from clipcore_keras._engine import is_float
 from clipcore_keras._optimizer import ClippedOptimizer
 from clipcore_keras._transformer import GradientTransformer
@@ -54,7 +54,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         for event_log in self._event_logs:
-            event_log.log_count_of_the_rest()
+            event_log.log_omitted_count()
 
     def _add_to_logs(self, logs: dict[str, Any] | None, start_steps: list[int]) -> None:
         """Log each clipper's metrics, with its highest norm after its entry in `start_steps`."""
@@ -62,7 +62,7 @@ class ClipMetrics(keras.callbacks.Callback):  # type: ignore[misc]
             previous = self._last_metrics[i]
             self._last_metrics[i] = clipper.metrics()
             metrics = dict(self._last_metrics[i])
-            if clipper._bound.is_monitor:
+            if clipper._resolved.is_monitor:
                 recording = clipper._recording()
                 # Both keys are always set, since CSVLogger takes its columns from the first epoch.
                 peak = recording.peak(start_steps[i]) or (math.nan, recording.last_step)

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from clipcore import Criterion, Rule
-from clipcore._rules._rule import built_in, call_behind
+from clipcore._rules._rule import find_builtin, rule_to_call
 
 _BUILT_IN_PREFIX = "clipcore>"
 
@@ -34,7 +34,7 @@ def to_json(value: object) -> object:
     if isinstance(value, Mapping):  # It is stored as pairs, because the order counts.
         return {"dict": [to_json(list(pair)) for pair in value.items()]}
     if isinstance(value, Rule):
-        name, settings = call_behind(value)
+        name, settings = rule_to_call(value)
         return {"rule": _BUILT_IN_PREFIX + name, "settings": _settings_to_json(settings)}
     if isinstance(value, Criterion):
         settings = _get_settings(value)
@@ -86,7 +86,7 @@ def _get_settings(value: Criterion) -> dict[str, object]:
 
 
 def _get_name(definition: Callable[..., object]) -> str:
-    if built_in(definition.__name__) is definition:
+    if find_builtin(definition.__name__) is definition:
         return _BUILT_IN_PREFIX + definition.__name__
     return str(keras.saving.get_registered_name(definition))
 
@@ -94,7 +94,7 @@ def _get_name(definition: Callable[..., object]) -> str:
 def _find_by_name(name: str, custom_objects: Mapping[str, object] | None) -> Any:
     definition = None
     if name.startswith(_BUILT_IN_PREFIX):
-        definition = built_in(name.removeprefix(_BUILT_IN_PREFIX))
+        definition = find_builtin(name.removeprefix(_BUILT_IN_PREFIX))
     definition = definition or keras.saving.get_registered_object(name, custom_objects)
     if definition is None:
         raise ValueError(

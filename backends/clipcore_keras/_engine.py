@@ -17,13 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore import Array
-from clipcore._engine._policy import Policy
 from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._engine._state import State
-from clipcore._engine._update import Update, UpdateOutcome
+from clipcore._engine._step import NonfinitePolicy, Update, UpdateOutcome
 from clipcore._guard._compiled._tensors import DeviceProgram, HostShards, TensorList
 from clipcore._ops import Ops
-from clipcore._report._reporter import Reporter
+from clipcore._report._run_warnings import Reporter
 from clipcore._types import Tensor
 
 Action: TypeAlias = Callable[[], None]
@@ -53,7 +52,7 @@ class ClipperHandle(NamedTuple):
     """
 
     rule: ResolvedRule
-    policy: Policy
+    policy: NonfinitePolicy
     variables: State
     reporter: Reporter
     write_atomically: Callable[[Action], None]
@@ -132,7 +131,7 @@ class Engine(abc.ABC):
         """Bound how far the variables have moved from `old`, which has None for those to skip."""
         ops, state = self.read_state(clipper.variables)
         update = Update(ops, clipper.rule, state, old)
-        bounded = update.among(old)
+        bounded = update.select_bounded(old)
         self.adjust(variables, bounded, lambda new: update.bound(new, bounded))
         self.finish_update(clipper, update.finish())
 
@@ -163,7 +162,7 @@ class Engine(abc.ABC):
         converted: Array = keras.ops.convert_to_numpy(variable.value)
         return converted
 
-    def check_policy(self, policy: Policy) -> None:
+    def check_policy(self, policy: NonfinitePolicy) -> None:
         """Raise if this back end cannot honour the policy."""
         return
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from clipcore._engine._notices import Notices
+from clipcore._engine._diagnostics import NormWarnings
 from clipcore._guard._compiled import CompiledGuard
 from clipcore._guard._compiled._backend import CompiledRun, StateReplacedError
 from clipcore._guard._compiled._programs import LossSum
@@ -36,14 +36,14 @@ class GuardedFit:
         model: keras.Model,
         optimizer: GuardedOptimizer,
         settings: GuardSettings,
-        notices: Notices,
+        norm_warnings: NormWarnings,
         on_event: OnEvent | None,
     ) -> None:
         self.tensors = optimizer._engine.make_model_tensors(model)
         self._model_key = _make_model_key(model)
         self._optimizer = optimizer
         (self._clipper,) = optimizer.gradient_transformers
-        self._notices = notices
+        self._notices = norm_warnings
         self._on_event = on_event
         self._has_loss_scaler = model.optimizer is not optimizer
         self._positions = {id(variable): i for i, variable in enumerate(list_variables(model))}
@@ -127,7 +127,7 @@ class GuardedFit:
         clipper, log, roles = self._clipper, self._optimizer._log, self._roles
         tensors = self.tensors
         advice = 'update a keras.metrics.Mean named "loss" in your train_step'
-        rule = clipper._bound
+        rule = clipper._resolved
         run = CompiledRun(tensors, roles, rule, clipper._policy, advice, self._has_loss_scaler)
         steps = run.read_step_count()
         log.on_event = self._on_event
@@ -181,9 +181,9 @@ class GuardedFit:
         counts = tuple(self._find(mean.count for mean in means))
         others = tuple(i for i in self._find(model.metrics_variables) if i not in totals + counts)
         clipper: Any = self._roles.clipper
-        names = self._clipper._bound.metric_names.counts
+        names = self._clipper._resolved.metric_names.counts
         indices = names.index("steps"), names.index("skipped_steps")
-        skips_nonfinite = self._clipper._policy.on_bad_step != "keep"
+        skips_nonfinite = self._clipper._policy.on_nonfinite != "keep"
         return _MetricSums(totals, counts, others, clipper.counts, indices, skips_nonfinite)
 
     def _find(self, variables: Iterable[keras.Variable]) -> list[int]:

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import keras
 
 from clipcore import Recovery, Rule
-from clipcore._engine._notices import Notices
-from clipcore._guard._log import OnEvent, checked_on_event, rule_for_guard
-from clipcore._guard._settings import GuardSettings
-from clipcore._guard._slots import prepare_folder
+from clipcore._engine._diagnostics import NormWarnings
+from clipcore._guard._log import OnEvent, check_on_event
+from clipcore._guard._settings import GuardSettings, make_guard_rule
+from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
-from clipcore._report._during_run import Diagnosis
+from clipcore._report._run_warnings import Diagnosis
 from clipcore_keras._callback import ClipMetrics
 from clipcore_keras._fit import GuardedFit
 from clipcore_keras._guarded_optimizer import GuardedOptimizer
@@ -63,8 +63,8 @@ class Guard(ClipMetrics):
         on_event: OnEvent | None = None,
     ) -> None:
         super().__init__()
-        self._settings = GuardSettings.checked(recover, limit_rate)
-        self._on_event = checked_on_event(on_event)
+        self._settings = GuardSettings.from_arguments(recover, limit_rate)
+        self._on_event = check_on_event(on_event)
         if self._settings.recovery is not None:
             prepare_folder(self._settings.recovery.folder)
         self._guarded = _to_guarded_optimizer(optimizer, rule)
@@ -73,7 +73,7 @@ class Guard(ClipMetrics):
         is_loaded = _without_loss_scaler(optimizer) is self._guarded
         self.optimizer = optimizer if is_loaded else self._guarded
         (self._clipper,) = self._guarded.gradient_transformers
-        self._notices = Notices()
+        self._notices = NormWarnings()
         self._fit: GuardedFit | None = None
         self._fit_model: keras.Model = None
         """A plain reference, since on JAX each use of `self.model` writes to all variables."""
@@ -157,7 +157,7 @@ class Guard(ClipMetrics):
         raise TypeError("a guard cannot be pickled or copied: the model's file holds all of it")
 
     def _get_logged_steps(self) -> Container[int]:
-        return {entry.step for entry in self._guarded._log.bad_steps}
+        return {entry.step for entry in self._guarded._log.nonfinite_steps}
 
     def _check_loss_scale(self, diagnosis: Diagnosis) -> None:
         # The guard follows the scale step by step, and may have warned already. The check at the
@@ -220,13 +220,13 @@ def _to_guarded_optimizer(
         raise TypeError(f"optimizer must be a Keras 3 optimizer such as Adam(), got {optimizer!r}")
     if isinstance(loaded := _without_loss_scaler(optimizer), GuardedOptimizer):
         if rule is not None:
-            loaded.gradient_transformers[0].rule = rule_for_guard(rule)
+            loaded.gradient_transformers[0].rule = make_guard_rule(rule)
         return loaded
     if isinstance(optimizer, ClippedOptimizer | keras.optimizers.LossScaleOptimizer):
         raise ValueError(
             f"Guard takes a stock optimizer and a rule, not a {type(optimizer).__name__}. A loss "
             "scaler goes outside, as in LossScaleOptimizer(guard.optimizer)"
         )
-    guarded = GuardedOptimizer(optimizer, [rule_for_guard(rule)])
+    guarded = GuardedOptimizer(optimizer, [make_guard_rule(rule)])
     guarded._is_rule_explicit = rule is not None
     return guarded

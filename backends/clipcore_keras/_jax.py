@@ -11,10 +11,8 @@ import keras
 from _clipcore_xla import make_xla_ops
 from _clipcore_xla._tensors import JaxTensorList
 from clipcore import Array
-from clipcore._engine._policy import Policy
 from clipcore._engine._state import State
-from clipcore._engine._step import clip_step
-from clipcore._engine._update import UpdateOutcome
+from clipcore._engine._step import NonfinitePolicy, UpdateOutcome, clip_step
 from clipcore._ops import Ops
 from clipcore._types import Tensor
 from clipcore_keras._engine import (
@@ -50,13 +48,13 @@ class JaxEngine(Engine):
 
     def read_state(self, variables: State) -> tuple[Ops, State]:
         state = variables.map(self.read)
-        return make_xla_ops(state.readings.dtype), state
+        return make_xla_ops(state.gauges.dtype), state
 
     def finish_update(self, clipper: ClipperHandle, outcome: UpdateOutcome) -> None:
         is_traced = isinstance(outcome.ratio, jax.core.Tracer)
         clipper.store(outcome.state, is_traced=is_traced)
         if not is_traced:
-            clipper.reporter.report_update(clipper.policy, bool(outcome.bad[0]))
+            clipper.reporter.report_update(clipper.policy, bool(outcome.is_nonfinite[0]))
 
     def run_if(self, flag: Array | bool, action: Action, touched: Variables) -> None:
         _run_conditionally(_branch, flag, action, touched)
@@ -79,7 +77,7 @@ class JaxEngine(Engine):
                 "callback, reach the clipper through self.model.optimizer, which puts them back"
             ) from error
 
-    def check_policy(self, policy: Policy) -> None:
+    def check_policy(self, policy: NonfinitePolicy) -> None:
         if policy.raises:
             raise ValueError(
                 "nonfinite='raise' cannot be honoured on Keras's JAX back end: use 'skip', and "

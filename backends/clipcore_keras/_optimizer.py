@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from clipcore import Array, Rule, StateError
-from clipcore._engine._policy import SCHEDULE_FREE_MESSAGE
+from clipcore._engine._step import SCHEDULE_FREE_MESSAGE
 from clipcore._errors import warn
 from clipcore._types import Tensor
 from clipcore_keras._accumulation import Accumulation, delay_averaging, is_overwritten

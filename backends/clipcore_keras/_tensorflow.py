@@ -8,9 +8,8 @@ import keras
 import tensorflow as tf
 
 from clipcore import Array
-from clipcore._engine._policy import BAD_UPDATE_MESSAGE
 from clipcore._engine._state import State
-from clipcore._engine._update import UpdateOutcome
+from clipcore._engine._step import NONFINITE_UPDATE_MESSAGE, UpdateOutcome
 from clipcore._ops import Ops
 from clipcore._types import Tensor
 from clipcore_keras._engine import (
@@ -35,7 +34,7 @@ class TensorFlowEngine(Engine):
         report = functools.partial(_clipping.report_step, clipper.reporter.report, policy)
         _clipping.call_once(report, outcome.norm, outcome.skip)
         # In a graph, the update would not wait for the assertion, so it is skipped as well.
-        stop = outcome.skip | outcome.bad if policy.raises else outcome.skip
+        stop = outcome.skip | outcome.is_nonfinite if policy.raises else outcome.skip
         return ClipResult(lambda: clipped, ~stop[0], is_traced)
 
     def read_state(self, variables: State) -> tuple[Ops, State]:
@@ -46,9 +45,9 @@ class TensorFlowEngine(Engine):
         policy, report = clipper.policy, clipper.reporter.report_update
         clipper.store(outcome.state, is_traced=is_traced)
         if is_traced and policy.raises:
-            tf.debugging.Assert(~outcome.bad[0], [BAD_UPDATE_MESSAGE])
-        elif not is_traced and (policy.raises or _clipping.is_on_cpu(outcome.bad)):
-            _clipping.call_once(lambda flags: report(policy, bool(flags[0])), outcome.bad)
+            tf.debugging.Assert(~outcome.is_nonfinite[0], [NONFINITE_UPDATE_MESSAGE])
+        elif not is_traced and (policy.raises or _clipping.is_on_cpu(outcome.is_nonfinite)):
+            _clipping.call_once(lambda flags: report(policy, bool(flags[0])), outcome.is_nonfinite)
 
     def run_if(self, flag: Array | bool, action: Action, touched: Variables) -> None:
         if not _clipping.can_merge_call():

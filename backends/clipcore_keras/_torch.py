@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from clipcore import Array
 from clipcore._engine._state import State
-from clipcore._engine._step import clip_step
-from clipcore._engine._update import UpdateOutcome
+from clipcore._engine._step import UpdateOutcome, clip_step
 from clipcore._ops import Ops
 from clipcore._types import Tensor
 from clipcore_keras._engine import (
@@ -23,12 +22,7 @@ from clipcore_keras._engine import (
     StatefulTensors,
     Variables,
 )
-from clipcore_torch._compute._ops import (
-    ops_for,
-    statistics_dtype,
-    uses_numpy,
-    without_numpy_warnings,
-)
+from clipcore_torch._compute import select_ops, statistics_dtype, uses_numpy, without_numpy_warnings
 from clipcore_torch._params._sharding import is_distributed
 
 
@@ -52,13 +46,13 @@ class TorchEngine(Engine):
         return ClipResult(lambda: clipped, not is_skipped, is_traced=False)
 
     def read_state(self, variables: State) -> tuple[Ops, State]:
-        ops = ops_for(variables.arrays()[0].value.device)
+        ops = select_ops(variables.arrays()[0].value.device)
         return ops, variables.map(self.to_numpy if uses_numpy(ops) else self.read)
 
     def finish_update(self, clipper: ClipperHandle, outcome: UpdateOutcome) -> None:
         clipper.store(outcome.state)
-        if clipper.policy.raises or torch.as_tensor(outcome.bad).is_cpu:
-            clipper.reporter.report_update(clipper.policy, bool(outcome.bad[0]))
+        if clipper.policy.raises or torch.as_tensor(outcome.is_nonfinite).is_cpu:
+            clipper.reporter.report_update(clipper.policy, bool(outcome.is_nonfinite[0]))
 
     def run_if(self, flag: Array | bool, action: Action, touched: Variables) -> None:
         if flag:

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from clipcore import Array, Rule, StateError
 from clipcore._engine._layout import Layout, Shape
-from clipcore._engine._policy import Policy
 from clipcore._engine._resolved_rule import Needs, ResolvedRule
 from clipcore._engine._state import State, cast_state
+from clipcore._engine._step import NonfinitePolicy
 from clipcore._errors import warn
-from clipcore._rules._rule import resolve
+from clipcore._rules._rule import resolve_rule
 from clipcore._stateful import StatefulClipper
 from clipcore._types import Tensor
 from clipcore_keras._engine import ClipperHandle, ClipResult, Engine, Variables
@@ -58,7 +58,7 @@ class GradientTransformer(StatefulClipper):
         self._saved_variables: SavedVariables | None = None
         self._state: State | None = None
 
-    def _choose_policy(self, rule: Rule, needs: Needs) -> Policy:
+    def _choose_policy(self, rule: Rule, needs: Needs) -> NonfinitePolicy:
         if needs.loss:
             raise ValueError(
                 f"{needs.loss} needs the loss, which a Keras optimizer never sees: use on='norm', "
@@ -117,14 +117,18 @@ class GradientTransformer(StatefulClipper):
     def _get_handle(self) -> ClipperHandle:
         self._finish_write()
         state = self._native_state()
-        return ClipperHandle(self._bound, self._policy, state, self._reporter, self._write_whole)
+        return ClipperHandle(
+            self._resolved, self._policy, state, self._reporter, self._write_atomically
+        )
 
     def _report_since(self, before: dict[str, Any], after: dict[str, Any]) -> None:
         """Report the steps between two results of `metrics`, if compiled code hid them."""
         steps, nonfinite, skipped = (
             after[key] - before[key] for key in ("steps", "nonfinite_steps", "skipped_steps")
         )
-        self._reporter.report_counts(self._policy, steps=steps, bad=nonfinite, skipped=skipped)
+        self._reporter.report_counts(
+            self._policy, steps=steps, nonfinite=nonfinite, skipped=skipped
+        )
 
     def _describe_variables(self) -> SavedVariables | None:
         """Describe the model's variables, or before the first step those of a loaded state."""
@@ -134,7 +138,7 @@ class GradientTransformer(StatefulClipper):
 
     def _load_from_file(self, saved: Mapping[str, Any], variables: SavedVariables | None) -> None:
         """Load a state. Like a stock optimizer, only warn if it belongs to other variables."""
-        state = self._bound.load(saved)
+        state = self._resolved.load(saved)
         self._saved_variables = variables
         try:
             self._continue_from(state)
@@ -144,7 +148,7 @@ class GradientTransformer(StatefulClipper):
     def _other_attributes(self) -> dict[str, Any]:
         return {**super()._other_attributes(), "_saved_variables": self._describe_variables()}
 
-    def _fitted(self, resolved: ResolvedRule, loaded: State) -> State:
+    def _fit_loaded(self, resolved: ResolvedRule, loaded: State) -> State:
         """Match per-tensor histories by position, since Keras renumbers its layers' names.
 
         If that fails, because layers were frozen or unfrozen, match them by their paths.
@@ -161,7 +165,7 @@ class GradientTransformer(StatefulClipper):
         # The first pass labels the rows with the saved paths, and the second rearranges them.
         for layout, identities in [(saved_layout, saved_paths), (self._built_layout, paths)]:
             by_path = layout._replace(identities=identities, unmatched="ignore")
-            loaded = resolve(self.rule, by_path).fit(loaded, is_loaded=False)
+            loaded = resolve_rule(self.rule, by_path).fit(loaded, is_loaded=False)
         return resolved.fit(loaded)
 
     def _native_state(self) -> State:

@@ -10,10 +10,9 @@ from typing import TypeVar
 import tensorflow as tf
 
 from clipcore import Array
-from clipcore._engine._policy import NONFINITE_MESSAGE, Policy
 from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._engine._state import State
-from clipcore._engine._step import Outcome, clip_step
+from clipcore._engine._step import NONFINITE_MESSAGE, NonfinitePolicy, Outcome, clip_step
 from clipcore._ops import Ops
 from clipcore._types import Tensor
 from clipcore_tensorflow._internals import is_under_xla, replicas_can_merge, without_numerics_checks
@@ -24,7 +23,7 @@ T = TypeVar("T")
 
 def clip_gradients(
     rule: ResolvedRule,
-    policy: Policy,
+    policy: NonfinitePolicy,
     state_variables: State,
     grads: Sequence[Tensor],
     variables: Sequence[tf.Variable],
@@ -46,11 +45,11 @@ def clip_gradients(
 def read_state(state_variables: State) -> tuple[Ops, State]:
     """Return the interfaces for a state's dtype, and the values of its variables."""
     state = state_variables.map(lambda variable: variable.read_value())
-    return make_tensorflow_ops(state.readings.dtype), state
+    return make_tensorflow_ops(state.gauges.dtype), state
 
 
 def report_step(
-    report: Callable[..., None], policy: Policy, norm: Array, skip: Array
+    report: Callable[..., None], policy: NonfinitePolicy, norm: Array, skip: Array
 ) -> list[object]:
     """Call `report` if the host sees the decision. Return the assertions that a graph must run."""
     if tf.executing_eagerly():

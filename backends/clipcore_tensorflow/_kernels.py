@@ -14,9 +14,8 @@ import tensorflow as tf
 from clipcore import Array, Namespace
 from clipcore._ops import Ops
 from clipcore._ops._arrays import Arrays
-from clipcore._ops._kernels import Kernels
+from clipcore._ops._kernels import Kernels, Storage, multiply
 from clipcore._ops._ranks import Ranks
-from clipcore._ops._storage import Storage, product
 from clipcore._types import Tensor
 from clipcore_tensorflow._internals import inline_branches, is_under_xla, keep_branches_apart
 from clipcore_tensorflow._namespace import TensorFlowNamespace
@@ -89,10 +88,12 @@ class _GraphStorage(Storage):
         wide = self.widened(first)
         return tf.reduce_sum(tf.math.real(tf.math.conj(wide) * tf.cast(second, wide.dtype)))
 
-    def scalar(self, norm: Array) -> Array:
-        return norm if norm.shape == () and norm.dtype == self.dtype else super().scalar(norm)
+    def gather_scalar(self, norm: Array) -> Array:
+        return (
+            norm if norm.shape == () and norm.dtype == self.dtype else super().gather_scalar(norm)
+        )
 
-    def reused(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
+    def trace_once(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
         traced: Callable[[Array], T] = tf.function(function, autograph=False)
         return traced
 
@@ -108,7 +109,7 @@ class _GraphKernels(Kernels):
         return super().norms(grads, p)
 
     def rough_norms(self, tensors: Sequence[Tensor]) -> Array:
-        halves = self._each(tensors, lambda _, values: self._half_sum_of_squares(values))
+        halves = self._map_to_vector(tensors, lambda _, values: self._half_sum_of_squares(values))
         xp = self.storage.xp
         is_zero = halves == 0  # The derivative of a square root is not finite at 0.
         return xp.where(is_zero, 0.0, xp.sqrt(xp.where(is_zero, 1.0, 2 * halves)))
@@ -145,7 +146,7 @@ class _GraphKernels(Kernels):
         values = self.storage.widened(values)
         return tf.nn.l2_loss(tf.abs(values) if values.dtype.is_complex else values)
 
-    def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> tf.Tensor:
+    def _rescaled_norms(self, stored: Sequence[Tensor], rough: Array) -> tf.Tensor:
         empty = tf.zeros(0)
         norms = []
         for start in range(0, len(stored), _BATCH_SIZE):
@@ -204,7 +205,7 @@ def _trace(branch: _Branch, specs: tuple[tf.TensorSpec, ...]) -> Any:
 
 def _measure_again(tensors: Sequence[tf.Tensor], rough: tf.Tensor) -> list[tf.Tensor]:
     flat = [tf.reshape(values, [-1]) for values in tensors]
-    return [Kernels._rescaled(_GraphKernels(rough.dtype), flat, rough)]
+    return [Kernels._rescaled_norms(_GraphKernels(rough.dtype), flat, rough)]
 
 
 def _keep_norms(_: Sequence[tf.Tensor], rough: tf.Tensor) -> list[tf.Tensor]:
@@ -218,7 +219,7 @@ def _keep_tensors(tensors: Sequence[tf.Tensor], _: tf.Tensor) -> list[tf.Tensor]
 def _scale_all(tensors: Sequence[tf.Tensor], factors: tf.Tensor) -> list[tf.Tensor]:
     storage = _GraphKernels(factors.dtype).storage
     return [
-        tf.cast(product(storage, storage.widened(values), factor), values.dtype)
+        tf.cast(multiply(storage, storage.widened(values), factor), values.dtype)
         for values, factor in zip(tensors, _unstack(factors, len(tensors)), strict=True)
     ]
 

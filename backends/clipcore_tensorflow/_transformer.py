@@ -14,9 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from clipcore import Array, Rule, StateError
-from clipcore._engine._layout import Layout, first_listings
-from clipcore._engine._metrics import metrics
-from clipcore._engine._state import State, cast_state
+from clipcore._engine._layout import Layout, find_unique
+from clipcore._engine._state import State, cast_state, state_metrics
 from clipcore._errors import warn
 from clipcore._stateful import StatefulClipper
 from clipcore._types import Tensor
@@ -107,14 +106,14 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         elif not aggregated and has_replicas():
             raise ValueError(_NOT_AGGREGATED_MESSAGE)  # No tensor shows whether it has been summed.
         # A pair that is listed twice is clipped once.
-        firsts, slots = first_listings((id(grad), id(variable)) for grad, variable in pairs)
+        firsts, slots = find_unique((id(grad), id(variable)) for grad, variable in pairs)
         variables = [pairs[i][1] for i in firsts]
         self._prepare(variables)
         self._is_traced |= not tf.executing_eagerly()
 
         grads = [pairs[i][0] for i in firsts]
         state = self._native_state()
-        clipped, outcome = clip_gradients(self._bound, self._policy, state, grads, variables)
+        clipped, outcome = clip_gradients(self._resolved, self._policy, state, grads, variables)
         # Every replica has reached the same outcome, which is one observation.
         is_missing = all(grad is None for grad in grads)
         commit = functools.partial(self._commit_step, is_missing=is_missing)
@@ -129,8 +128,10 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
         if self._state is None:
             raise ValueError("inside a graph, metrics() must come after the clipper's first call")
         with without_numerics_checks():
-            names = self._bound.metric_names
-            return metrics(make_tensorflow_ops(self._dtype).xp, names, self._state, _read_metric)
+            names = self._resolved.metric_names
+            return state_metrics(
+                make_tensorflow_ops(self._dtype).xp, names, self._state, _read_metric
+            )
 
     def _join_checkpoints(self, optimizer: Any) -> None:
         """Join the optimizer's checkpoints, which is how `BackupAndRestore` finds the history."""
@@ -165,7 +166,7 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
             self._dtype = tf.float64 if is_double else tf.float32
         with tf.init_scope():
             self._finish_write()
-            self._resolve(layout, variables if self._bound.has_tensor_histories else None)
+            self._resolve(layout, variables if self._resolved.has_tensor_histories else None)
 
     def _commit_step(
         self, arrays: list[Array], norm: Array, skip: Array, *, is_missing: bool
@@ -178,7 +179,7 @@ class GradientTransformer(StatefulClipper, CheckpointedAsOneObject):
             assignments[:] = [old.assign(tf.cast(new, old.dtype)) for old, new in pairs]
 
         if tf.executing_eagerly():
-            self._write_whole(write)
+            self._write_atomically(write)
         else:
             write()
         report = functools.partial(self._reporter.report, is_missing=is_missing)

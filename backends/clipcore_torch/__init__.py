@@ -1,10 +1,10 @@
 """clipcore's rules for PyTorch. They clip gradients in place."""
 
 import clipcore
-from clipcore._errors import require
-from clipcore._rules._rule import native
+from clipcore._errors import require_installed
+from clipcore._rules._rule import adapt_preset
 
-require("clipcore_torch", "torch", "torch")
+require_installed("clipcore_torch", "torch", "torch")
 
 from clipcore_torch._clipper import Clipper
 from clipcore_torch._drop_ins import (
@@ -15,25 +15,25 @@ from clipcore_torch._drop_ins import (
 )
 from clipcore_torch._guard import Guard
 
-clip_norm = native(clipcore.clip_norm, Clipper)
-autoclip = native(clipcore.autoclip, Clipper)
-ema_clip = native(clipcore.ema_clip, Clipper)
-zclip = native(clipcore.zclip, Clipper)
-skip_spikes = native(clipcore.skip_spikes, Clipper)
-spike_guard = native(clipcore.spike_guard, Clipper)
-agc = native(clipcore.agc, Clipper)
-clip_value = native(clipcore.clip_value, Clipper)
-clip_rms = native(clipcore.clip_rms, Clipper)
-normalize = native(clipcore.normalize, Clipper)
-standardize = native(clipcore.standardize, Clipper)
-no_op = native(clipcore.no_op, Clipper)
-skip_above = native(clipcore.skip_above, Clipper)
-adagc = native(clipcore.adagc, Clipper)
-chain = native(clipcore.chain, Clipper)
-partition = native(clipcore.partition, Clipper)
-clip_update = native(clipcore.clip_update, Clipper)
-step_guard = native(clipcore.step_guard, Clipper)
-monitor = native(clipcore.monitor, Clipper)
+clip_norm = adapt_preset(clipcore.clip_norm, Clipper)
+autoclip = adapt_preset(clipcore.autoclip, Clipper)
+ema_clip = adapt_preset(clipcore.ema_clip, Clipper)
+zclip = adapt_preset(clipcore.zclip, Clipper)
+skip_spikes = adapt_preset(clipcore.skip_spikes, Clipper)
+spike_guard = adapt_preset(clipcore.spike_guard, Clipper)
+agc = adapt_preset(clipcore.agc, Clipper)
+clip_value = adapt_preset(clipcore.clip_value, Clipper)
+clip_rms = adapt_preset(clipcore.clip_rms, Clipper)
+normalize = adapt_preset(clipcore.normalize, Clipper)
+standardize = adapt_preset(clipcore.standardize, Clipper)
+no_op = adapt_preset(clipcore.no_op, Clipper)
+skip_above = adapt_preset(clipcore.skip_above, Clipper)
+adagc = adapt_preset(clipcore.adagc, Clipper)
+chain = adapt_preset(clipcore.chain, Clipper)
+partition = adapt_preset(clipcore.partition, Clipper)
+clip_update = adapt_preset(clipcore.clip_update, Clipper)
+step_guard = adapt_preset(clipcore.step_guard, Clipper)
+monitor = adapt_preset(clipcore.monitor, Clipper)
 
 __all__ = [
     "Clipper",

@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from clipcore import Recovery, Rule
-from clipcore._engine._event_log import EventLog
+from clipcore._engine._diagnostics import EventLog
 from clipcore._errors import warn
 from clipcore._guard._log import GuardLog
 from clipcore._guard._settings import GuardSettings
 from clipcore._report import report_as_text
-from clipcore._rules._text import rule_for_callback
+from clipcore._rules._parser import parse_callback_rule
 from clipcore_torch._attach import patch_optimizer
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._attach._buffers import BufferRepair
@@ -62,7 +62,7 @@ class LoggedClipper:
 
     def repair_buffers_of(self, model: nn.Module) -> None:
         """Let each skipped step from now on leave no trace in the model's buffers."""
-        if self.attachment is not None and self.runtime.policy.on_bad_step != "keep":
+        if self.attachment is not None and self.runtime.policy.on_nonfinite != "keep":
             self._buffers = self.attachment.innermost().observer = BufferRepair(model)
 
     def before_forward(self) -> None:
@@ -89,7 +89,7 @@ class LoggedClipper:
         if self._event_log is not None and self.runtime.resolved_rule.is_monitor:
             self._event_log.log_new(self.runtime.recording(), logged_elsewhere)
             if is_last:
-                self._event_log.log_count_of_the_rest()
+                self._event_log.log_omitted_count()
 
     def add_label(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         return {f"{self._label}/{name}": value for name, value in metrics.items()}
@@ -107,7 +107,7 @@ class ClipCallbackBase:
     """The prefix of the metrics. A second callback of the same kind adds a number to it."""
 
     def __init__(self, rule: Rule | Clipper | str | None, on_event: OnEvent | None) -> None:
-        clipper = rule if isinstance(rule, Clipper) else Clipper(rule_for_callback(rule))
+        clipper = rule if isinstance(rule, Clipper) else Clipper(parse_callback_rule(rule))
         get_runtime(clipper).check_on_event(on_event)
         self._clipper = clipper
         self._on_event = on_event
@@ -210,7 +210,7 @@ class GuardCallbackBase(ClipCallbackBase):
     ) -> None:
         clipper = make_guard_clipper(rule, stacked)
         super().__init__(clipper, on_event=on_event)
-        settings = GuardSettings.checked(recover, limit_rate)
+        settings = GuardSettings.from_arguments(recover, limit_rate)
         self._guard = GuardLifecycle(clipper, settings, on_event, has_own_rule=rule is not None)
 
     def metrics(self) -> dict[str, Any]:
@@ -245,7 +245,7 @@ class GuardCallbackBase(ClipCallbackBase):
         # Pickles hold plain data under this name, and so name no private class.
         state["_guardian"] = {
             "recover": guard.settings.recovery or False,
-            "limit_rate": guard.settings.limits_rate,
+            "limit_rate": guard.settings.limits_lr,
             "has_own_rule": guard.has_own_rule,
             "record": log["recovery"],
             "journal": log["journal"],
@@ -255,7 +255,7 @@ class GuardCallbackBase(ClipCallbackBase):
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         super().__setstate__(state)
         saved = vars(self).pop("_guardian")
-        settings = GuardSettings.checked(saved["recover"], saved.get("limit_rate", True))
+        settings = GuardSettings.from_arguments(saved["recover"], saved.get("limit_rate", True))
         self._guard = GuardLifecycle(
             self._clipper, settings, self._on_event, has_own_rule=saved["has_own_rule"]
         )
@@ -282,7 +282,7 @@ class GuardCallbackBase(ClipCallbackBase):
         return len(self._logged) > 1 and self._guard.settings.recovery is not None
 
     def _steps_logged_elsewhere(self) -> Container[int]:
-        return {each.step for each in self._guard.log.bad_steps}
+        return {each.step for each in self._guard.log.nonfinite_steps}
 
     def _detach(self) -> None:
         try:

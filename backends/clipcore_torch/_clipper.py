@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from clipcore import Rule
-from clipcore._engine._stacks import NO_STACKED_PART
+from clipcore._engine._layout import NO_STACKED_PART
 from clipcore_torch._attach import Handle, attach_copies
 from clipcore_torch._integrations import attach
 from clipcore_torch._integrations._join import share_history_after_joins
-from clipcore_torch._params._parameters import Parameters, collect_parameters
+from clipcore_torch._params import Parameters, collect_parameters
 from clipcore_torch._runtime import OnEvent, Runtime
 
 
@@ -170,13 +170,13 @@ class Clipper:
         attach_copies(memo)
         return copied
 
-    def _rule_alone(self) -> Rule:
+    def _rule_as_part(self) -> Rule:
         """Return the rule for use as a part of another, or raise if something would be lost."""
         if self._runtime.slicer.patterns:
             raise ValueError(NO_STACKED_PART)
         if self._runtime.has_groups:
             raise ValueError("a part has no process_group: give it to Clipper(whole_rule, ...)")
-        return self._runtime.rule_alone()
+        return self._runtime.rule_as_part()
 
 
 def copy_settings(clipper: Clipper, rule: Rule, stacked: str | Sequence[str] = ()) -> Clipper:

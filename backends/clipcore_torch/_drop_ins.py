@@ -9,29 +9,29 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
+from clipcore._engine._diagnostics import NormWarnings
 from clipcore._engine._gradients import Gradients
 from clipcore._engine._layout import UNKNOWN
-from clipcore._engine._notices import Notices
 from clipcore._numerics import filled_like
+from clipcore_torch._compute import has_double_precision, without_numpy_warnings
 from clipcore_torch._compute._kernels import ForeachKernels
-from clipcore_torch._compute._ops import has_doubles, without_numpy_warnings
-from clipcore_torch._params._parameters import (
+from clipcore_torch._params import (
     NamedParameters,
     Parameters,
     collect_parameters,
-    warn_when_traced_too,
+    warn_even_if_compiling,
 )
 from clipcore_torch._params._sharding import any_sharded, is_dtensor
 from clipcore_torch._params._tensors import (
     StepTensors,
-    as_statistic,
     distributed_tensors,
     local_tensors,
-    returned_norm,
+    norm_to_tensor,
+    tensor_to_statistic,
     whole_tensors,
 )
 
-_NOTICES = Notices()
+_NOTICES = NormWarnings()
 """The warnings of the whole process, since a function has nowhere else to count its calls."""
 
 
@@ -52,7 +52,7 @@ def clip_grad_norm_(
     named = collect_parameters(parameters)
     if not named.params:
         if isinstance(parameters, types.GeneratorType):  # PyTorch's tests expect these words.
-            warn_when_traced_too(
+            warn_even_if_compiling(
                 "`parameters` is an empty generator, no gradient clipping will occur."
             )
         return torch.zeros(())
@@ -100,7 +100,7 @@ def clip_grads_with_norm_(
         step = _tensors_to_scale(named)
         _count_call(step)
         with torch.no_grad(), without_numpy_warnings(step.ops):
-            _scale_to_limit(Gradients(step.ops, step.grads), as_statistic(step, norm), limit)
+            _scale_to_limit(Gradients(step.ops, step.grads), tensor_to_statistic(step, norm), limit)
 
 
 def clip_grad_value_(
@@ -127,7 +127,9 @@ def _count_call(step: StepTensors) -> None:
 def _check_limit(name: str, value: float) -> float:
     limit = float(value)
     if limit < 0 or math.isnan(limit):
-        warn_when_traced_too(f"{name} is negative or NaN, which ruins the gradients or clips none")
+        warn_even_if_compiling(
+            f"{name} is negative or NaN, which ruins the gradients or clips none"
+        )
     return limit
 
 
@@ -176,10 +178,10 @@ def _compute_norm(
 
 def _to_result(step: StepTensors, norm: Array, p: float) -> Tensor:
     is_foreach = isinstance(step.ops.kernels, ForeachKernels) and p in (2, math.inf)
-    if is_foreach and not has_doubles(step.weights):
+    if is_foreach and not has_double_precision(step.weights):
         # The norm came from float32 squares or elements, so it fits without further kernels.
         return cast(Tensor, norm)[0].float()
-    return returned_norm(step, norm)
+    return norm_to_tensor(step, norm)
 
 
 def _scale_to_limit(gradients: Gradients, norm: Array, limit: float) -> None:
@@ -195,4 +197,4 @@ def _compute_pseudo_norm(step: StepTensors, p: float) -> Array:
     if step.ops.ranks.has_shards:
         raise ValueError(f"norm_type must be above 0 for sharded gradients, got {p}")
     grads = [grad for grad in step.grads if grad is not None]
-    return as_statistic(step, torch.nn.utils.get_total_norm(grads, p))
+    return tensor_to_statistic(step, torch.nn.utils.get_total_norm(grads, p))

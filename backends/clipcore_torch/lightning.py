@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from clipcore._errors import require
+from clipcore._errors import require_installed
 
 
 def _find_callback_classes() -> tuple[type, ...]:
@@ -17,7 +17,7 @@ def _find_callback_classes() -> tuple[type, ...]:
         with contextlib.suppress(ImportError):
             classes.append(importlib.import_module(package).Callback)
     if not classes:
-        require("clipcore_torch.lightning", "lightning", "lightning")
+        require_installed("clipcore_torch.lightning", "lightning", "lightning")
         # Lightning is installed but cannot be imported, and this raises the error that says why.
         classes.append(importlib.import_module("lightning.pytorch").Callback)
     return tuple(classes)
@@ -44,7 +44,7 @@ from clipcore_torch._callbacks import (
 from clipcore_torch._clipper import Clipper, copy_settings
 from clipcore_torch._integrations import _internals
 from clipcore_torch._params._internals import is_fsdp1_wrapper
-from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._params._setup_checks import find_engine
 from clipcore_torch._runtime import OnEvent, get_runtime
 
 __all__ = ["ClipCallback", "GuardCallback"]

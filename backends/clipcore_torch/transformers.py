@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from clipcore._errors import require, warn
+from clipcore._errors import require_installed, warn
 
-require("clipcore_torch.transformers", "transformers", "transformers")
+require_installed("clipcore_torch.transformers", "transformers", "transformers")
 
 from transformers import Trainer
 from transformers.trainer_callback import TrainerCallback
@@ -20,7 +20,7 @@ from clipcore_torch._clipper import Clipper
 from clipcore_torch._drop_ins import clip_grad_norm_
 from clipcore_torch._integrations._internals import turn_off_own_clipping
 from clipcore_torch._params._internals import calling_object, is_fsdp1_wrapper
-from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._params._setup_checks import find_engine
 from clipcore_torch._runtime import OnEvent
 
 __all__ = ["ClipCallback", "GuardCallback"]

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import clipcore_torch
-from clipcore_torch._params._parameters import collect_parameters
+from clipcore_torch._params import collect_parameters
 from clipcore_torch._params._tensors import distributed_tensors
 from clipcore_torch.lightning import ClipCallback
 from speed.harness import compare, print_row, wanted

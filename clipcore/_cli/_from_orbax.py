@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from clipcore._engine._layout import Layout, Shape
+from clipcore._engine._layout import Layout, Shape, slice_names
 from clipcore._engine._optax_state import (
     FALL_BYTES,
     GUARD_RECORD_FIELD,
@@ -21,12 +21,11 @@ from clipcore._engine._optax_state import (
     decode_state,
 )
 from clipcore._engine._saved import dump_tensors
-from clipcore._engine._stacks import slice_names
 from clipcore._engine._state import cast_state
 from clipcore._logs import LogError
+from clipcore._logs._files import InputFile, open_input
 from clipcore._logs._orbax import KeyPath, read_arrays, read_json_items, read_shapes
-from clipcore._logs._source import Source, opened
-from clipcore._rules._monitor_state import HEADER, TENSORS, dumped
+from clipcore._rules._monitor_state import HEADER, TENSORS, dump_record
 
 # These are names in an optax state.
 _STATE_FIELDS = {"clip_counts", "clip_readings", "clip_history", "clip_shapes", GUARD_RECORD_FIELD}
@@ -36,15 +35,12 @@ _MONITOR_KEY = f"{_STEP_HISTORY_PREFIX}recorded"
 _FAR_OVER_SUFFIX = "Moves_tensor_far_over"
 
 
-def open_file_or_orbax(path: Path | None) -> AbstractContextManager[Source]:
-    """Open a file as `opened` does, or an Orbax checkpoint's folder as one JSON document."""
+def open_file_or_orbax(path: Path | None) -> AbstractContextManager[InputFile]:
+    """Open a file as `open_input` does, or an Orbax checkpoint's folder as one JSON document."""
     if path is None or not path.is_dir():
-        return opened(path)
+        return open_input(path)
     document = json.dumps({**read_json_items(path), **_read_states(path)}).encode()
-    return nullcontext(Source(io.BytesIO(document), len(document)))
-
-
-opened_as_saved = open_file_or_orbax  # FORWARD
+    return nullcontext(InputFile(io.BytesIO(document), len(document)))
 
 
 def _read_states(folder: Path) -> dict[str, Any]:
@@ -108,7 +104,7 @@ def _convert_monitor(
         layout = Layout(table, _infer_names(table, shapes), stable_names=False)
         part = per_tensor.to_state(_TENSOR_HISTORY_PREFIX, {})._replace(tensors=layout)
         state = monitor.to_state(_STEP_HISTORY_PREFIX, {TENSORS: part})
-        saved = dumped(monitor._replace(parts={}).infer_metric_names(), cast_state(state))
+        saved = dump_record(monitor._replace(parts={}).infer_metric_names(), cast_state(state))
         for path, array in arrays.items():
             if _is_under(path, root) and path[-1].endswith(_FAR_OVER_SUFFIX):
                 tensors = dump_tensors(Layout(decode_shapes(arrays[*path[:-2], "clip_shapes"])))

@@ -19,12 +19,12 @@ from typing import TypeAlias
 
 from clipcore._cli import _output, _replay_plot, _replay_summary, _report_plot
 from clipcore._cli._monitors import read_monitors, read_norms
-from clipcore._errors import ClipWarning, printable
+from clipcore._errors import ClipWarning, escape_unprintable
+from clipcore._guard._settings import make_guard_rule
 from clipcore._replay import check_replayable, replay_with_progress
-from clipcore._report._summary import summary_of
-from clipcore._report._text import render
-from clipcore._rules._rule import PRESETS, Rule
-from clipcore._rules._text import parse_rule
+from clipcore._report._monitor_report import format_report, summarize_monitor
+from clipcore._rules._parser import parse_rule
+from clipcore._rules._rule import PRESETS, Rule, resolve_rule
 from clipcore._version import __version__
 
 _Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -78,7 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _print_problem(kind: str, message: object) -> None:
-    print(f"clipcore: {kind}: {printable(str(message))}", file=sys.stderr)
+    print(f"clipcore: {kind}: {escape_unprintable(str(message))}", file=sys.stderr)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -89,6 +89,7 @@ def parser() -> argparse.ArgumentParser:
     )
     top.add_argument("--version", action="version", version=f"clipcore {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
+    _add_run(commands)
     _add_replay(commands)
     _add_report(commands)
     _add_info(commands)
@@ -100,6 +101,53 @@ def _add_output_options(command: argparse.ArgumentParser) -> None:
         "--plot", metavar="FILE", type=Path, help="draw a .png, .svg, .pdf or .jpg picture"
     )
     command.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _add_run(commands: _Commands) -> None:
+    command = commands.add_parser(
+        "run",
+        help="run a PyTorch script with a guard on each optimizer",
+        description="Run a PyTorch script as Python would, with a guard on each optimizer, and "
+        "print the report to standard error at the end.",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        allow_abbrev=False,
+    )
+    command.add_argument("--rule", help='the guards\' rule, such as "step_guard(0.01)"')
+    command.add_argument("--no-recover", action="store_true", help="never roll back")
+    command.add_argument(
+        "--no-limit-rate", action="store_true", help="never lower a learning rate that is too high"
+    )
+    command.add_argument(
+        "--save-state",
+        metavar="FILE",
+        type=Path,
+        help="at the end, write the guards' state as JSON, for clipcore report",
+    )
+    command.add_argument(
+        "-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m"
+    )
+    command.add_argument(
+        "program", metavar="SCRIPT", nargs=argparse.REMAINDER, help="the script, and its arguments"
+    )
+    command.set_defaults(run=_run_script)
+
+
+def _run_script(options: argparse.Namespace) -> int:
+    from _clipcore_run import RunOptions, launch
+
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
+        raise ValueError("name the script to run, as in: clipcore run train.py --lr 3e-4")
+    if not (options.is_module or os.path.exists(program[0])):
+        raise ValueError(f"there is no script {program[0]!r}: name it as you would after python")
+    if options.rule is not None:
+        make_guard_rule(options.rule)  # A wrong rule is refused before the script starts.
+    _output.check_targets([options.save_state], [] if options.is_module else [Path(program[0])])
+    state_file = options.save_state and str(options.save_state.absolute())
+    settings = RunOptions(
+        options.rule, not options.no_recover, not options.no_limit_rate, state_file
+    )
+    launch(["-m", *program] if options.is_module else program, settings)
 
 
 def _add_replay(commands: _Commands) -> None:
@@ -150,7 +198,7 @@ def _parse_replayable_rule(text: str) -> Rule:
     try:
         check_replayable(rule)
     except ValueError as error:
-        if rule._unbound().needs.update:
+        if resolve_rule(rule).needs.update:
             raise ValueError(f"{error}; spike_guard() is step_guard() without it") from None
         raise
     return rule
@@ -167,7 +215,7 @@ def _run_replay(options: argparse.Namespace) -> int:
 
     replays = []
     for number, (text, rule) in enumerate(rules, 1):
-        with _output.progress_bar(f"{number}/{len(rules)} {printable(text)}") as progress:
+        with _output.progress_bar(f"{number}/{len(rules)} {escape_unprintable(text)}") as progress:
             replays.append((text, replay_with_progress(rule, log.norms, progress)))
     evidence = monitor.evidence() if monitor else _replay_summary.gather_evidence(log)
     summary = _replay_summary.summarize(log, evidence, replays, add_rule_notes=bool(options.rule))
@@ -209,13 +257,13 @@ def _add_report(commands: _Commands) -> None:
 def _run_report(options: argparse.Namespace) -> int:
     _output.check_plot(options.plot)
     saved = read_monitors(options.path)
-    summaries = [summary_of(monitor) for monitor in saved.monitors]
+    summaries = [summarize_monitor(monitor) for monitor in saved.monitors]
     report = {"source": saved.source, "monitors": summaries, "notes": saved.notes}
     if options.plot:
         _output.check_targets([options.plot], saved.files)
         picture = _output.encode_figure(_report_plot.draw(saved), options.plot)
         _output.write_files({options.plot: picture})
-    print(_output.to_json(report) if options.json else render(report))
+    print(_output.to_json(report) if options.json else format_report(report))
     return 0
 
 
@@ -249,5 +297,5 @@ def _run_info(options: argparse.Namespace) -> int:
         facts["Not found"] = ", ".join(missing)
     width = max(map(len, facts)) + 2
     for name, value in facts.items():
-        print(f"{name:<{width}}{printable(value)}")
+        print(f"{name:<{width}}{escape_unprintable(value)}")
     return 0

@@ -9,12 +9,12 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from clipcore._cli._from_orbax import opened_as_saved
+from clipcore._cli._from_orbax import open_file_or_orbax
 from clipcore._errors import StateError
 from clipcore._logs import Log, _checkpoints, _files, read_log, read_open_log
 from clipcore._logs._checkpoints import NotJsonError, PlacedState, find_checkpoints, is_checkpoint
 from clipcore._logs._files import InputFile, LogError, display_name, prefix_errors
-from clipcore._report._monitor import Monitor, monitors_in_state
+from clipcore._report._monitor_report import SavedMonitor, load_monitors
 
 _MONITOR_HINT = (
     "train with a Guard, ClipCallback() or clipcore.monitor(rule), and pass a checkpoint or the "
@@ -34,7 +34,7 @@ class MonitorFile(NamedTuple):
 
     source: str
     files: list[Path]
-    monitors: list[Monitor]
+    monitors: list[SavedMonitor]
     notes: list[str]
 
 
@@ -43,7 +43,7 @@ def read_monitors(path: str) -> MonitorFile:
     with prefix_errors(path):
         files = [] if path == "-" else _find_candidates(Path(path))
     for skipped, file in enumerate(files or [None]):
-        with prefix_errors(file), opened_as_saved(file) as content:
+        with prefix_errors(file), open_file_or_orbax(file) as content:
             try:
                 monitors = _load_monitors(content)
             except NotJsonError as error:
@@ -68,13 +68,13 @@ def _find_candidates(path: Path) -> list[Path]:
     )
 
 
-def _load_monitors(content: InputFile) -> list[Monitor]:
+def _load_monitors(content: InputFile) -> list[SavedMonitor]:
     monitors = []
     for place, state in _join_guards(_checkpoints.find_states(content, "monitor", "guard")):
         if "format" not in state and "history" not in state:
             continue  # This is a setting or a log's entry that only names the rule.
         try:
-            monitors += monitors_in_state(place, state)
+            monitors += load_monitors(place, state)
         except StateError as error:
             raise LogError(f"{place}: {error}" if place else str(error)) from None
     return monitors
@@ -96,7 +96,7 @@ def _join_guards(states: list[PlacedState]) -> list[PlacedState]:
     return joined
 
 
-def read_norms(path: str, column: str | None) -> tuple[Log, Monitor | None]:
+def read_norms(path: str, column: str | None) -> tuple[Log, SavedMonitor | None]:
     """Return the norms to replay, and the monitor that they come from, if they do.
 
     The columns `monitor`, `monitor_2` and so on stand for a file's monitors.
@@ -139,7 +139,7 @@ def _may_hold_monitor(content: InputFile) -> bool:
         return False
 
 
-def _read_folder(path: str, column: str | None, number: int) -> tuple[Log, Monitor | None]:
+def _read_folder(path: str, column: str | None, number: int) -> tuple[Log, SavedMonitor | None]:
     """Read a monitor from the folder's checkpoints or, failing that, the folder's log."""
     logs, checkpoints = [], []
     with contextlib.suppress(LogError, OSError):
@@ -158,7 +158,7 @@ def _read_folder(path: str, column: str | None, number: int) -> tuple[Log, Monit
     return log._replace(files=[*log.files, *checkpoints]), None
 
 
-def _monitor_to_log(saved: MonitorFile, number: int) -> tuple[Log, Monitor]:
+def _monitor_to_log(saved: MonitorFile, number: int) -> tuple[Log, SavedMonitor]:
     count = len(saved.monitors)
     if number > count:
         raise LogError(f"there is no monitor no. {number}: the file holds {count}")

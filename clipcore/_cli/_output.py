@@ -78,7 +78,7 @@ def check_targets(targets: Iterable[Path | None], inputs: Sequence[Path]) -> Non
         if real in earlier:
             raise ValueError(f"cannot write {target}: it is given for both --plot and --save-state")
         if real.exists() and any(os.path.samestat(real.stat(), stat) for stat in input_stats):
-            raise ValueError(f"cannot write {target}: it is the log itself")
+            raise ValueError(f"cannot write {target}: it is the input itself")
         if not real.parent.is_dir():
             raise ValueError(f"cannot write {target}: there is no folder {target.parent}")
         if target.exists() and not target.is_file():

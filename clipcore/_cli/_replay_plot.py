@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._cli._replay_summary import format_counts
-from clipcore._errors import printable
+from clipcore._errors import escape_unprintable
 from clipcore._logs import Log
 from clipcore._replay import Replay
 
@@ -43,7 +43,7 @@ def draw(log: Log, replays: Sequence[Replay], summary: dict[str, Any]) -> "Figur
         draw_panel(axes, steps, log.norms, replay.limit, marks, steps[~is_finite])
         counts = format_counts(rule, len(steps))
         title = f"{rule['rule']}: {counts if counts.startswith('skipped') else 'clipped ' + counts}"
-        axes.set_title(printable(title), loc="left", fontsize=10, **PLAIN_TEXT)
+        axes.set_title(escape_unprintable(title), loc="left", fontsize=10, **PLAIN_TEXT)
     set_ticks(panels[-1], high / low)
     panels[-1].set_xlabel("position in the log" if log.steps is None else "step")
 
@@ -51,7 +51,7 @@ def draw(log: Log, replays: Sequence[Replay], summary: dict[str, Any]) -> "Figur
     title = f"{Path(log.source).name}: {column}, {len(steps):,} norms"
     if (spacing := log.steps_per_norm() or 1) > 1:
         title += f", one step in {spacing:,}"
-    figure.suptitle(printable(title), **PLAIN_TEXT)
+    figure.suptitle(escape_unprintable(title), **PLAIN_TEXT)
     keys = make_legend("logged norm", "clipped or skipped step", has_nonfinite=not is_finite.all())
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     return figure

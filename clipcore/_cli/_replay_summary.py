@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._engine._policy import MAX_SKIPPED_IN_A_ROW
-from clipcore._errors import printable
+from clipcore._engine._step import MAX_SKIPPED_IN_A_ROW
+from clipcore._errors import escape_unprintable
 from clipcore._logs import Log
 from clipcore._replay import Replay
-from clipcore._report._evidence import Evidence
-from clipcore._report._findings import verdict_on
-from clipcore._report._losses import LossHistory
-from clipcore._report._norms import RECENT, SPIKE, Norms, for_a_list
-from clipcore._report._text import _table, wrapped
+from clipcore._report._evidence import (
+    RECENT_NORMS,
+    SPIKE_FACTOR,
+    Evidence,
+    LossSeries,
+    NormSeries,
+    shorten_step_names,
+)
+from clipcore._report._findings import make_verdict
+from clipcore._report._monitor_report import format_table, wrap_line
+from clipcore._rules._rule import resolve_rule
 
 _MAX_NAMED_STEPS = 8  # The text names this many steps for a rule, and the JSON lists them all.
 _LR_POINTS = 200
@@ -36,9 +42,9 @@ def gather_evidence(log: Log) -> Evidence:
         learning_rates = np.interp(points, lr_indices, learning_rates)
     return Evidence(
         len(log.norms),
-        norms=Norms(log.norms, log.describe_step),
-        losses=LossHistory(losses, lambda index: log.describe_step(loss_indices[index])),
-        rates=learning_rates,
+        norms=NormSeries(log.norms, log.describe_step),
+        losses=LossSeries(losses, lambda index: log.describe_step(loss_indices[index])),
+        lrs=learning_rates,
     )
 
 
@@ -77,7 +83,7 @@ def summarize(
         if add_rule_notes:
             notes += _make_rule_notes(log, text, replay, worst_spike)
     return {
-        "verdict": verdict_on(evidence),
+        "verdict": make_verdict(evidence),
         "source": log.source,
         "format": log.format,
         "column": log.column,
@@ -160,11 +166,11 @@ def _make_rule_notes(
     """Yield notes on a warm-up of more than one norm, and on skips that would stop training."""
     has_limit = np.isfinite(replay.limit)
     warmup = int(has_limit.argmax()) if has_limit.any() else len(has_limit)
-    if warmup > 1 and replay._rule._unbound().has_history:
+    if warmup > 1 and resolve_rule(replay._rule).has_history:
         note = f"{rule} was warming up, and had no limit, for the first {warmup:,} norms"
         if warmup == len(has_limit):
             note = f"{rule} was still warming up when the log ended, and never had a limit"
-        if worst_spike and worst_spike["ratio"] > SPIKE and worst_spike["index"] < warmup:
+        if worst_spike and worst_spike["ratio"] > SPIKE_FACTOR and worst_spike["index"] < warmup:
             step = log.describe_step(worst_spike["index"])
             note += f". The worst spike, at {step}, fell inside that warm-up"
         yield f"{note}. To act sooner, give it fewer warmup_steps, or use spike_guard()."
@@ -185,21 +191,25 @@ def format_summary(log: Log, evidence: Evidence, summary: dict[str, Any]) -> str
     rows = [("Rule", "Clipped", "Longest run", "Worst spike let through")]
     step_lists = []
     for rule in summary["rules"]:
-        name = printable(rule["rule"])
+        name = escape_unprintable(rule["rule"])
         counts = format_counts(rule, summary["count"])
         spike = _format_spike(log, rule["worst_spike"])
         rows.append((name, counts, f"{rule['longest_run']:,}", spike))
         for verb in ("clipped", "skipped"):
             if len(indices := rule[f"{verb}_at"]["index"]):
-                step_lists.append(wrapped(f"{name} {verb} {_format_largest(log, indices, ratios)}"))
-    notes = [f"A spike's size is its ratio to the median of the {RECENT} logged norms before it."]
+                step_lists.append(
+                    wrap_line(f"{name} {verb} {_format_largest(log, indices, ratios)}")
+                )
+    notes = [
+        f"A spike's size is its ratio to the median of the {RECENT_NORMS} logged norms before it."
+    ]
 
-    lines = [wrapped(printable(finding)) for finding in summary["verdict"]]
-    lines += ["", *(f"{name:<13}{printable(value)}" for name, value in facts.items())]
-    lines += [*_table("<>><", rows), ""]
+    lines = [wrap_line(escape_unprintable(finding)) for finding in summary["verdict"]]
+    lines += ["", *(f"{name:<13}{escape_unprintable(value)}" for name, value in facts.items())]
+    lines += [*format_table("<>><", rows), ""]
     if step_lists:
         lines += [*step_lists, ""]
-    lines += [wrapped(f"- {printable(note)}") for note in notes + summary["notes"]]
+    lines += [wrap_line(f"- {escape_unprintable(note)}") for note in notes + summary["notes"]]
     return "\n".join(lines)
 
 
@@ -217,7 +227,7 @@ def _format_largest(log: Log, indices: NDArray[np.intp], ratios: NDArray[np.floa
     more = len(indices) - _MAX_NAMED_STEPS
     if more > 0:
         indices = np.sort(indices[np.argpartition(ratios[indices], more)[more:]])
-    names = ", ".join(for_a_list([log.describe_step(index) for index in indices.tolist()]))
+    names = ", ".join(shorten_step_names([log.describe_step(index) for index in indices.tolist()]))
     return f"{names} and {more:,} smaller" if more > 0 else names
 
 

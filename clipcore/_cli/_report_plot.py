@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 from clipcore._cli import _replay_plot
 from clipcore._cli._monitors import MonitorFile
 from clipcore._cli._replay_plot import PLAIN_TEXT
-from clipcore._engine._recording import Recording
-from clipcore._errors import counted, printable
+from clipcore._engine._diagnostics import Recording
+from clipcore._errors import escape_unprintable, pluralize
 from clipcore._guard._log import GuardLog
-from clipcore._report._events import Event, is_bad, worst_first
+from clipcore._guard._record import Event
+from clipcore._report._monitor_report import is_nonfinite_event, rank_events
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,14 +46,14 @@ def draw(saved: MonitorFile) -> "Figure":
     parts: list[tuple[float, Callable[[SubFigure], None]]] = []
     for monitor in saved.monitors:
         recording = monitor.recording
-        events = worst_first(recording)
+        events = rank_events(recording)
         if len(monitor.log.curve.means().step):
             parts.append((3.0, partial(_draw_losses, monitor.log)))
         title = Path(saved.source).name
         if len(saved.monitors) > 1:
             title += f", {monitor.place[-70:]}"
-        title += f": {counted(len(events), 'event')} kept of {recording.last_step:,} steps"
-        parts.append((3.1, partial(_draw_norms, recording, events, printable(title))))
+        title += f": {pluralize(len(events), 'event')} kept of {recording.last_step:,} steps"
+        parts.append((3.1, partial(_draw_norms, recording, events, escape_unprintable(title))))
         if events and recording.names:
             rows = _choose_rows(recording.names, events)
             height = 1.3 + 0.15 * max(len(rows), 6)
@@ -94,7 +95,7 @@ def _draw_norms(
 ) -> None:
     """Draw the norms and limits in the monitor's window, and mark its events."""
     steps, norms, limits = recording.steps(), recording.norms, recording.limits
-    event_steps, event_norms = recording.kept.step, recording.kept.norm
+    event_steps, event_norms = recording.event_table.step, recording.event_table.norm
     is_finite = np.isfinite(event_norms)
     window_start = recording.last_step - len(steps)
     # Events from long before the window would squash it, and so get a separate panel on the left.
@@ -133,7 +134,7 @@ def _draw_norms(
 
 def _label_spikes(axes: "Axes", events: Sequence[Event], labels_across: int) -> None:
     """Write the steps beside the worst spikes. `labels_across` labels would fit side by side."""
-    norms = {event["step"]: event["norm"] for event in events if not is_bad(event)}
+    norms = {event["step"]: event["norm"] for event in events if not is_nonfinite_event(event)}
     left, right = axes.get_xlim()
     for step in _drop_crowded(norms, (right - left) / labels_across)[:_MAX_LABELLED_SPIKES]:
         point = step, float(_replay_plot.drawable(np.array(norms[step])))
@@ -178,7 +179,7 @@ def _draw_heat_map(
     from matplotlib.ticker import LogLocator
 
     # A ratio is inf if the tensor's norm is not finite, and NaN if it has no usual norm.
-    norms, usual = recording.kept.tensor_norms, recording.kept.tensor_usual
+    norms, usual = recording.event_table.tensor_norms, recording.event_table.tensor_usual
     with np.errstate(over="ignore"):
         ratios = norms / np.where(usual > 0, usual, np.nan)
     ratios = np.where(np.isfinite(norms), np.minimum(ratios, 1e100), np.inf)
@@ -225,7 +226,7 @@ def _draw_heat_map(
 def _label_rows(axes: "Axes", names: Sequence[str], rows: dict[int, bool]) -> None:
     labels = []
     for start, size in zip(rows, np.diff([*rows, len(names)]), strict=True):
-        name = printable(names[start])
+        name = escape_unprintable(names[start])
         if len(name) > 55:
             name = f"{name[:26]}...{name[-26:]}"
         labels.append(name if size == 1 else f"{name} +{size - 1:,}")
@@ -241,7 +242,7 @@ def _label_columns(
     """Label the columns with their steps. Where not all fit, those of the worse events win."""
     worst_steps: dict[int, int] = {}
     for event in events:
-        index = np.searchsorted(recording.kept.step, event["step"])
+        index = np.searchsorted(recording.event_table.step, event["step"])
         worst_steps.setdefault(int(np.searchsorted(columns, index, "right")), event["step"])
     ticks = sorted(_drop_crowded(worst_steps, len(columns) / _MAX_TICKS))
     labels = [f"{worst_steps[tick]:,}" for tick in ticks]

@@ -62,14 +62,14 @@ class Recording(NamedTuple):
         norms: The global norms of the steps up to `last_step`.
         limits: The rule's limits in those steps.
         names: The tensors' names, or the positions of unnamed ones.
-        kept: The events that have not been dropped.
+        event_table: The events that have not been dropped.
     """
 
     last_step: int
     norms: _Floats
     limits: _Floats
     names: tuple[str, ...]
-    kept: Events
+    event_table: Events
 
     def steps(self) -> NDArray[np.int64]:
         """Return the step of each of `norms`."""
@@ -77,19 +77,21 @@ class Recording(NamedTuple):
 
     def events(self, after_step: int = 0) -> list[dict[str, Any]]:
         """Return the events in their public form, which `monitor` describes."""
-        return [self._event(row) for row in np.flatnonzero(self.kept.step > after_step).tolist()]
+        return [
+            self._event(row) for row in np.flatnonzero(self.event_table.step > after_step).tolist()
+        ]
 
     def peak(self, after_step: int) -> tuple[float, int] | None:
         """Return the largest finite norm on record after a step, and the step that had it."""
-        norms = np.concatenate([self.kept.norm, self.norms])
-        steps = np.concatenate([self.kept.step, self.steps()])
+        norms = np.concatenate([self.event_table.norm, self.norms])
+        steps = np.concatenate([self.event_table.step, self.steps()])
         sizes = np.where((steps > after_step) & np.isfinite(norms), norms, -1)
         if sizes.max(initial=-1) < 0:
             return None
         return float(sizes.max()), int(steps[sizes.argmax()])
 
     def _event(self, row: int) -> dict[str, Any]:
-        events = self.kept
+        events = self.event_table
         norms, usual = events.tensor_norms[row], events.tensor_usual[row]
         if math.isfinite(events.norm[row]):
             blamed = _explain_rise(norms, usual)
@@ -180,9 +182,9 @@ class EventLog:
         for event in sorted(worst, key=lambda event: event["step"]):
             _LOGGER.warning("%s: %s", self._label, _describe_event(event))
         if worst:
-            self.log_count_of_the_rest()
+            self.log_omitted_count()
 
-    def log_count_of_the_rest(self) -> None:
+    def log_omitted_count(self) -> None:
         """Log how many events have been left out since the last such line, if any."""
         if count := self._unlogged:
             _LOGGER.warning("%s: and %d more events: see `clipcore report`", self._label, count)
@@ -217,7 +219,7 @@ class NormWarnings(WarnsOnce):
         self._idle_in_a_row = 0
         self._had_gradient = False
 
-    def observe(self, norm: float, *, is_missing: bool, advice_on_near_zero: str) -> None:
+    def observe(self, norm: float, *, is_missing: bool, near_zero_advice: str) -> None:
         """Take note of one step's norm. `is_missing` says that every gradient was None."""
         # Zeros later on are healthy: a hinge loss or a batch without advantage gives them.
         self._had_gradient |= norm != 0
@@ -236,8 +238,8 @@ class NormWarnings(WarnsOnce):
                 "Face clip by default), gradient_clip_val, clipnorm, or a call of clip_grad_norm_. "
                 "If it is another of clipcore's rules, combine the two with chain",
             )
-        if advice_on_near_zero:
-            self.check_near_zero(norms, advice_on_near_zero)
+        if near_zero_advice:
+            self.check_near_zero(norms, near_zero_advice)
 
     def observe_call(self, *, is_idle: bool) -> None:
         """Take note of whether a call had any gradient to clip."""

@@ -205,7 +205,7 @@ class Stacks:
                 self.lengths[position] = shape[0]
         self.layout = self._sliced_layout() if self.lengths else whole
 
-    def spread(
+    def split(
         self, items: Sequence[T], slices_of: Callable[[int, T], Sequence[S]] | None = None
     ) -> list[T | S]:
         """Turn an item for each whole tensor into one for each tensor of `layout`.
@@ -221,7 +221,7 @@ class Stacks:
                 spread += [item] * self.lengths.get(position, 1)
         return spread
 
-    def gathered(self, items: Sequence[T], join: Callable[[Sequence[T]], T]) -> list[T]:
+    def join(self, items: Sequence[T], join: Callable[[Sequence[T]], T]) -> list[T]:
         """Undo `spread`. `join` takes the items of one stack's slices."""
         if not self.lengths:
             return list(items)
@@ -240,17 +240,13 @@ class Stacks:
         whole, lengths, spans = self.whole, self.lengths, self._spans()
         assert whole.names is not None
         shapes = [s[1:] if s and i in lengths else s for i, s in enumerate(whole.shapes)]
-        names = self.spread(whole.names, lambda i, name: slice_names(name, lengths[i]))
+        names = self.split(whole.names, lambda i, name: slice_names(name, lengths[i]))
         # A stack's name is an alias of its slices, so that a pattern for the stack matches them.
         aliases = [*whole.aliases, *((whole.names[i], i) for i in lengths)]
         return whole._replace(
-            shapes=tuple(self.spread(shapes)),
+            shapes=tuple(self.split(shapes)),
             names=tuple(names),
             aliases=tuple((name, position) for name, i in aliases for position in spans[i]),
-            output_axes=whole.output_axes and tuple(self.spread(whole.output_axes)),
+            output_axes=whole.output_axes and tuple(self.split(whole.output_axes)),
             opaque_shards=tuple(position for i in whole.opaque_shards for position in spans[i]),
         )
-
-
-first_listings = find_unique  # FORWARD
-unwrapped = strip_wrappers  # FORWARD

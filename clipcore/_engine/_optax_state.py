@@ -14,8 +14,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from clipcore._engine._layout import Shape
-from clipcore._engine._metrics import MetricNames
-from clipcore._engine._state import State
+from clipcore._engine._state import MetricNames, State
 
 GUARD_RECORD_FIELD = "guard_notes"
 """The field of a guard's state that holds its log, as JSON in a vector of bytes."""
@@ -64,7 +63,7 @@ class OptaxArrays(NamedTuple):
         counters, gauges = _EXTRA_METRICS[self.counters.shape[-1], self.gauges.shape[-1]]
         common = MetricNames()
         parts = {name: part.infer_metric_names() for name, part in self.parts.items()}
-        return MetricNames(common.counts + counters, common.readings + gauges, parts)
+        return MetricNames(common.counts + counters, common.gauges + gauges, parts)
 
 
 def is_state_as_dict(node: object) -> bool:

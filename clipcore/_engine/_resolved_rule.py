@@ -31,7 +31,7 @@ class Needs(NamedTuple):
         skip: The name of a rule that needs a way to skip the optimizer's step.
         update: The name of a rule that needs to see and shrink the optimizer's update.
         loss: The name of a rule that needs the loss.
-        steady_norms: The advice to give if many norms are near zero, which would mislead the rule.
+        near_zero_advice: The advice to give if many norms are near zero and mislead the rule.
         tensor_norms: Why the global norm is not enough. This and `elements` restrict replay.
         elements: Why each tensor's norm is not enough.
     """
@@ -41,7 +41,7 @@ class Needs(NamedTuple):
     skip: str = ""
     update: str = ""
     loss: str = ""
-    steady_norms: str = ""
+    near_zero_advice: str = ""
     tensor_norms: str = ""
     elements: str = ""
 
@@ -155,7 +155,7 @@ class ResolvedRule:
         tensors: The tensors that the history's rows belong to, if it has a row for each.
         needs: What the rule and its parts ask of an adapter.
         bounded: The positions of the tensors whose updates the rule or its parts bound.
-        gives_way: True if the rule bounds updates, and all of its bounds are adaptive.
+        is_adaptive: True if the rule bounds updates, and all of its bounds are adaptive.
         is_only_for_updates: True if the rule has no use for the gradients.
     """
 
@@ -204,8 +204,8 @@ class ResolvedRule:
 
         bounded = frozenset(self.positions if needs.update else ())
         self.bounded: frozenset[int] = bounded.union(*(part.bounded for part in inner))
-        are_adaptive = [part.gives_way for part in inner if part.needs.update]
-        self.gives_way: bool = bool(are_adaptive) and all(are_adaptive)
+        are_adaptive = [part.is_adaptive for part in inner if part.needs.update]
+        self.is_adaptive: bool = bool(are_adaptive) and all(are_adaptive)
         self.is_only_for_updates: bool = bool(needs.update) or (
             bool(inner) and all(part.is_only_for_updates for part in inner)
         )
@@ -215,7 +215,7 @@ class ResolvedRule:
             gauges += ("update_ratio",)
         self.metric_names: MetricNames = MetricNames(
             tuple(dict.fromkeys(MetricNames().counts + counters)),
-            tuple(dict.fromkeys(MetricNames().readings + gauges)),
+            tuple(dict.fromkeys(MetricNames().gauges + gauges)),
             {name: part.metric_names for name, part in self.parts.items()},
         )
 
@@ -290,7 +290,7 @@ class ResolvedRule:
         last_limit: Array | float = np.inf
         if ops.arrays.may_hold_zero(inputs.total):  # Only a step with a norm of 0 repeats it.
             # A limit is never NaN, so one comparison decodes it.
-            encoded = self.metric_names.reading_of(state, "limit")
+            encoded = self.metric_names.get_gauge(state, "limit")
             last_limit = ops.xp.where(encoded <= NAN_CODE, np.inf, encoded)
         return ops.arrays.observe(criterion, state.history, inputs.total, last_limit)
 
@@ -331,7 +331,7 @@ class ResolvedRule:
         """Record one step, and return the new state and whether the step is an event."""
         raise NotImplementedError
 
-    def record_rows(self, state: State, steps: Sequence[HostStep]) -> State:
+    def record_host_steps(self, state: State, steps: Sequence[HostStep]) -> State:
         """Record many steps in NumPy, as `record` would. The wrapped rule's state is left stale."""
         raise NotImplementedError
 
@@ -437,7 +437,7 @@ class ResolvedRule:
         # A part of a partition can lose all its tensors, or get its first.
         is_part = self._row_positions is not None
         is_empty = not shapes or (is_part and (old.is_placeholder() or new.is_placeholder()))
-        if self.metric_names.count_of(state, "steps")[0] > 0 and not is_empty:
+        if self.metric_names.get_counter(state, "steps")[0] > 0 and not is_empty:
             rows = _saved.match_rows(old, new)
             known = {position: row for position, row in enumerate(rows) if row is not None}
             for key in history:
@@ -451,7 +451,7 @@ class ResolvedRule:
                     f"the state has histories for {len(old.shapes)} tensors, of which "
                     f"{len(known)} are among the {len(rows)} here. Any others start without one"
                 )
-        fitted = cast_state(State(state.counts, state.readings, history))
+        fitted = cast_state(State(state.counts, state.gauges, history))
         return fitted._replace(parts=parts, tensors=new._replace(shapes=tuple(shapes)))
 
 
@@ -466,7 +466,3 @@ def _name_part_in_errors(name: str) -> Iterator[None]:
         yield
     except StateError as error:
         raise StateError(f"in part {name!r}, {error}") from None
-
-
-Recorded = MonitoredStep  # FORWARD
-Row = HostStep  # FORWARD

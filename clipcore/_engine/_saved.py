@@ -85,13 +85,13 @@ def check_header(data: object, header: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def dump_metrics(names: MetricNames, state: State) -> dict[str, float | str]:
     """Return the rule's metrics, without those of its parts, as JSON data."""
-    metrics = state_metrics(NUMPY, names, State(state.counts, state.readings, {}))
+    metrics = state_metrics(NUMPY, names, State(state.counts, state.gauges, {}))
     return {name: json_number(value.item()) for name, value in metrics.items()}
 
 
 def parse_metrics(saved: Any, names: MetricNames) -> tuple[Array, Array]:
     """Return the counters and the gauges from the result of `dump_metrics`."""
-    require_keys("metrics", saved, {*names.counts, *names.readings})
+    require_keys("metrics", saved, {*names.counts, *names.gauges})
 
     def parse(name: str, kind: str) -> float:
         if kind == "f" and isinstance(saved[name], str) and saved[name] in ("inf", "nan"):
@@ -104,7 +104,7 @@ def parse_metrics(saved: Any, names: MetricNames) -> tuple[Array, Array]:
     counts = np.array([parse(name, "i") for name in names.counts], np.int32)
     if counts.max() > parse("steps", "i"):
         raise StateError("damaged state: 'steps' is smaller than another counter")
-    gauges = np.array([parse(name, "f") for name in names.readings])
+    gauges = np.array([parse(name, "f") for name in names.gauges])
     return counts, encode_gauges(NUMPY_ARRAYS, gauges)
 
 
@@ -209,7 +209,3 @@ def _mismatch(difference: str) -> StateError:
         f"the per-tensor state belongs to another set of tensors: {difference}"
         ". To start afresh, call reset(), or load nothing"
     )
-
-
-checked_version = check_format  # FORWARD
-is_a_monitors = is_monitor_state  # FORWARD

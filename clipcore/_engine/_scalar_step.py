@@ -31,12 +31,12 @@ class ScalarOutcome(NamedTuple):
 
     Attributes:
         factor: What to multiply the gradients by.
-        row: What a monitor records of the step.
+        host_step: What a monitor records of the step.
         writes: Each of the state's arrays that changes, with its new values.
     """
 
     factor: float
-    row: HostStep
+    host_step: HostStep
     writes: list[tuple[Any, Any]]
 
     def write(self) -> None:
@@ -52,7 +52,7 @@ class ScalarStep:
         clipping, self._bounds = _split_rule(rule, state)
         self._limiter, self._limiter_state = clipping[-1]
         self._metrics: list[tuple[Any, Any, bool]] = [
-            (part_state, operator.itemgetter(*part.metric_names.readings), i < len(clipping))
+            (part_state, operator.itemgetter(*part.metric_names.gauges), i < len(clipping))
             for i, (part, part_state) in enumerate(clipping + self._bounds)
         ]
         """Each rule's state, a function that puts its gauges in order, and whether it clips."""
@@ -90,7 +90,7 @@ class ScalarStep:
                 gauges["norm"] = clipped_norm
             elif is_clipped and counts[_CLIPPED_STEPS] < MAX_COUNT:
                 counts[_CLIPPED_STEPS] += 1
-            writes += [(part_state.counts, counts), (part_state.readings, order_gauges(gauges))]
+            writes += [(part_state.counts, counts), (part_state.gauges, order_gauges(gauges))]
         _, outermost_counts = writes[0]
         writes += [(state.history[key], value) for key, value in history.items()]
         step = HostStep(norms, norm, limit, is_clipped, False, outermost_counts)
@@ -110,7 +110,7 @@ class HostLimit:
         self._read_last_norm: Callable[[], float] | None = None
 
     @staticmethod
-    def of(rule: ResolvedRule, state: State) -> "HostLimit | None":
+    def for_rule(rule: ResolvedRule, state: State) -> "HostLimit | None":
         """Build one from a NumPy state, or return None if the rule has other limits."""
         if not ScalarStep.fits(rule):
             return None

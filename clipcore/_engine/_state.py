@@ -29,21 +29,21 @@ class State(NamedTuple):
 
     Attributes:
         counts: The counters, in the order of the rule's `MetricNames`.
-        readings: The gauges in that order, with codes for NaN and inf.
+        gauges: The gauges in that order, with codes for NaN and inf.
         history: What the rule has learned.
         parts: The states of the rules inside, by name.
         tensors: The tensors that the history's rows belong to, if it has a row for each.
     """
 
     counts: Array
-    readings: Array
+    gauges: Array
     history: History
     parts: Mapping[str, "State"] = {}
     tensors: Layout | None = None
 
     def arrays(self) -> list[Any]:
         """Return all arrays. Keras's variables, and so users' checkpoints, depend on the order."""
-        arrays = [self.counts, self.readings, *[self.history[key] for key in sorted(self.history)]]
+        arrays = [self.counts, self.gauges, *[self.history[key] for key in sorted(self.history)]]
         for name in sorted(self.parts):
             arrays += self.parts[name].arrays()
         return arrays
@@ -52,7 +52,7 @@ class State(NamedTuple):
         """Apply `function` to each array, in the order of `arrays`."""
         return State(
             function(self.counts),
-            function(self.readings),
+            function(self.gauges),
             {key: function(self.history[key]) for key in sorted(self.history)},
             {name: self.parts[name].map(function) for name in sorted(self.parts)},
             self.tensors,
@@ -88,29 +88,29 @@ class MetricNames(NamedTuple):
     """
 
     counts: tuple[str, ...] = ("steps", "clipped_steps", "nonfinite_steps", "skipped_steps")
-    readings: tuple[str, ...] = ("norm", "clipped_norm")
+    gauges: tuple[str, ...] = ("norm", "clipped_norm")
     parts: Mapping[str, "MetricNames"] = {}
 
     def initial(self) -> tuple[Array, Array]:
         """Return the counters and the gauges before the first step."""
-        gauges = [INF_CODE if name == "limit" else 0.0 for name in self.readings]
+        gauges = [INF_CODE if name == "limit" else 0.0 for name in self.gauges]
         return np.zeros(len(self.counts), np.int32), np.array(gauges)
 
-    def count_of(self, state: State, name: str) -> Array:
+    def get_counter(self, state: State, name: str) -> Array:
         """Return one counter, with shape (1,)."""
         position = self.counts.index(name)
         return state.counts[position : position + 1]
 
-    def reading_of(self, state: State, name: str) -> Array:
+    def get_gauge(self, state: State, name: str) -> Array:
         """Return one gauge, with shape (1,) and still encoded."""
-        position = self.readings.index(name)
-        return state.readings[position : position + 1]
+        position = self.gauges.index(name)
+        return state.gauges[position : position + 1]
 
     def replace_gauge(self, xp: Namespace, state: State, name: str, value: Array) -> Array:
         """Return the state's gauges with `value` in place of one."""
-        position = self.readings.index(name)
-        later = [state.readings[position + 1 :]] if position + 1 < len(self.readings) else []
-        return xp.concat([state.readings[:position], value, *later])
+        position = self.gauges.index(name)
+        later = [state.gauges[position + 1 :]] if position + 1 < len(self.gauges) else []
+        return xp.concat([state.gauges[:position], value, *later])
 
 
 def encode_gauges(arrays: Arrays, gauges: Array) -> Array:
@@ -138,8 +138,8 @@ def state_metrics(
     if WRAPPED in state.parts:
         return state_metrics(xp, names.parts[WRAPPED], state.parts[WRAPPED], read)
     counts = read(state.counts)
-    gauges = decode_gauges(xp, read(state.readings))
-    metrics = {name: gauges[..., i] for i, name in enumerate(names.readings)}
+    gauges = decode_gauges(xp, read(state.gauges))
+    metrics = {name: gauges[..., i] for i, name in enumerate(names.gauges)}
     metrics.update({name: counts[..., i] for i, name in enumerate(names.counts)})
     for prefix, part in state.parts.items():
         for name, value in state_metrics(xp, names.parts[prefix], part, read).items():

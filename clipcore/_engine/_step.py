@@ -41,16 +41,16 @@ class NonfinitePolicy(NamedTuple):
     """What a rule's `nonfinite` setting means in one adapter.
 
     Attributes:
-        on_bad_step: What becomes of a non-finite step. It is never "auto".
+        on_nonfinite: What becomes of a non-finite step. It is never "auto".
         may_skip: True if the adapter has to read each step's `skip` flag.
-        steady_norms: The advice to give if many norms are near zero, from the rule's `Needs`.
+        near_zero_advice: The advice to give if many norms are near zero, from the rule's `Needs`.
         raises: True if a non-finite step raises an error.
         may_stop: True if anything can keep the optimizer from stepping.
     """
 
-    on_bad_step: Nonfinite
+    on_nonfinite: Nonfinite
     may_skip: bool
-    steady_norms: str
+    near_zero_advice: str
     raises: bool
     may_stop: bool
 
@@ -65,7 +65,7 @@ class Outcome(NamedTuple):
         clipped_norm: The norm that reaches the optimizer.
         limit: The rule's limit, if it has one.
         clipped: True if the rule changed a gradient.
-        bad: True if a gradient holds NaN or inf.
+        is_nonfinite: True if a gradient holds NaN or inf.
         skip: True if the optimizer's step is to be skipped.
         is_event: True if a monitor has recorded the step as an event.
     """
@@ -76,7 +76,7 @@ class Outcome(NamedTuple):
     clipped_norm: Array
     limit: Array | None
     clipped: Array
-    bad: Array
+    is_nonfinite: Array
     skip: Array
     is_event: Array | None = None
 
@@ -110,7 +110,7 @@ def clip_step(
 
     norms = gradients.norms(None, rule.norm_type)  # The rule inside then needs no read of its own.
     inner = _run_rule(gradients, rule.parts[WRAPPED], policy, state.parts[WRAPPED])
-    changed = inner.clipped | inner.bad if policy.on_bad_step == "zero" else inner.clipped
+    changed = inner.clipped | inner.is_nonfinite if policy.on_nonfinite == "zero" else inner.clipped
     step = MonitoredStep(norms, inner.norm, inner.limit, changed, inner.skip, inner.state)
     is_event = None
     if record_later is None:
@@ -118,10 +118,12 @@ def clip_step(
     else:
         record_later(step)
         parts = {**state.parts, WRAPPED: inner.state}
-        state = State(inner.state.counts, inner.state.readings, state.history, parts)
+        state = State(inner.state.counts, inner.state.gauges, state.history, parts)
     # PyTorch 2.8 cannot compile `_replace`.
     gauges = inner.norm, inner.clipped_norm, inner.limit
-    return Outcome(gradients, state, *gauges, inner.clipped, inner.bad, inner.skip, is_event)
+    return Outcome(
+        gradients, state, *gauges, inner.clipped, inner.is_nonfinite, inner.skip, is_event
+    )
 
 
 def _run_rule(
@@ -137,7 +139,7 @@ def _run_rule(
         inputs = inputs._replace(active=inputs.active & ~is_spike, verdict=verdict)
     result = rule.apply(inputs, state)
     is_nonfinite = inputs.is_nonfinite if ops.may_be_any(inputs.is_nonfinite) else None
-    if is_nonfinite is not None and policy.on_bad_step == "zero":
+    if is_nonfinite is not None and policy.on_nonfinite == "zero":
         gradients.replace(None, ops.kernels.zero(gradients.elements(None), is_nonfinite))
 
     metrics = _collect_metrics(rule, policy, state, inputs, result, is_nonfinite, is_spike)
@@ -164,12 +166,12 @@ def _collect_metrics(
     """
     ops, xp, names = inputs.ops, inputs.ops.xp, rule.metric_names
     false = ops.arrays.flags_like(inputs.is_nonfinite, False)
-    skip = inputs.is_nonfinite if policy.on_bad_step == "skip" else false
+    skip = inputs.is_nonfinite if policy.on_nonfinite == "skip" else false
     clipped_norm = result.total
     if is_spike is not None:
         clipped_norm = xp.where(is_spike, 0.0, clipped_norm)
     if is_nonfinite is not None:
-        is_dropped = policy.on_bad_step in ("zero", "skip")
+        is_dropped = policy.on_nonfinite in ("zero", "skip")
         clipped_norm = xp.where(is_nonfinite, 0.0 if is_dropped else inputs.reported, clipped_norm)
     # A metric that gets no value here is filled in by `Update`, or does not apply to this step.
     values = {
@@ -183,7 +185,7 @@ def _collect_metrics(
         **({} if result.limit is None else {"limit": result.limit}),
         **result.metrics,
     }
-    for name in names.readings:
+    for name in names.gauges:
         if name not in values:
             values[name] = ops.arrays.zeros_like(clipped_norm)
 
@@ -198,7 +200,7 @@ def _accumulate_metrics(ops: Ops, metrics: list[_RuleMetrics]) -> tuple[Array, A
     """Return the new counters and gauges of all rules, in one vector each, to save operations."""
     xp = ops.xp
     flags = [values[name] for names, _, values in metrics for name in names.counts]
-    gauges = [values[name] for names, _, values in metrics for name in names.readings]
+    gauges = [values[name] for names, _, values in metrics for name in names.gauges]
     counts = metrics[0][1].counts
     if len(metrics) > 1:
         counts = xp.concat([state.counts for _, state, _ in metrics])
@@ -223,7 +225,7 @@ def _build_state(
 
     The second result is where the entries of the rule and of all its parts end.
     """
-    stop = start[0] + len(rule.metric_names.counts), start[1] + len(rule.metric_names.readings)
+    stop = start[0] + len(rule.metric_names.counts), start[1] + len(rule.metric_names.gauges)
     metrics = counts, gauges
     if result.parts or start[0]:  # A single rule has the whole vectors, and needs no slices.
         metrics = counts[start[0] : stop[0]], gauges[start[1] : stop[1]]
@@ -242,13 +244,13 @@ class UpdateOutcome(NamedTuple):
         state: The new state.
         ratio: The largest update ratio before bounding, or inf if a change was not finite.
         bounded: True if any tensor's change was cut.
-        bad: True if a change was not finite, although the gradients were.
+        is_nonfinite: True if a change was not finite, although the gradients were.
     """
 
     state: State
     ratio: Array
     bounded: Array
-    bad: Array
+    is_nonfinite: Array
 
 
 class _Ceilings(NamedTuple):
@@ -273,11 +275,13 @@ class Update:
         self._ops = ops
         self._rule = rule
         self._state = state
-        self._weight_norms = self._join_shards(ops.kernels.rough_norms(self.among(weights)))
+        self._weight_norms = self._join_shards(
+            ops.kernels.rough_norms(self.select_bounded(weights))
+        )
         self._allowed = self._compute_ceilings(rule, state, weights)
         self._change_norms = ops.xp.zeros_like(self._weight_norms)
 
-    def among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def select_bounded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return `tensors` with None in place of those whose changes are not bounded."""
         return [tensor if i in self._rule.bounded else None for i, tensor in enumerate(tensors)]
 
@@ -297,11 +301,11 @@ class Update:
         """
         kernels = self._ops.kernels
         if measured is None:
-            norms = kernels.rough_norms(self.among(changes))
+            norms = kernels.rough_norms(self.select_bounded(changes))
         else:
-            norms = kernels.norms_of_temporaries(self.among(measured))
+            norms = kernels.norms_of_temporaries(self.select_bounded(measured))
         factors = self._factors(self._ops.xp.where(is_skipped, 0.0, norms))
-        return kernels.shares_of(self.among(changes), factors)
+        return kernels.scale_changes(self.select_bounded(changes), factors)
 
     def finish(self) -> UpdateOutcome:
         """Let the bounds learn from the changes, and update the metrics."""
@@ -371,11 +375,11 @@ class Update:
             state = state._replace(parts={**state.parts, **{n: p.state for n, p in parts.items()}})
 
         # A step with non-finite gradients is counted already, and its norm has a negative code.
-        is_nonfinite = (ratio == math.inf) & (names.reading_of(state, "norm") >= 0)
+        is_nonfinite = (ratio == math.inf) & (names.get_gauge(state, "norm") >= 0)
         by_name = {"nonfinite_steps": is_nonfinite, "bounded_steps": bounded}
         false = ops.arrays.flags_like(is_nonfinite, False)
         flags = xp.concat([by_name.get(name, false) for name in names.counts])
         counts = increment_where(xp, flags, state.counts)
         gauges = names.replace_gauge(xp, state, "update_ratio", encode_gauges(ops.arrays, ratio))
-        state = state._replace(counts=counts, readings=gauges)
+        state = state._replace(counts=counts, gauges=gauges)
         return UpdateOutcome(state, ratio, bounded, is_nonfinite)

@@ -48,9 +48,9 @@ class Backend(abc.ABC):
     waits for the result, so the controller can put that off until the next step.
     """
 
-    way_to_pass_the_loss: str
+    loss_advice: str
     """This advice ends the warning that the guard sees no loss."""
-    fate_of_unsaved_moments: str
+    missing_state_effect: str
     """These words follow "a rollback", in the warning that snapshots hold only the weights."""
 
     @abc.abstractmethod
@@ -70,11 +70,11 @@ class Backend(abc.ABC):
         """Check this rank's tensors as they are now. This waits for the device."""
 
     @abc.abstractmethod
-    def any_rank(self, local_flags: TensorFlags, /) -> TensorFlags:
+    def combine_flags(self, local_flags: TensorFlags, /) -> TensorFlags:
         """Return the flags that any rank has raised. This waits for the other ranks."""
 
     @abc.abstractmethod
-    def largest(self, value: float) -> float:
+    def max_over_ranks(self, value: float) -> float:
         """Return the largest of the ranks' values. This waits for the other ranks."""
 
     @abc.abstractmethod
@@ -86,7 +86,7 @@ class Backend(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def measure_extents(self) -> Callable[[], NormSummaries]:
+    def summarize_norms(self) -> Callable[[], NormSummaries]:
         """Start summarizing the norms of this rank's weights and optimizer state."""
 
     @abc.abstractmethod
@@ -114,5 +114,5 @@ class Backend(abc.ABC):
         """Make the present tensors the baseline against which the user's writes are detected."""
 
     @abc.abstractmethod
-    def set_rate_factor(self, factor: float) -> None:
+    def set_lr_factor(self, factor: float) -> None:
         """Multiply the learning rate of the following steps by `factor`."""

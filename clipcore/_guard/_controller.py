@@ -22,7 +22,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clipcore._engine._notices import WarnsOnce
+from clipcore._engine._diagnostics import WarnsOnce
 from clipcore._guard._backend import Backend, PendingStats
 from clipcore._guard._learning_rate import LearningRateCut, LearningRateLimit
 from clipcore._guard._log import GuardLog
@@ -70,7 +70,7 @@ class Controller:
         self._was_change_finite = True
 
         # The learning-rate limit
-        self._limits_lr = settings.limits_rate
+        self._limits_lr = settings.limits_lr
         self._knows_lr_in_advance = self._has_seen_lr = False
         if not self._limits_lr:
             log.record.limit = LearningRateLimit.start_mid_run()
@@ -106,7 +106,7 @@ class Controller:
         return self._limits_lr and self._log.record.limit.is_probing()
 
     @property
-    def wants_the_fall(self) -> bool:
+    def needs_predicted_fall(self) -> bool:
         """Return True if the next step should measure its predicted fall."""
         return self._limits_lr and self._log.record.limit.is_measurement_due()
 
@@ -125,7 +125,7 @@ class Controller:
         if self._policy is not None and not self._has_begun:
             self._act(self._policy, Action("accept"))
             self._has_begun = True
-        self._backend.set_rate_factor(self._log.record.rate_factor)
+        self._backend.set_lr_factor(self._log.record.rate_factor)
 
     def after_step(self, *, can_wait: bool) -> None:
         """Learn from a step, and take a snapshot or roll back if the policy says so.
@@ -162,10 +162,10 @@ class Controller:
             may_have_nan_weights = self._was_change_finite and not is_change_finite
             self._was_change_finite = is_change_finite
 
-            self.limit_rate(stats)
+            self.update_lr_limit(stats)
             self._checks.observe(stats)
             if self._policy is not None:
-                self._needs_inspection |= may_have_nan_weights or stats.has_bad_gradients
+                self._needs_inspection |= may_have_nan_weights or stats.has_nonfinite_gradients
                 self._policy.observe(stats)
                 self._has_seen_loss |= stats.loss is not None
                 self._steps_before_loss += not self._has_seen_loss
@@ -230,13 +230,13 @@ class Controller:
         if action.kind != "snapshot":
             self._backend.accept()  # The guard's own write must not be taken for the user's.
         self._policy.apply(action, clock, snapshot)
-        self._log.has_news = True
-        self._backend.set_rate_factor(self._log.record.rate_factor)
+        self._log.needs_saving = True
+        self._backend.set_lr_factor(self._log.record.rate_factor)
         self._pending = None
 
     def _announce(self) -> None:
         """Log and warn of what has happened. This comes last, as a warning or hook may raise."""
-        self._backend.set_rate_factor(self._log.record.rate_factor)
+        self._backend.set_lr_factor(self._log.record.rate_factor)
         self._log.announce()
         if self._log.has_new_evidence:
             self._log.has_new_evidence = False
@@ -245,7 +245,7 @@ class Controller:
             self._warner.warn_once(
                 "no loss",
                 "the guard sees no loss, so it rolls back only after NaN or inf, and not when the "
-                f"loss rises: {self._backend.way_to_pass_the_loss}",
+                f"loss rises: {self._backend.loss_advice}",
             )
 
     # Between steps
@@ -285,24 +285,26 @@ class Controller:
         self._limits_lr = False
         self._log.record.cut = LearningRateCut()
         self._log.record.limit = LearningRateLimit.start_mid_run()
-        self._backend.set_rate_factor(1.0)
+        self._backend.set_lr_factor(1.0)
 
     # The learning-rate limit
 
-    def limit_rate(self, stats: StepStats) -> None:
+    def update_lr_limit(self, stats: StepStats) -> None:
         """Let the learning-rate limit learn from a step."""
         if not self._limits_lr or self._backend.may_have_unknown_replicas():
             return
         record, limit = self._log.record, self._log.record.limit
         old_factor, was_reported = limit.factor, limit.is_worth_reporting()
         if not self._knows_lr_in_advance and stats.has_moved_weights():
-            self._follow_schedule(stats.rate)
+            self._follow_schedule(stats.lr)
         if stats.predicted_fall is not None:  # The limit need not repeat what a cut has done.
             stats = stats._replace(predicted_fall=stats.predicted_fall * record.cut.factor)
         limit.observe(stats)
         if limit.is_worth_reporting() and not was_reported:
             record.add_event(stats.step, "rate_limited", scheduled_rate=limit.rate)
-        self._log.has_news |= not math.isclose(limit.factor, old_factor, rel_tol=_MIN_SAVED_CHANGE)
+        self._log.needs_saving |= not math.isclose(
+            limit.factor, old_factor, rel_tol=_MIN_SAVED_CHANGE
+        )
 
     def _follow_schedule(self, lr: float) -> None:
         if self._limits_lr and lr > 0:
@@ -316,14 +318,14 @@ class Controller:
         assert policy.trusted is not None
         self.read_stats()
         self._inspect_this_rank(policy.trusted)
-        policy.flags |= self._backend.any_rank(self._local_flags)
+        policy.flags |= self._backend.combine_flags(self._local_flags)
         self._local_flags = TensorFlags.NONE
         self._needs_inspection = False
 
     def _inspect_this_rank(self, trusted: Snapshot) -> None:
         self._check_new_snapshot()
         self._local_flags |= self._backend.inspect()
-        read_norms = self._backend.measure_extents()
+        read_norms = self._backend.summarize_norms()
         self._local_flags |= read_norms().find_corruption(trusted.read_norms())
 
     def _check_new_snapshot(self) -> None:
@@ -372,9 +374,9 @@ class Controller:
 
     def _abort_if_corrupt_without_snapshot(self) -> None:
         """Raise if NaN in the weights or the optimizer spoils each step, with no way back."""
-        if not (self._store and self._store.has_given_up and self._log.bad_steps):
+        if not (self._store and self._store.has_given_up and self._log.nonfinite_steps):
             return
-        if (origin := self._log.bad_steps[-1].origin).where in ("weights", "optimizer"):
+        if (origin := self._log.nonfinite_steps[-1].origin).where in ("weights", "optimizer"):
             raise FloatingPointError(
                 f"the last {self._nonfinite_in_a_row} steps had NaN or inf, which began "
                 f"{origin.describe()}. The guard had too little memory for a snapshot to roll back "

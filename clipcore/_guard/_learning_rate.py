@@ -106,10 +106,10 @@ class LearningRateLimit:
         if stats.vectors_of_ones >= max(LR_THRESHOLDS.untrained_layers, min_ones):
             self._stop_using_fall()
         # Loaded or unfrozen layers may need another learning rate.
-        if stats.findings and stats.findings & WRITTEN:
+        if stats.flags and stats.flags & WRITTEN:
             self.fall_per_rate = 0.0
             self._measure_next_steps()
-        if not (stats.has_moved_weights() and 0 < stats.rate < math.inf):
+        if not (stats.has_moved_weights() and 0 < stats.lr < math.inf):
             return
 
         self.steps += 1
@@ -117,7 +117,7 @@ class LearningRateLimit:
         if fall and math.isfinite(fall) and self.uses_fall and self.first_loss > 0:
             # Data that is harder than the first batches is measured against its own loss.
             usual_loss = max(self.first_loss, self.loss, stats.loss or 0.0)
-            self._observe_fall(fall / usual_loss / stats.rate, stats.rate)
+            self._observe_fall(fall / usual_loss / stats.lr, stats.lr)
         self._lower_if_too_high()
 
         max_share = LR_THRESHOLDS.keeps_sinking if self.factor < 1 else LR_THRESHOLDS.starts_sinking

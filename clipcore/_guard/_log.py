@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from clipcore._criteria._criterion import parse_array, require_keys
-from clipcore._engine._event_log import Budget
-from clipcore._engine._saved import checked_version
+from clipcore._engine._diagnostics import TokenBucket
+from clipcore._engine._saved import check_format
 from clipcore._errors import StateError
 from clipcore._guard._nan_origin import Origin
 from clipcore._guard._record import (
@@ -24,7 +24,6 @@ from clipcore._guard._record import (
     load_lines,
 )
 from clipcore._guard._settings import make_guard_rule
-from clipcore._guard._settings import make_guard_rule as rule_for_guard  # noqa: F401 FORWARD
 from clipcore._guard._stats import StepStats
 from clipcore._rules._rule import Rule
 
@@ -66,9 +65,9 @@ class GuardLog:
     Attributes:
         record: The guard's actions, the factors on the learning rate, and the faults.
         curve: The loss curve.
-        bad_steps: The first 50 non-finite steps, which explain most, and the last 50.
+        nonfinite_steps: The first 50 non-finite steps, which explain most, and the last 50.
         ruined_buffers: The last 50 steps that were taken, but whose buffers were put back.
-        has_news: True if anything but the curve has changed since a backend last cleared this.
+        needs_saving: True if anything but the curve has changed since a backend last cleared this.
         has_new_evidence: True if there may be new findings, of which the controller is yet to warn.
         is_first_process: Only the first of a job's processes writes log lines.
     """
@@ -76,13 +75,13 @@ class GuardLog:
     def __init__(self) -> None:
         self.record = RunRecord()
         self.curve = CurveBins()
-        self.bad_steps: list[NonfiniteStep] = []
+        self.nonfinite_steps: list[NonfiniteStep] = []
         self.ruined_buffers: list[int] = []
-        self.has_news = self.has_new_evidence = False
+        self.needs_saving = self.has_new_evidence = False
         self.on_event: OnEvent | None = None
         self.is_first_process = True
-        self._replay_budget = Budget(_BURST, 0)
-        self._line_budget = Budget(_BURST, 0)
+        self._replay_budget = TokenBucket(_BURST, 0)
+        self._line_budget = TokenBucket(_BURST, 0)
         self._tries = 0
         """Unlike the count of steps, this count goes on while a loss scaler drops them all."""
         self._awaiting_origin: list[Event] = []
@@ -114,11 +113,13 @@ class GuardLog:
         if stats.has_ruined_buffers:
             self.record.increment_total("ruined_buffers", default=len(self.ruined_buffers))
             self.ruined_buffers = [*self.ruined_buffers, last_step][-_STEPS_AT_EACH_END:]
-            self.has_news = self.has_new_evidence = True
+            self.needs_saving = self.has_new_evidence = True
 
         new_steps = []
         has_nonfinite_loss = count == 1 and not math.isfinite(stats.loss or 0.0)
-        is_nonfinite = stats.has_bad_gradients or stats.has_bad_update or has_nonfinite_loss
+        is_nonfinite = (
+            stats.has_nonfinite_gradients or stats.has_nonfinite_update or has_nonfinite_loss
+        )
         if is_nonfinite or may_have_nan_weights:
             origin = find_origin(self._replay_budget.take(1, self._tries) > 0)
             is_scaler_overflow = stats.was_dropped and origin.is_from_loss_scale()
@@ -137,7 +138,7 @@ class GuardLog:
         if faults.get(kind) != fault:
             others = {key: value for key, value in faults.items() if key != kind}
             self.record.faults = others if fault is None else {**others, kind: fault}
-            self.has_news = self.has_new_evidence = True
+            self.needs_saving = self.has_new_evidence = True
 
     def add_monitor_event(self, event: Event) -> None:
         """Pass on an event of the clipper. The event of a non-finite step waits for its origin."""
@@ -154,7 +155,7 @@ class GuardLog:
                 event = self._unannounced.pop(0)
             else:
                 event = dict(self.record.unannounced.pop(0))
-                self.has_news = True
+                self.needs_saving = True
                 if self.is_first_process and (line := _describe_event(event)):
                     _LOGGER.warning("guard: %s", line)
             if self.on_event is not None:
@@ -167,13 +168,16 @@ class GuardLog:
 
     def events(self, clipper_events: Iterable[Event]) -> list[Event]:
         """Return the clipper's events together with the guard's, in the order of their steps."""
-        events = [*_merge_origins(clipper_events, self.bad_steps), *map(dict, self.record.events)]
+        events = [
+            *_merge_origins(clipper_events, self.nonfinite_steps),
+            *map(dict, self.record.events),
+        ]
         return sorted(events, key=lambda event: event["step"])
 
     def dump(self) -> dict[str, Any]:
         journal = {
             "curve": self.curve.dump(),
-            "bad_steps": dump_lines(each.event() for each in self.bad_steps),
+            "bad_steps": dump_lines(each.event() for each in self.nonfinite_steps),
             "ruined_buffers": list(self.ruined_buffers),
         }
         return {"recovery": self.record.dump(), "journal": journal}
@@ -186,18 +190,20 @@ class GuardLog:
         if not isinstance(steps := journal["ruined_buffers"], list):
             raise StateError("damaged state: 'ruined_buffers' must be a list")
         log.curve = CurveBins.load(journal["curve"])
-        log.bad_steps = [*map(NonfiniteStep.load, load_lines("bad_steps", journal["bad_steps"]))]
+        log.nonfinite_steps = [
+            *map(NonfiniteStep.load, load_lines("bad_steps", journal["bad_steps"]))
+        ]
         log.ruined_buffers = parse_array("ruined_buffers", steps, (len(steps),), "i").tolist()
         return log
 
     def _add_nonfinite_step(self, new: NonfiniteStep) -> None:
         # Steps in a row that have the same origin share one log line.
-        last = self.bad_steps[-1] if self.bad_steps else None
+        last = self.nonfinite_steps[-1] if self.nonfinite_steps else None
         is_repeat = last is not None and last.origin == new.origin and new.step - last.step <= 1
-        self.record.increment_total("bad_steps", default=len(self.bad_steps))
-        self.bad_steps.append(new)
-        del self.bad_steps[_STEPS_AT_EACH_END:-_STEPS_AT_EACH_END]
-        self.has_news = True
+        self.record.increment_total("bad_steps", default=len(self.nonfinite_steps))
+        self.nonfinite_steps.append(new)
+        del self.nonfinite_steps[_STEPS_AT_EACH_END:-_STEPS_AT_EACH_END]
+        self.needs_saving = True
         needs_line = not (is_repeat or new.origin.is_from_loss_scale())
         if needs_line and self._line_budget.take(1, self._tries) and self.is_first_process:
             verb = "skipped:" if new.is_skipped else "had"
@@ -276,7 +282,7 @@ class SavedGuard(NamedTuple):
     def load(saved: Any) -> "SavedGuard":
         if not (isinstance(saved, Mapping) and "guard" in saved):
             return SavedGuard(None, saved, GuardLog())
-        checked_version(saved)
+        check_format(saved)
         keys = {"format", "rule", "guard", "recovery", "journal", "clipper"}
         require_keys("the state", saved, keys)
         if not isinstance(saved["guard"], str):
@@ -296,7 +302,3 @@ class SavedGuard(NamedTuple):
         except ValueError as error:
             message = f"pass the rule that the saved guard ran, because of {error}"
             raise StateError(message) from None
-
-
-BadStep = NonfiniteStep  # FORWARD
-checked_on_event = check_on_event  # FORWARD

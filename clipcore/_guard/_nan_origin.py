@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from clipcore._criteria._criterion import parse_array, require_keys
-from clipcore._errors import StateError, printable
+from clipcore._errors import StateError, escape_unprintable
 from clipcore._guard._stats import StepStats
 
 Where = Literal["weights", "input", "forward", "loss", "backward", "optimizer"]
@@ -60,7 +60,7 @@ class Origin(NamedTuple):
 
     def describe(self) -> str:
         """Return the words that follow "began" in a message, or "" if nothing is known."""
-        module = printable(self.module or "")
+        module = escape_unprintable(self.module or "")
         of_module = f" of {module}" if module else ""
         places = {
             None: "",
@@ -73,7 +73,7 @@ class Origin(NamedTuple):
         }
         parts = [places[self.where]]
         if self.overflow:
-            parts.append(f"as {printable(self.overflow)} overflow")
+            parts.append(f"as {escape_unprintable(self.overflow)} overflow")
         if self.micro_batch is not None:
             parts.append(f"in micro-batch {self.micro_batch}")
         if self.rows:
@@ -116,42 +116,42 @@ class OriginEvidence(abc.ABC):
     micro_batches: int | None = None
     """This many micro-batches were recorded. None means that they cannot even be counted."""
     has_loss_scale = False
-    keeps_bad_gradients = False
+    keeps_nonfinite_gradients = False
     """If the optimizer steps on non-finite gradients, NaN weights may be a result, not a cause."""
     is_late = False
     """The evidence is late if another step has moved the weights since."""
 
     @abc.abstractmethod
-    def peaks_of_weights(self) -> Mapping[str | None, float]:
+    def measure_weight_peaks(self) -> Mapping[str | None, float]:
         """Return the largest magnitude among each module's weights, which may be NaN."""
 
     @abc.abstractmethod
-    def modules_with_bad_moments(self) -> Sequence[str | None]:
+    def find_nonfinite_moments(self) -> Sequence[str | None]:
         """Return the modules for whose weights the optimizer's state is known to be non-finite."""
 
-    def origin_in_inputs(self, micro_batch: int) -> Origin | None:
+    def find_in_inputs(self, micro_batch: int) -> Origin | None:
         """Return the origin if the micro-batch's inputs are known to be non-finite."""
         return None
 
-    def origin_in_replay(self, micro_batch: int, *, goes_backward: bool) -> Origin | None:
+    def find_in_replay(self, micro_batch: int, *, goes_backward: bool) -> Origin | None:
         """Run the micro-batch again and trace its NaN. Return None if all values stay finite."""
         raise CannotReplay
 
 
 def find_origin(evidence: OriginEvidence, stats: StepStats) -> Origin:
     """Search the weights, then the forward and backward passes, and last the optimizer."""
-    peaks = evidence.peaks_of_weights()
+    peaks = evidence.measure_weight_peaks()
     nan_modules = [module for module, peak in peaks.items() if math.isnan(peak)]
-    has_stepped_on_nan = evidence.keeps_bad_gradients and stats.has_bad_gradients
+    has_stepped_on_nan = evidence.keeps_nonfinite_gradients and stats.has_nonfinite_gradients
     if nan_modules and not has_stepped_on_nan:
         # Without a bound, an optimizer's NaN shows only in the step after it.
-        is_from_optimizer = nan_modules[0] in evidence.modules_with_bad_moments()
+        is_from_optimizer = nan_modules[0] in evidence.find_nonfinite_moments()
         return Origin("optimizer" if is_from_optimizer else "weights", nan_modules[0])
-    if stats.has_bad_gradients or not all(map(math.isfinite, evidence.losses)):
+    if stats.has_nonfinite_gradients or not all(map(math.isfinite, evidence.losses)):
         return _find_origin_in_passes(evidence, stats, may_replay=not nan_modules)
-    if not stats.has_bad_update:
+    if not stats.has_nonfinite_update:
         return Origin()
-    if modules := evidence.modules_with_bad_moments():
+    if modules := evidence.find_nonfinite_moments():
         return Origin("optimizer", modules[0])
     # A weight may hold inf on purpose, and weight decay then makes NaN of it.
     return Origin(None if math.inf in peaks.values() else "optimizer")
@@ -169,25 +169,21 @@ def _find_origin_in_passes(evidence: OriginEvidence, stats: StepStats, may_repla
         try:
             if not may_replay:
                 raise CannotReplay
-            origin = evidence.origin_in_replay(number, goes_backward=not nonfinite_losses)
+            origin = evidence.find_in_replay(number, goes_backward=not nonfinite_losses)
         except CannotReplay:
             were_all_replayed = False
-            origin = evidence.origin_in_inputs(number)
+            origin = evidence.find_in_inputs(number)
         if origin is not None:
             return origin._replace(micro_batch=number)
 
     if nonfinite_losses:
         # The loss is to blame if the outputs were finite. Finite gradients prove that, and so does
         # a forward replay with the same weights.
-        is_proven = not stats.has_bad_gradients or (were_all_replayed and not evidence.is_late)
+        is_proven = not stats.has_nonfinite_gradients or (
+            were_all_replayed and not evidence.is_late
+        )
         micro_batch = nonfinite_losses[0] if has_loss_per_batch else None
         return Origin("loss" if is_proven else None, micro_batch=micro_batch)
     if evidence.has_loss_scale:
         return Origin("backward", overflow="float16")
     return Origin("backward" if len(evidence.losses) else None)
-
-
-BadStepEvidence = OriginEvidence  # FORWARD
-MOST_ROWS = MAX_ROWS  # FORWARD
-first_among_ranks = choose_earliest_origin  # FORWARD
-origin_of = find_origin  # FORWARD

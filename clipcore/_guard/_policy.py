@@ -77,7 +77,7 @@ class _RollbackCheck:
         if self.cause == "nonfinite":
             self._steps += bool(stats.steps or stats.was_dropped)
             is_complete = self._steps >= THRESHOLDS.nonfinite_steps
-            self.has_failed |= stats.has_bad_gradients
+            self.has_failed |= stats.has_nonfinite_gradients
         else:
             if stats.loss is not None:
                 self._losses.append(stats.loss if math.isfinite(stats.loss) else math.inf)
@@ -136,24 +136,28 @@ class Policy:
             self._steps_since_loss = 0
         elif self._losses.count:
             self._steps_since_loss += 1
-        if stats.findings:
-            self.flags |= stats.findings
+        if stats.flags:
+            self.flags |= stats.flags
         # Finite gradients give a non-finite update only if the optimizer's state is corrupt.
-        if stats.has_bad_update and not stats.has_bad_gradients:
+        if stats.has_nonfinite_update and not stats.has_nonfinite_gradients:
             self.flags |= TensorFlags.NONFINITE_STATE
         if stats.steps or stats.was_dropped:
             in_a_row = self._nonfinite_in_a_row + 1
-            self._nonfinite_in_a_row = in_a_row if stats.has_bad_gradients else 0
+            self._nonfinite_in_a_row = in_a_row if stats.has_nonfinite_gradients else 0
 
         if self._rollback_check is not None:
             if self._rollback_check.observe(stats):
                 self._rollback_check = None
-        elif stats.loss is not None and math.isfinite(stats.loss) and not stats.has_bad_gradients:
+        elif (
+            stats.loss is not None
+            and math.isfinite(stats.loss)
+            and not stats.has_nonfinite_gradients
+        ):
             self._observe_loss(stats.loss, stats)
         if has_moved:
             record = self.record
-            self._losses.observe_update(stats.weight_change, stats.rate * record.rate_factor)
-            record.cut = record.cut.follow_schedule(stats.rate, record.limit.factor)
+            self._losses.observe_update(stats.weight_change, stats.lr * record.rate_factor)
+            record.cut = record.cut.follow_schedule(stats.lr, record.limit.factor)
 
     def _observe_loss(self, loss: float, stats: StepStats) -> None:
         losses = self._losses
@@ -240,7 +244,7 @@ class Policy:
 
         One accident is no reason to slow a run, unless a higher learning rate came before it.
         """
-        record, rate_cut, lr = self.record, self.settings.rate_cut, self._last_stats.rate
+        record, rate_cut, lr = self.record, self.settings.rate_cut, self._last_stats.lr
         cut = record.cut
         if rate_cut == 1:
             return cut
@@ -336,7 +340,7 @@ class Policy:
             record.recent_rollbacks = 0
             self._patience = 1
         cut = record.cut.climb(self.settings.rate_cut)
-        record.cut = cut.follow_schedule(self._last_stats.rate, record.limit.factor)
+        record.cut = cut.follow_schedule(self._last_stats.lr, record.limit.factor)
 
     def forget_snapshots(self) -> None:
         """Stop rolling back, as the store has given up and the old snapshots would grow too old."""

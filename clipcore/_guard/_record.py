@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._criteria._criterion import parse_array, require_keys
-from clipcore._errors import MOST_LISTED, StateError
+from clipcore._errors import MAX_LISTED, StateError
 from clipcore._guard._learning_rate import LearningRateCut, LearningRateLimit
 
 Event: TypeAlias = dict[str, Any]
@@ -68,7 +68,7 @@ class Fault(NamedTuple):
 
     @staticmethod
     def in_tensors(step: int, names: Sequence[str]) -> "Fault":
-        first_names = tuple(name[-_MAX_NAME_LENGTH:] for name in names[:MOST_LISTED])
+        first_names = tuple(name[-_MAX_NAME_LENGTH:] for name in names[:MAX_LISTED])
         return Fault(step, first_names, len(names))
 
 

@@ -88,7 +88,7 @@ class RunChecks:
         """Run the checks that need only the stats of each step."""
         if not stats.has_moved_weights():
             return
-        self._lr = stats.rate
+        self._lr = stats.lr
         self._updates += stats.steps - stats.skipped_steps
         self._check_lr(stats)
         if stats.loss_scale:
@@ -102,10 +102,10 @@ class RunChecks:
     def observe_weights(self, step: int, weights: Sequence[WeightStats]) -> None:
         """Run the checks that need the stats of each weight."""
         outside = {w.name: w.norm_outside for w in weights if w.norm_outside is not None}
-        without_lr = {w.name: True for w in weights if w.rate <= 0}
+        without_lr = {w.name: True for w in weights if w.lr <= 0}
         for kind, values in (("not in optimizer", outside), ("group rate", without_lr)):
             self._set_fault(kind, self._find_unchanged(kind, step, values, _STEPS_WITHOUT_UPDATES))
-        uncleared = [w.keeps_gradient_since for w in weights if w.keeps_gradient_since]
+        uncleared = [w.uncleared_since for w in weights if w.uncleared_since]
         self._log.set_fault("uncleared", Fault(uncleared[0]) if uncleared else None)
         trained = [w for w in weights if w.norm_outside is None]
         self._check_gradients(step, trained)
@@ -113,15 +113,15 @@ class RunChecks:
             self._check_rounding(step, trained)
 
     def _check_lr(self, stats: StepStats) -> None:
-        if stats.rate > 0 or stats.norm == 0:
-            self._has_had_positive_lr |= stats.rate > 0
+        if stats.lr > 0 or stats.norm == 0:
+            self._has_had_positive_lr |= stats.lr > 0
             self._steps_without_positive_lr = 0
             self._log.set_fault("zero rate", None)
             self._log.set_fault("negative rate", None)
             return
         self._steps_without_positive_lr += stats.steps
         kind, patience = "negative rate", _STEPS_AT_NEGATIVE_LR
-        if stats.rate == 0:
+        if stats.lr == 0:
             kind = "zero rate"
             patience = _STEPS_AT_ZERO_LR if self._has_had_positive_lr else _STEPS_BEFORE_FIRST_LR
         if self._steps_without_positive_lr >= patience:

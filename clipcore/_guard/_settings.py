@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from clipcore import _settings
 from clipcore._rules._clip_update import step_guard
 from clipcore._rules._monitor import monitor
-from clipcore._rules._rule import HoldsRule, Rule, rule_in
-from clipcore._rules._text import parse_rule
+from clipcore._rules._parser import parse_rule
+from clipcore._rules._rule import HoldsRule, Rule, extract_rule, resolve_rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +63,10 @@ class GuardSettings(NamedTuple):
     """What a guard does beyond its rule. `recovery` is None if it never rolls back."""
 
     recovery: Recovery | None
-    limits_rate: bool
+    limits_lr: bool
 
     @staticmethod
-    def checked(recover: object, limit_rate: object) -> "GuardSettings":
+    def from_arguments(recover: object, limit_rate: object) -> "GuardSettings":
         """Build the settings from the arguments of a public `Guard`, or raise `TypeError`."""
         if not isinstance(recover, bool | Recovery):
             raise TypeError(f"recover must be True, False or a clipcore.Recovery, got {recover!r}")
@@ -77,15 +77,15 @@ class GuardSettings(NamedTuple):
     def as_arguments(self) -> str:
         """Return the settings as they appear in a guard's `repr`."""
         arguments = f"recover={self.recovery or False!r}"
-        return arguments if self.limits_rate else f"{arguments}, limit_rate=False"
+        return arguments if self.limits_lr else f"{arguments}, limit_rate=False"
 
 
 def make_guard_rule(given: Rule | HoldsRule | str | None) -> Rule:
     """Return the given rule, or else the default one, inside a monitor. Text is parsed first."""
     if given is None:
         return monitor(step_guard())
-    rule = parse_rule(given, "the rule") if isinstance(given, str) else rule_in(given)
-    return rule if rule._unbound().is_monitor else monitor(rule)
+    rule = parse_rule(given, "the rule") if isinstance(given, str) else extract_rule(given)
+    return rule if resolve_rule(rule).is_monitor else monitor(rule)
 
 
 @dataclass(frozen=True)
@@ -225,4 +225,3 @@ class LearningRateThresholds:
 
 THRESHOLDS = Thresholds()
 LR_THRESHOLDS = LearningRateThresholds()
-RATE_THRESHOLDS = LR_THRESHOLDS  # FORWARD

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from clipcore._engine._notices import WarnsOnce
+from clipcore._engine._diagnostics import WarnsOnce
 from clipcore._guard._backend import Backend, PreparedSnapshot
 from clipcore._guard._snapshot_memory import Folder, SnapshotFile, SnapshotMemory, free_memory
 from clipcore._guard._stats import NormSummaries
@@ -87,7 +87,7 @@ class SnapshotStore:
                 self._warner.warn_once(
                     "snapshots of the weights",
                     f"the guard's snapshots {first_problem}. They now hold the weights without the "
-                    f"optimizer's state, so a rollback {self._backend.fate_of_unsaved_moments}",
+                    f"optimizer's state, so a rollback {self._backend.missing_state_effect}",
                 )
         if problem:
             self.has_given_up = True
@@ -108,14 +108,14 @@ class SnapshotStore:
             speed = _BYTES_PER_SECOND_TO_DISK if self._folder else _BYTES_PER_SECOND_TO_MEMORY
             seconds_per_step = (now - last_time) / max(clock - last_clock, 1)
             interval = self._last_size / speed / (_SHARE_OF_RUN_TIME * seconds_per_step)
-        return self._backend.largest(interval)
+        return self._backend.max_over_ranks(interval)
 
     def _try_to_reserve(self, copy: Callable[[PreparedSnapshot], None] | None) -> str:
         """Return what went wrong, in the words of the warning, or an empty string on success."""
         prepared = self._backend.prepare_snapshot(has_moments=self._has_moments)
         self._last_size = size = prepared.size
         problem = ""
-        if self._backend.largest(size > self._capacity):
+        if self._backend.max_over_ranks(size > self._capacity):
             # These are two rounds, since no rank may allocate before all have seen what is free.
             ranks = self._backend.ranks_on_host()
             problem = self._try_on_all_ranks(self._require_free_memory, size, ranks)
@@ -133,7 +133,7 @@ class SnapshotStore:
             problem = f"do not fit in host memory ({error}): pass recover=Recovery(folder=...)"
         except OSError as error:
             problem = f"cannot be written to the folder {self._folder!r} ({error}): free some space"
-        if self._backend.largest(bool(problem)):
+        if self._backend.max_over_ranks(bool(problem)):
             return problem or "do not fit on another rank, whose warning says why"
         return ""
 

@@ -47,21 +47,21 @@ class StepStats(NamedTuple):
         steps: How many steps these stats cover.
         was_dropped: True if a loss scaler or the user's loop left out the step before the rule
             saw it.
-        has_bad_gradients: True if the gradients held NaN or inf.
-        has_bad_update: True if the optimizer's update held NaN or inf.
+        has_nonfinite_gradients: True if the gradients held NaN or inf.
+        has_nonfinite_update: True if the optimizer's update held NaN or inf.
         has_ruined_buffers: True if the forward pass left NaN, inf or huge values in buffers, which
             the backend has put back.
         norm: The gradient norm before clipping.
         update_ratio: The largest update as a share of its tensor, before it was bounded.
         share_far_over: The share of the tensors whose recent updates were far over their bound.
         weight_change: How far the optimizer moved the vector of the weights' norms.
-        rate: The scheduled learning rate, or 1 if it is not known.
+        lr: The scheduled learning rate, or 1 if it is not known.
         loss_scale: The factor by which a loss scaler multiplied the loss, or 0 without a scaler.
         predicted_fall: How far the step would lower `loss` at the scheduled learning rate, to first
             order. It is None if it was not measured.
         vectors: How many weights have one axis. Only a run's first step counts them.
         vectors_of_ones: How many of those weights hold only ones.
-        findings: The flags that any rank has raised.
+        flags: The flags that any rank has raised.
     """
 
     step: int
@@ -71,20 +71,20 @@ class StepStats(NamedTuple):
     bounded_steps: int = 0
     nonfinite_steps: int = 0
     was_dropped: bool = False
-    has_bad_gradients: bool = False
-    has_bad_update: bool = False
+    has_nonfinite_gradients: bool = False
+    has_nonfinite_update: bool = False
     has_ruined_buffers: bool = False
     norm: float = 0.0
     clipped_norm: float = 0.0
     update_ratio: float = 0.0
     share_far_over: float = 0.0
     weight_change: float = 0.0
-    rate: float = 0.0
+    lr: float = 0.0
     loss_scale: float = 0.0
     predicted_fall: float | None = None
     vectors: int = 0
     vectors_of_ones: int = 0
-    findings: TensorFlags = TensorFlags.NONE
+    flags: TensorFlags = TensorFlags.NONE
 
     def has_moved_weights(self) -> bool:
         return self.steps > self.skipped_steps
@@ -97,8 +97,8 @@ class WeightStats(NamedTuple):
         activity: A number that is 0 until the weight has had a gradient other than zeros, and that
             changes with each further one. It is NaN for a weight that the rule excludes.
         has_gradient: False if the gradient is None, as opposed to zeros.
-        keeps_gradient_since: The step from which the gradient was never cleared, or 0.
-        rate: The learning rate of the weight's group.
+        uncleared_since: The step from which the gradient was never cleared, or 0.
+        lr: The learning rate of the weight's group.
         norm_outside: The weight's norm, if it has a gradient but is not in the optimizer.
         sample: Some of the elements, if the weight has 16 bits and the checks want samples.
     """
@@ -107,8 +107,8 @@ class WeightStats(NamedTuple):
     shape: tuple[int, ...]
     activity: float = math.nan
     has_gradient: bool = True
-    keeps_gradient_since: int = 0
-    rate: float = 1.0
+    uncleared_since: int = 0
+    lr: float = 1.0
     norm_outside: float | None = None
     sample: NDArray[np.float64] | None = None
 
@@ -120,7 +120,7 @@ class NormSummary(NamedTuple):
     largest: float
 
     @staticmethod
-    def of(norms: Sequence[float]) -> "NormSummary":
+    def from_norms(norms: Sequence[float]) -> "NormSummary":
         finite = [norm for norm in norms if math.isfinite(norm)]
         return NormSummary(len(norms) - len(finite), max(finite, default=0.0))
 

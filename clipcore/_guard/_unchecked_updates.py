@@ -44,7 +44,7 @@ def may_leave_unchecked(rule: ResolvedRule) -> bool:
 
     A fixed bound promises to hold on every step, and without a limit any step may be a spike.
     """
-    return rule.has_limit and rule.gives_way
+    return rule.has_limit and rule.is_adaptive
 
 
 class UpdateSelector:
@@ -65,10 +65,10 @@ class UpdateSelector:
 
     def observe_stats(self, stats: StepStats) -> None:
         """Check all tensors again after a non-finite step or a spike."""
-        if stats.has_bad_gradients or stats.norm > _SPIKE_FACTOR * stats.clipped_norm:
+        if stats.has_nonfinite_gradients or stats.norm > _SPIKE_FACTOR * stats.clipped_norm:
             self.check_all()
 
-    def checklist(self, lrs: Sequence[float], is_stepped: Sequence[bool]) -> UpdateSelection:
+    def select(self, lrs: Sequence[float], is_stepped: Sequence[bool]) -> UpdateSelection:
         """Choose the tensors for the next step, given each optimizer group's learning rate."""
         if len(is_stepped) != len(self._usages):
             self._usages = np.full(len(is_stepped), _INITIAL_USAGE)

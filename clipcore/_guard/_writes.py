@@ -196,10 +196,3 @@ class FrozenWeights:
         self._norms, self._changed_last_time = norms, changed
         self._checks += 1
         return bool(new)
-
-
-FIRST_HABIT = INITIAL_WRITE_FREQUENCY  # FORWARD
-FIRST_JUMP_COUNT = INITIAL_JUMP_COUNT  # FORWARD
-HABITUAL = ROUTINE_WRITE_FREQUENCY  # FORWARD
-LARGEST_REPAIRED_BUFFER = MAX_REPAIRED_BUFFER_SIZE  # FORWARD
-next_habit = update_write_frequency  # FORWARD

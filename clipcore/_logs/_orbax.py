@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from clipcore._logs._records import LogError
+from clipcore._logs._files import LogError
 
 KeyPath: TypeAlias = tuple[str, ...]
 """The keys that lead to an array. The first is the name of the checkpoint's item, or is empty."""

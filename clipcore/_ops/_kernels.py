@@ -84,19 +84,19 @@ class Storage:
     def some_element(self, values: Array) -> Array:
         return values[(0,) * len(values.shape)]
 
-    def beside(self, statistic: Array, values: Array) -> Array:
+    def to_device_of(self, statistic: Array, values: Array) -> Array:
         """Move a factor or a flag to the device of `values`."""
         return statistic
 
-    def collected(self, norms: Array) -> Array:
+    def gather_vector(self, norms: Array) -> Array:
         """Move one tensor's norms to the device of the statistics, as a flat vector."""
         return self.xp.reshape(norms, (-1,))
 
-    def scalar(self, norm: Array) -> Array:
+    def gather_scalar(self, norm: Array) -> Array:
         """Move one tensor's norm to the device of the statistics, as a scalar."""
         return saturating_cast(self.xp, self.xp.reshape(norm, ()), self.dtype)
 
-    def reused(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
+    def trace_once(self, function: Callable[[Array], T]) -> Callable[[Array], T]:
         """Wrap `function` so that a compiler traces it once for all tensors that are alike."""
         return function
 
@@ -133,9 +133,9 @@ class Storage:
                 xp.where(is_small | is_large, 0.0, sizes),
                 xp.where(is_large, sizes * (1 / shift), 0.0),
             ]
-            return [self.scalar(xp.sum(part * part)) for part in parts]
+            return [self.gather_scalar(xp.sum(part * part)) for part in parts]
 
-        measure = self.reused(three_sums)
+        measure = self.trace_once(three_sums)
         zeros = [xp.zeros((), dtype=self.dtype)] * 3
         by_tensor = [zeros if is_empty(values) else measure(values) for values in stored]
         small, medium, large = (xp.stack(sums) for sums in zip(*by_tensor, strict=True))
@@ -159,13 +159,15 @@ class Storage:
 
 def multiply(storage: Storage, values: Array, factors: Array) -> Array:
     """Multiply elements by factors, which may have another device and dtype."""
-    return values * storage.xp.astype(storage.beside(factors, values), values.dtype)
+    return values * storage.xp.astype(storage.to_device_of(factors, values), values.dtype)
 
 
 def safe_norm(storage: Storage, pieces: Iterable[Array], p: float) -> Array:
     """Return the p-norm of all the pieces together, without overflow or underflow."""
     xp, dtype = storage.xp, storage.dtype
-    norms = [storage.scalar(vector_norm(xp, storage.widened(piece), p, dtype)) for piece in pieces]
+    norms = [
+        storage.gather_scalar(vector_norm(xp, storage.widened(piece), p, dtype)) for piece in pieces
+    ]
     return norms[0] if len(norms) == 1 else vector_norm(xp, xp.stack(norms), p, dtype)[0]
 
 
@@ -234,17 +236,19 @@ class Kernels:
         storage = self.storage
         stored = [None if grad is None else storage.stored(grad) for grad in grads]
         if not is_known_equal(p, 2.0):
-            return self._each(stored, lambda _, a: safe_norm(storage, storage.pieces(a), p))
+            return self._map_to_vector(
+                stored, lambda _, a: safe_norm(storage, storage.pieces(a), p)
+            )
         norms = self.rough_norms(stored)
         flag = storage.xp.any(is_unsafe(storage.xp, norms))
-        return self.arrays.branch(flag, lambda: self._rescaled(stored, norms), lambda: norms)
+        return self.arrays.branch(flag, lambda: self._rescaled_norms(stored, norms), lambda: norms)
 
     def rough_norms(self, tensors: Sequence[Tensor]) -> Array:
         """Return the 2-norms of dense tensors, which may be inf above 1e19 and 0 below 1e-19.
 
         Unlike `norms` this never reads twice, so a compiler need not keep the tensors in memory.
         """
-        sums = self._each(tensors, lambda _, values: self._sum_of_squares(values))
+        sums = self._map_to_vector(tensors, lambda _, values: self._sum_of_squares(values))
         return safe_root(self.storage.xp, sums, 2.0)
 
     def unit_norms(self, tensors: Sequence[Tensor], reduced: Sequence[Axes]) -> Array:
@@ -253,7 +257,7 @@ class Kernels:
         There is at least one tensor, and each has elements. Its units are in row-major order.
         """
         pairs = zip(tensors, reduced, strict=True)
-        return self.arrays.xp.concat([self._unit_norms_of(*pair) for pair in pairs])
+        return self.arrays.xp.concat([self._tensor_unit_norms(*pair) for pair in pairs])
 
     def norms_with_units(
         self, tensors: Sequence[Tensor], reduced: Sequence[Axes]
@@ -271,7 +275,7 @@ class Kernels:
             storage.stored(grad) if grad is not None and may_be_any(entry(wanted, i)) else None
             for i, grad in enumerate(grads)
         ]
-        return self._each(
+        return self._map_to_vector(
             stored, lambda i, values: storage.dot(values, storage.at_stored(grads[i], weights[i]))
         )
 
@@ -301,7 +305,7 @@ class Kernels:
     ) -> list[Tensor]:
         """Multiply each unit by its factor. The arguments are laid out as for `unit_norms`."""
         by_tensor = split_units(self.arrays.xp, factors, [grad.shape for grad in grads], reduced)
-        return [self._scale_units_of(*pair) for pair in zip(grads, by_tensor, strict=True)]
+        return [self._scale_tensor_units(*pair) for pair in zip(grads, by_tensor, strict=True)]
 
     def rewrite(self, grads: Sequence[Tensor], active: Array, formula: Formula) -> list[Tensor]:
         """Apply `formula` to the elements of the `active` tensors."""
@@ -358,7 +362,7 @@ class Kernels:
                 result[position] = self._replace_where(new[position], factor != 1, values)
         return result
 
-    def shares_of(self, changes: Sequence[Tensor], factors: Array) -> list[Tensor]:
+    def scale_changes(self, changes: Sequence[Tensor], factors: Array) -> list[Tensor]:
         """Scale each change, reading it only once. Unlike in `scale`, a factor of 0 clears NaN."""
         storage, xp = self.storage, self.storage.xp
 
@@ -371,29 +375,32 @@ class Kernels:
 
     # The parts of the formulas above, which subclasses call and override too
 
-    def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
+    def _tensor_unit_norms(self, tensor: Tensor, reduced: Axes) -> Array:
         """Return one tensor's part of `unit_norms`."""
         storage = self.storage
         values = storage.widened(storage.dense(tensor))
-        return storage.collected(vector_norm(storage.xp, values, 2.0, storage.dtype, reduced))
+        return storage.gather_vector(vector_norm(storage.xp, values, 2.0, storage.dtype, reduced))
 
-    def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
+    def _scale_tensor_units(self, grad: Tensor, factors: Array) -> Tensor:
         """Multiply one gradient by factors that broadcast against its dense form."""
         return self._scale_one(grad, self.storage.at_stored(grad, factors))
 
-    def _each(self, stored: Sequence[Tensor], measure: Formula) -> Array:
+    def _map_to_vector(self, stored: Sequence[Tensor], measure: Formula) -> Array:
         """Return a vector with `measure` of each tensor, and 0 for the empty ones."""
         storage = self.storage
         zero = storage.xp.zeros((), dtype=storage.dtype)
         return self.vector(
-            [zero if is_empty(a) else storage.scalar(measure(i, a)) for i, a in enumerate(stored)]
+            [
+                zero if is_empty(a) else storage.gather_scalar(measure(i, a))
+                for i, a in enumerate(stored)
+            ]
         )
 
     def _sum_of_squares(self, values: Array) -> Array:
         sizes = self.storage.xp.abs(self.storage.widened(values))
         return self.storage.xp.sum(sizes * sizes)
 
-    def _rescaled(self, stored: Sequence[Tensor], rough: Array) -> Array:
+    def _rescaled_norms(self, stored: Sequence[Tensor], rough: Array) -> Array:
         """Take the 2-norms again, after a power of two has brought the squares into range."""
         storage, xp = self.storage, self.storage.xp
         info = xp.finfo(storage.dtype)
@@ -406,7 +413,7 @@ class Kernels:
         is_tiny = rough < power**-0.55
         is_huge = ~(rough < power**0.7)
         factors = xp.where(is_tiny, power, xp.where(is_huge, 1 / power, 1.0))
-        sums = self._each(
+        sums = self._map_to_vector(
             stored,
             lambda i, a: self._sum_of_squares(multiply(storage, storage.widened(a), factors[i])),
         )
@@ -421,5 +428,5 @@ class Kernels:
     def _replace_where(self, grad: Tensor, flags: Array, values: Array) -> Tensor:
         storage, xp = self.storage, self.storage.xp
         old = storage.stored(grad)
-        new = xp.where(storage.beside(flags, old), xp.astype(values, old.dtype), old)
+        new = xp.where(storage.to_device_of(flags, old), xp.astype(values, old.dtype), old)
         return storage.with_stored(grad, new)

@@ -13,8 +13,8 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from clipcore._engine._recording import Recording
-from clipcore._errors import listed, printable
+from clipcore._engine._diagnostics import Recording
+from clipcore._errors import escape_unprintable, join_names
 from clipcore._report._evidence import (
     BIG_SPIKE_FACTOR,
     NORM_BINS,
@@ -66,8 +66,8 @@ def check_loss_collapse(run: Evidence) -> str | None:
         return None
     position, before, after = collapse
     return (
-        f"The loss collapsed from {before:.3g} to {after:.3g} near {losses.name_of(position)}, so "
-        "the run has had next to no gradient since. Look at the data from there on, for labels "
+        f"The loss collapsed from {before:.3g} to {after:.3g} near {losses.step_name(position)}, "
+        "so the run has had next to no gradient since. Look at the data from there on, for labels "
         "that are all masked or that leak into the inputs."
     )
 
@@ -89,9 +89,10 @@ def check_loss_rise(run: Evidence) -> str | None:
     if not (losses.has_worsened() and has_norm_risen) or losses.find_jumps():
         return None
     return (
-        f"The loss rose from {losses.best:.3g} near {losses.name_of(int(losses.values.argmin()))} "
-        f"to {losses.last:.3g}, and the gradient norm with it. Unless the data gets harder on "
-        "purpose, look at the sign of the loss, and at the learning rate."
+        f"The loss rose from {losses.best:.3g} near "
+        f"{losses.step_name(int(losses.values.argmin()))} to {losses.last:.3g}, and the gradient "
+        "norm with it. Unless the data gets harder on purpose, look at the sign of the loss, and "
+        "at the learning rate."
     )
 
 
@@ -106,7 +107,7 @@ def check_low_lr(run: Evidence) -> str | None:
     if movement > _SMALL_MOVEMENT or losses.first - losses.best > _SMALL_PROGRESS * losses.first:
         return None
     return (
-        f"The learning rate may be too low: from {losses.name_of(0)} on, the loss went only from "
+        f"The learning rate may be too low: from {losses.step_name(0)} on, the loss went only from "
         f"{losses.first:.3g} to {losses.last:.3g}, and no tensor moved by more than about "
         f"{100 * movement:.2g}% of its size. Unless the model starts out trained, try a higher one."
     )
@@ -119,9 +120,9 @@ def check_norm_collapse(run: Evidence) -> str | None:
     finite = np.flatnonzero(norms.is_finite)
     if len(finite) >= _MIN_ZERO_NORMS and not norms.values[finite].any():
         return (
-            f"Every norm is 0 from {norms.name_of(finite[0])} on, so either nothing learns or the "
-            "norm was not measured. If the loss falls, the trainer does not compute the norm. If "
-            "not, look for masked labels, or gradients that are cleared before the step."
+            f"Every norm is 0 from {norms.step_name(finite[0])} on, so either nothing learns or "
+            "the norm was not measured. If the loss falls, the trainer does not compute the norm. "
+            "If not, look for masked labels, or gradients that are cleared before the step."
         )
     collapse = find_collapse(norms.values[finite], _NORMS_AFTER_COLLAPSE)
     if collapse is None or (losses.has_fallen() and losses.last == losses.best):
@@ -131,7 +132,7 @@ def check_norm_collapse(run: Evidence) -> str | None:
     if losses.is_known and not losses.has_scale:
         advice = "Look at the reward: a policy gradient vanishes if all answers score the same."
     return (
-        f"The norm collapsed from {before:.3g} to {after:.3g} at {norms.name_of(finite[index])} "
+        f"The norm collapsed from {before:.3g} to {after:.3g} at {norms.step_name(finite[index])} "
         f"and did not come back, so the run has stopped learning. {advice}"
     )
 
@@ -147,13 +148,13 @@ def check_norm_growth(run: Evidence) -> str | None:
     # The lowest point and the onset of the growth are measured in shares of the run.
     last_low = max(i for i, level in enumerate(levels) if level / SPIKE_FACTOR <= low)
     lowest_at, onset_at = ((i + 0.5) / len(levels) for i in (levels.index(low), last_low))
-    onset = run.norms.name_of(int(onset_at * len(run.norms.values)))
+    onset = run.norms.step_name(int(onset_at * len(run.norms.values)))
     growth = f"The norm grew from {low:.3g} to {high:.3g} after {onset}, and stayed there"
     advice = "learning rate is too high, which no clipping cures: lower its peak."
-    if not len(run.rates):
+    if not len(run.lrs):
         return f"{growth}. If the learning rate or the loss rose with it, the {advice}"
-    indices = [int(share * len(run.rates)) for share in (lowest_at, onset_at, 0.975)]
-    lr_at_lowest, lr_at_onset, lr_at_end = run.rates[indices]
+    indices = [int(share * len(run.lrs)) for share in (lowest_at, onset_at, 0.975)]
+    lr_at_lowest, lr_at_onset, lr_at_end = run.lrs[indices]
     if max(lr_at_onset, lr_at_end) > _LR_RISE_FACTOR * lr_at_lowest:
         return (
             f"{growth}. It grew with the learning rate, once that had passed about "
@@ -197,8 +198,8 @@ def check_crowded_spikes(run: Evidence) -> str | None:
     crowd = spikes[first : first + size]
     return (
         f"Spikes crowd together: {size:,} of {len(spikes):,} came from "
-        f"{norms.name_of(crowd[0])} to {norms.name_of(crowd[-1])}. Unless the data changes there "
-        "or the loss keeps falling, the run is unstable: lower the learning rate."
+        f"{norms.step_name(crowd[0])} to {norms.step_name(crowd[-1])}. Unless the data changes "
+        "there or the loss keeps falling, the run is unstable: lower the learning rate."
     )
 
 
@@ -218,7 +219,7 @@ def describe_big_spikes(run: Evidence) -> str | None:
         sizes = norms.values[spikes], norms.usual[spikes]
     else:
         # A monitor also has events from before its window, whose neighbours are not known.
-        events, window = run.recording.kept, run.recording.steps()
+        events, window = run.recording.event_table, run.recording.steps()
         is_spike = np.isin(events.step, window[spikes]) | (events.step < window[:1].sum())
         is_spike &= _flag_lasting_events(run, run.recording)
         is_spike &= norms.is_big(events.norm, events.usual)
@@ -227,7 +228,7 @@ def describe_big_spikes(run: Evidence) -> str | None:
         total = is_spike.sum()
         if events.number.max() != len(events.step):  # The monitor has dropped some events.
             total += np.isin(window[spikes], events.step, invert=True).sum()
-        where = f"step {listed([*map(str, events.step[is_spike])], total)}"
+        where = f"step {join_names([*map(str, events.step[is_spike])], total)}"
         sizes = events.norm[is_spike], events.usual[is_spike]
         outcome = " Each was clipped or skipped."
         if let_through := int((events.action[is_spike] == 0).sum()):
@@ -247,7 +248,7 @@ def find_spiking_layer(run: Evidence) -> tuple[str, str] | None:
     """
     if run.recording is None or not run.recording.names:
         return None
-    events = run.recording.kept
+    events = run.recording.event_table
     is_spike = _flag_lasting_events(run, run.recording) & (events.norm > run.norms.min_spike)
     # A burst of spikes counts once.
     is_spike &= np.diff(events.step, prepend=-_STEPS_BETWEEN_BURSTS) >= _STEPS_BETWEEN_BURSTS
@@ -267,7 +268,7 @@ def find_spiking_layer(run: Evidence) -> tuple[str, str] | None:
         return None
     first_step = min(step for step, leader in leaders.items() if leader == layer)
     spikes = f"{counts[layer]:,} of {is_spike.sum():,} spikes from step {first_step:,} on"
-    return printable(layer), spikes
+    return escape_unprintable(layer), spikes
 
 
 def layer_name(tensor_name: str) -> str:
@@ -280,13 +281,13 @@ def _shows_no_harm(losses: LossSeries) -> bool:
 
 
 def _describe_jump(losses: LossSeries, jump: LossJump) -> str:
-    step = losses.name_of(jump.position)
+    step = losses.step_name(jump.position)
     return f"The loss jumped from {jump.before:.3g} to {jump.peak:.3g} near {step}"
 
 
 def _flag_lasting_events(run: Evidence, recording: Recording) -> NDArray[np.bool_]:
     """Flag the monitor's finite events that no rollback has undone."""
-    events = recording.kept
+    events = recording.event_table
     is_lasting = np.isfinite(events.norm)
     for rollback in run.log.record.standing_rollbacks():
         is_lasting &= (events.step <= rollback["to_step"]) | (events.step > rollback["step"])

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from clipcore._engine._recording import Recording
-from clipcore._errors import MOST_LISTED, listed
+from clipcore._engine._diagnostics import Recording
+from clipcore._errors import MAX_LISTED, join_names
 from clipcore._guard._log import GuardLog
 from clipcore._guard._settings import THRESHOLDS
 
@@ -56,12 +56,12 @@ class LossSeries:
     """A run's finite losses, averaged into up to 200 points.
 
     Args:
-        name_of: Names the step of a loss from its index, as in "step 12".
+        step_name: Names the step of a loss from its index, as in "step 12".
         first_loss: The run's very first loss, if the given losses are already averages.
 
     Attributes:
         values: The points.
-        name_of: Names the step at which a point begins.
+        step_name: Names the step at which a point begins.
         is_known: True if there are enough points to judge by.
         has_scale: False if the loss began at zero or was ever negative, as in policy gradients.
             Such a loss may not measure progress.
@@ -72,12 +72,14 @@ class LossSeries:
     """
 
     def __init__(
-        self, losses: Floats, name_of: Callable[[int], str], first_loss: float | None = None
+        self, losses: Floats, step_name: Callable[[int], str], first_loss: float | None = None
     ) -> None:
         finite = np.flatnonzero(np.abs(losses) < 1e100)
         edges = np.linspace(0, len(finite), min(len(finite), _MAX_POINTS) + 1).astype(int)
         self.values = np.add.reduceat(losses[finite], edges[:-1]) / np.diff(edges)
-        self.name_of: Callable[[int], str] = lambda position: name_of(int(finite[edges[position]]))
+        self.step_name: Callable[[int], str] = lambda position: step_name(
+            int(finite[edges[position]])
+        )
         self.is_known = len(self.values) >= _MIN_POINTS
         points = self.values if self.is_known else np.zeros(_MIN_POINTS)
         parts = np.array_split(points, _LEVEL_POINTS)
@@ -171,15 +173,15 @@ class NormSeries:
     """A run's gradient norms.
 
     Attributes:
-        name_of: Names the step of a norm from its index, as in "step 12".
+        step_name: Names the step of a norm from its index, as in "step 12".
         usual: The usual level before each norm. It is NaN for the first, and for 0, NaN and inf.
         levels: The medians of up to 20 equal bins of the run.
         min_spike: A norm under this is no spike, however low the norms before it were.
     """
 
-    def __init__(self, values: Floats, name_of: Callable[[int], str]) -> None:
+    def __init__(self, values: Floats, step_name: Callable[[int], str]) -> None:
         self.values = values
-        self.name_of = name_of
+        self.step_name = step_name
         self.is_finite = np.isfinite(values)
         is_positive = self.is_finite & (values > 0)
         positive = values[is_positive]
@@ -196,8 +198,8 @@ class NormSeries:
 
     def list_steps(self, indices: NDArray[np.intp]) -> str:
         """Name the steps at these indices, as in "step 3, 8 and 12"."""
-        names = [self.name_of(index) for index in indices[:MOST_LISTED]]
-        return listed(shorten_step_names(names), len(indices))
+        names = [self.step_name(index) for index in indices[:MAX_LISTED]]
+        return join_names(shorten_step_names(names), len(indices))
 
     def is_big(self, norms: Floats, usual: Floats) -> NDArray[np.bool_]:
         """Flag the norms that are far above both their usual level and the run's usual highs."""
@@ -225,7 +227,7 @@ class Evidence:
         recent_tries: How many recent steps, including dropped ones, `lost_steps` covers.
         lost_steps: How many of those steps each cause has cost.
         far_over: By tensor, on which share of the recent steps it was far over its bound.
-        rates: The learning rate at evenly spaced points of a log file.
+        lrs: The learning rate at evenly spaced points of a log file.
         nonfinite_steps: How many steps a monitor has counted that had NaN or inf in the gradients.
     """
 
@@ -237,7 +239,7 @@ class Evidence:
     recent_tries: int = 0
     lost_steps: Mapping[LostStepCause, int] = field(default_factory=dict)
     far_over: Mapping[str, float] = field(default_factory=dict)
-    rates: Floats = field(default_factory=lambda: np.empty(0))
+    lrs: Floats = field(default_factory=lambda: np.empty(0))
     nonfinite_steps: int = 0
 
 
@@ -285,6 +287,3 @@ def _compute_recent_medians(norms: Floats) -> Floats:
 
 def _quantile(norms: Floats, share: float) -> float:
     return float(np.quantile(norms, share, method="lower"))
-
-
-Cause = LostStepCause  # FORWARD

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipcore._errors import counted, listed, printable
+from clipcore._errors import escape_unprintable, join_names, pluralize
 from clipcore._guard._record import Fault
 from clipcore._report import _curve_findings as curves
 from clipcore._report import _step_findings as steps
@@ -217,7 +217,7 @@ def _describe_healthy_run(run: Evidence) -> str:
         sentences.append(f"No gradient has reached {_list_names(unused)}.")
     if limit.factor < 0.5:
         sentences.append(
-            f"For the last {counted(limit.steps_under_half, 'step')} the guard has lowered the "
+            f"For the last {pluralize(limit.steps_under_half, 'step')} the guard has lowered the "
             f"learning rate, now to {limit.factor:.2g} times the scheduled one."
         )
     elif when := steps.list_event_steps(record, "rate_limited"):
@@ -228,7 +228,7 @@ def _describe_healthy_run(run: Evidence) -> str:
 def _describe_events(run: Evidence) -> str:
     if run.recording is None:
         return "the log shows no trouble"
-    events = run.recording.kept
+    events = run.recording.event_table
     total = int(events.number.max(initial=0))
     if total > len(events.step):  # The monitor has dropped some events, and their actions too.
         counts = [(total - run.nonfinite_steps, "spike", "")]
@@ -237,8 +237,8 @@ def _describe_events(run: Evidence) -> str:
         counts = [(int((actions > 0).sum()), "spike", " clipped")]
         counts.append((int((actions == 0).sum()), "spike", " let through"))
     counts.append((run.nonfinite_steps, "overflow", " of the loss scale skipped"))
-    parts = [counted(count, noun) + outcome for count, noun, outcome in counts if count]
-    return f"{listed(parts)}, nothing else" if parts else "no spike, and no NaN"
+    parts = [pluralize(count, noun) + outcome for count, noun, outcome in counts if count]
+    return f"{join_names(parts)}, nothing else" if parts else "no spike, and no NaN"
 
 
 def _describe_loss_curve(run: Evidence) -> str:
@@ -250,7 +250,7 @@ def _describe_loss_curve(run: Evidence) -> str:
             "not measure progress, and the verdict does not rest on it."
         )
     if jumps := losses.find_jumps():
-        when = listed(shorten_step_names([losses.name_of(jump.position) for jump in jumps]))
+        when = join_names(shorten_step_names([losses.step_name(jump.position) for jump in jumps]))
         return f"{change}. It jumped near {when}, as it does when the data or the task changes."
     if losses.has_risen() or (run.steps >= curves.STEPS_TO_FALL and not losses.has_fallen()):
         return (
@@ -261,8 +261,4 @@ def _describe_loss_curve(run: Evidence) -> str:
 
 
 def _list_names(fault: Fault) -> str:
-    return listed([*map(printable, fault.names)], fault.total) if fault.names else ""
-
-
-verdict_on = make_verdict  # FORWARD
-warnings_on = make_warnings  # FORWARD
+    return join_names([*map(escape_unprintable, fault.names)], fault.total) if fault.names else ""

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clipcore._criteria._criterion import parse_array
-from clipcore._engine._event_log import size_of
-from clipcore._engine._recording import Recording
-from clipcore._engine._saved import is_a_monitors, json_number, parse_tensors
-from clipcore._errors import StateError, printable
+from clipcore._engine._diagnostics import Recording, event_size
+from clipcore._engine._saved import is_monitor_state, json_number, parse_tensors
+from clipcore._errors import StateError, escape_unprintable
 from clipcore._guard._log import GuardLog, SavedGuard
 from clipcore._guard._nan_origin import Origin
 from clipcore._guard._record import Event
@@ -29,8 +28,8 @@ from clipcore._report._evidence import (
     NormSeries,
 )
 from clipcore._report._findings import make_verdict
-from clipcore._rules._monitor_state import recording_in
-from clipcore._rules._update_bounds import filled_share
+from clipcore._rules._clip_update import max_share_far_over
+from clipcore._rules._monitor_state import parse_recording
 
 _NEWEST_EVENTS = 50
 """By default, a monitor keeps at least this many of its last events."""
@@ -71,7 +70,7 @@ class SavedMonitor(NamedTuple):
     def evidence(self) -> Evidence:
         recording, steps = self.recording, self.recording.steps()
         # The shares are moving averages that start at 0, and so are too low early in a run.
-        filled = filled_share(max(recording.last_step, 1))
+        filled = max_share_far_over(max(recording.last_step, 1))
         return Evidence(
             recording.last_step,
             self.log,
@@ -111,7 +110,7 @@ def load_monitors(place: str, state: Mapping[str, Any]) -> list[SavedMonitor]:
     A guard on a trainer with several optimizers has one monitor for each.
     """
     guard = SavedGuard.load(state)
-    if is_a_monitors(guard.clipper):
+    if is_monitor_state(guard.clipper):
         return [_load_monitor(place, guard.clipper, guard.log)]
     if not (isinstance(guard.clipper, Mapping) and guard.clipper):
         raise StateError("damaged state: 'clipper' must be the state of a monitor")
@@ -120,7 +119,7 @@ def load_monitors(place: str, state: Mapping[str, Any]) -> list[SavedMonitor]:
 
 
 def _load_monitor(place: str, saved: Any, log: GuardLog) -> SavedMonitor:
-    recording = recording_in(saved)
+    recording = parse_recording(saved)
     counters = {name: value for name, value in saved["metrics"].items() if type(value) is int}
     bounded, nonfinite = counters.get("bounded_steps"), counters.get("nonfinite_steps", 0)
     far_over = dict(_read_far_over(saved, recording.names))
@@ -150,7 +149,7 @@ def summarize_monitor(monitor: SavedMonitor) -> dict[str, Any]:
     """Return the report on one monitor as strict JSON data. docs/report.md lists the keys."""
     recording, log = monitor.recording, monitor.log
     events = rank_events(recording)
-    origins = {each.step: {"origin": each.origin.dump()} for each in reversed(log.bad_steps)}
+    origins = {each.step: {"origin": each.origin.dump()} for each in reversed(log.nonfinite_steps)}
     return {
         "place": monitor.place,
         "verdict": make_verdict(monitor.evidence()),
@@ -159,9 +158,9 @@ def summarize_monitor(monitor: SavedMonitor) -> dict[str, Any]:
         "bounded_steps": monitor.bounded_steps,
         "nonfinite_steps": log.record.totals.get("bad_steps", monitor.nonfinite_steps),
         "tensors": len(recording.names),
-        "events_not_kept": int(np.max(recording.kept.number, initial=0)) - len(events),
+        "events_not_kept": int(np.max(recording.event_table.number, initial=0)) - len(events),
         "events": [_to_strict_json(event) | origins.get(event["step"], {}) for event in events],
-        "bad_steps": [each.event() for each in log.bad_steps],
+        "bad_steps": [each.event() for each in log.nonfinite_steps],
         "rollbacks": log.record.standing_rollbacks(),
         "layers": _rank_layers([event for event in events if not event["widespread"]]),
     }
@@ -172,7 +171,7 @@ def rank_events(recording: Recording) -> list[Event]:
 
     Each gains the key `widespread`, which is True if it hit too many layers to blame a few.
     """
-    events, arrays = recording.events(), recording.kept
+    events, arrays = recording.events(), recording.event_table
     max_layers = min(_MAX_LAYERS_BLAMED_FOR_NAN, len(set(map(layer_name, recording.names))) / 2)
     for event, norms, usual in zip(events, arrays.tensor_norms, arrays.tensor_usual, strict=True):
         if is_nonfinite_event(event):  # A NaN mostly spreads through the whole model.
@@ -185,7 +184,9 @@ def rank_events(recording: Recording) -> list[Event]:
         named = len(event["tensors"])
         event["widespread"] = bool(rises[named:].sum() > rises[:named].sum())
     # Non-finite steps stay in their order, since the first of them explains most.
-    return sorted(events, key=lambda each: (is_nonfinite_event(each), size_of(each)), reverse=True)
+    return sorted(
+        events, key=lambda each: (is_nonfinite_event(each), event_size(each)), reverse=True
+    )
 
 
 def is_nonfinite_event(event: Mapping[str, Any]) -> bool:
@@ -209,7 +210,7 @@ def _rank_layers(events: Sequence[Event]) -> list[dict[str, Any]]:
 
 def _to_strict_json(event: Event) -> Event:
     """Replace NaN and inf in an event by strings, and add its `size` in times the usual norm."""
-    size = size_of(event) if event["usual"] and not is_nonfinite_event(event) else None
+    size = event_size(event) if event["usual"] and not is_nonfinite_event(event) else None
     tensors = [{**tensor, "norm": json_number(tensor["norm"])} for tensor in event["tensors"]]
     numbers = {key: json_number(event[key]) for key in ("norm", "limit")}
     return {**event, **numbers, "tensors": tensors, "size": size and json_number(size)}
@@ -224,17 +225,20 @@ def format_report(report: dict[str, Any]) -> str:
     lines = []
     for summary in summaries:
         label = f"{summary['place']}: " if len(summaries) > 1 else ""
-        lines += [*(wrap_line(printable(label + finding)) for finding in summary["verdict"]), ""]
+        lines += [
+            *(wrap_line(escape_unprintable(label + finding)) for finding in summary["verdict"]),
+            "",
+        ]
     if "source" in report:
-        lines.append(f"Source   {printable(report['source'])}")
+        lines.append(f"Source   {escape_unprintable(report['source'])}")
     for summary in summaries:
         if len(summaries) > 1:
-            lines += ["", f"Monitor  {printable(summary['place'])}"]
+            lines += ["", f"Monitor  {escape_unprintable(summary['place'])}"]
         lines += _format_counts(summary)
         if summary["events"]:
             lines += _format_events(summary)
     if report["notes"]:
-        lines += ["", *(wrap_line(f"- {printable(note)}") for note in report["notes"])]
+        lines += ["", *(wrap_line(f"- {escape_unprintable(note)}") for note in report["notes"])]
     return "\n".join(lines)
 
 
@@ -279,7 +283,7 @@ def _format_events(summary: dict[str, Any]) -> Iterator[str]:
         rows = [["Layer", "Events that name it", "As the main cause", "Worst step"]]
         for layer in layers[:_MAX_LAYER_ROWS]:
             counts = [f"{layer[key]:,}" for key in ("events", "first", "worst_step")]
-            rows.append([printable(layer["name"]), *counts])
+            rows.append([escape_unprintable(layer["name"]), *counts])
         yield from format_table("<>>>", rows, len(layers))
     if widespread := sum(event["widespread"] and "origin" not in event for event in events):
         yield f"\nEvents that hit too many layers to single one out: {widespread:,}."
@@ -290,12 +294,12 @@ def _describe_place(event: Event, tensor_count: int) -> str:
         return f"began {place}"
     if not (blamed := event["tensors"]):
         return "-"
-    text = printable(blamed[0]["name"])
+    text = escape_unprintable(blamed[0]["name"])
     if is_nonfinite_event(event):
         if len(blamed) == tensor_count > 1:
             return f"all {tensor_count:,} tensors"
         if len(blamed) > 2:  # A NaN from the backward pass begins nearest the last tensor.
-            return f"{text} to {printable(blamed[-1]['name'])}, {len(blamed):,} in all"
+            return f"{text} to {escape_unprintable(blamed[-1]['name'])}, {len(blamed):,} in all"
     elif event["widespread"]:
         return "many layers"
     elif blamed[0]["usual"]:

@@ -3,7 +3,7 @@
 Adapters bring numbers to the host now and then. Each clipper's `Reporter` warns of non-finite steps
 itself, and passes the rest to its `Diagnosis`. That turns the numbers into evidence, and warns of
 the findings that follow from it. An optax state can hold neither object, so `OptaxRuns` keeps a
-diagnosis for each run. docs/warnings.md says which adapter sees what.
+diagnosis for each run. docs/report.md says which adapter sees what.
 """
 
 import math
@@ -14,13 +14,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from clipcore._engine._layout import Layout, unwrapped
-from clipcore._engine._notices import STEPS_PER_CHECK, Notices, WarnsOnce
-from clipcore._engine._policy import (
-    BAD_UPDATE_MESSAGE,
+from clipcore._engine._diagnostics import STEPS_PER_CHECK, NormWarnings, WarnsOnce
+from clipcore._engine._layout import Layout, strip_wrappers
+from clipcore._engine._step import (
     MAX_SKIPPED_IN_A_ROW,
     NONFINITE_MESSAGE,
-    Policy,
+    NONFINITE_UPDATE_MESSAGE,
+    NonfinitePolicy,
 )
 from clipcore._guard._log import GuardLog
 from clipcore._guard._record import Fault
@@ -58,7 +58,7 @@ class Reporter:
     Attributes:
         max_skipped: This many skipped steps in a row raise `FloatingPointError`, unless it is None.
         sees_every_step: True once the adapter reports single steps, and not only their counts.
-        notices: Warns of norms which show that the clipper is set up wrongly.
+        norm_warnings: Warns of norms which show that the clipper is set up wrongly.
         diagnosis: Warns of the findings.
     """
 
@@ -66,13 +66,18 @@ class Reporter:
         self.max_skipped = max_skipped
         self.skipped_in_a_row = 0
         self.sees_every_step = False
-        self.notices = Notices()
+        self.norm_warnings = NormWarnings()
         self.diagnosis = Diagnosis()
         self._peak: float | None = None
         self._steps_since_peak = 0
 
     def report(
-        self, policy: Policy, norm: float, *, skipped: bool = False, is_missing: bool = False
+        self,
+        policy: NonfinitePolicy,
+        norm: float,
+        *,
+        skipped: bool = False,
+        is_missing: bool = False,
     ) -> None:
         """Record one step. `is_missing` is True if every gradient was None."""
         self.sees_every_step = True
@@ -81,29 +86,35 @@ class Reporter:
         if is_finite and (self._peak is None or norm > self._peak):
             self._peak = norm
             self._steps_since_peak = 0
-        self.notices.observe(norm, is_missing=is_missing, advice_on_near_zero=policy.steady_norms)
+        self.norm_warnings.observe(
+            norm, is_missing=is_missing, near_zero_advice=policy.near_zero_advice
+        )
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         self._warn_or_raise(policy, not is_finite)
         cause: LostStepCause = "spike" if is_finite else "nonfinite"
         self.diagnosis.count_steps(1, {cause: 1} if skipped or not is_finite else {})
 
-    def report_counts(self, policy: Policy, *, steps: int, bad: int, skipped: int) -> None:
+    def report_counts(
+        self, policy: NonfinitePolicy, *, steps: int, nonfinite: int, skipped: int
+    ) -> None:
         """Record some steps that ran in compiled code, of which only the counts are known."""
         if steps > 0 and not self.sees_every_step:
             # Counts show that steps were skipped in a row only if all of them were skipped.
             self.skipped_in_a_row = self.skipped_in_a_row + steps if skipped == steps else 0
-            self._warn_or_raise(policy, bad > 0)
+            self._warn_or_raise(policy, nonfinite > 0)
 
-    def report_update(self, policy: Policy, is_nonfinite: float) -> None:
+    def report_update(self, policy: NonfinitePolicy, is_nonfinite: float) -> None:
         """Warn or raise if the optimizer's update held NaN or inf."""
         if not is_nonfinite:
             return
         if policy.raises:
-            raise FloatingPointError(f"{BAD_UPDATE_MESSAGE}, and the rule has nonfinite='raise'")
-        self.notices.warn_once(
+            raise FloatingPointError(
+                f"{NONFINITE_UPDATE_MESSAGE}, and the rule has nonfinite='raise'"
+            )
+        self.norm_warnings.warn_once(
             "update",
-            f"{BAD_UPDATE_MESSAGE}. If the optimizer's own state holds them, those tensors no "
-            "longer train: check its eps and learning rate, above all with 16-bit weights. A "
+            f"{NONFINITE_UPDATE_MESSAGE}. If the optimizer's own state holds them, those tensors "
+            "no longer train: check its eps and learning rate, above all with 16-bit weights. A "
             "weight that holds inf on purpose, such as a mask, has the same effect: exclude that "
             "tensor. Further such steps are only counted, in metrics()['nonfinite_steps']",
         )
@@ -113,13 +124,13 @@ class Reporter:
         peak, self._peak = self._peak, None
         return None if peak is None else (peak, last_step - self._steps_since_peak)
 
-    def _warn_or_raise(self, policy: Policy, is_nonfinite: bool) -> None:
+    def _warn_or_raise(self, policy: NonfinitePolicy, is_nonfinite: bool) -> None:
         if is_nonfinite and policy.raises:
             raise FloatingPointError(f"{NONFINITE_MESSAGE}, and the rule has nonfinite='raise'")
         if is_nonfinite:
-            self.notices.warn_once(
+            self.norm_warnings.warn_once(
                 "nonfinite",
-                f"{NONFINITE_MESSAGE}: {_NONFINITE_OUTCOMES[policy.on_bad_step]}. Further such "
+                f"{NONFINITE_MESSAGE}: {_NONFINITE_OUTCOMES[policy.on_nonfinite]}. Further such "
                 "steps are only counted, in metrics()['nonfinite_steps']",
             )
         if self.max_skipped is not None and self.skipped_in_a_row >= self.max_skipped:
@@ -234,7 +245,7 @@ class Diagnosis(WarnsOnce):
 
     def check_bound(self, tensors: Layout, shares: Sequence[float]) -> None:
         """Check on which share of the recent steps each tensor was far over its bound."""
-        names = unwrapped(tensors.names or [f"tensor {i}" for i in range(len(shares))])
+        names = strip_wrappers(tensors.names or [f"tensor {i}" for i in range(len(shares))])
         self._far_over |= zip(names, shares, strict=False)
         self._warn_of_findings()
 
@@ -315,7 +326,7 @@ class OptaxRun(Diagnosis):
         self.step = counters["steps"]
         self._warn_if_mostly_lost(*_count_steps_between({}, counters))
 
-    def take_look_at_moments(self) -> bool:
+    def claim_moment_check(self) -> bool:
         """Return True if a check of the optimizer's state is due, and if so schedule the next."""
         is_due = self.counters["steps"] >= self._next_moment_check
         if is_due:

@@ -7,11 +7,11 @@ from collections import Counter
 
 import numpy as np
 
-from clipcore._errors import listed, printable
+from clipcore._errors import escape_unprintable, join_names
 from clipcore._guard._log import NonfiniteStep
 from clipcore._guard._record import ROLLBACK_CAUSES, RunRecord
 from clipcore._report._evidence import Evidence, LostStepCause
-from clipcore._rules._update_bounds import filled_share
+from clipcore._rules._clip_update import max_share_far_over
 
 _MIN_STEPS = 10
 _MIN_STEPS_WITH_SCALER = 40
@@ -96,7 +96,9 @@ def check_bounded_run(run: Evidence) -> str | None:
     if run.losses.has_learned():
         return None
     if len(curve.step):
-        is_far = curve.share_far_over / filled_share(np.maximum(curve.step, 1)) > _MANY_TENSORS
+        is_far = (
+            curve.share_far_over / max_share_far_over(np.maximum(curve.step, 1)) > _MANY_TENSORS
+        )
         # At first, tensors that have far to go are far over the bound in a healthy run too.
         start = min(_START_SHARE * curve.step[-1], _MAX_START_STEPS)
         is_far &= curve.step > max(start, _MIN_STEPS_TO_JUDGE_BOUND)
@@ -119,7 +121,7 @@ def check_bounded_tensors(run: Evidence) -> str | None:
     if _are_many_far_over(run) and run.losses.has_learned():
         return None  # No tensor stands out, and the learning rate has done no harm.
     return (
-        f"The bound holds back {listed(names)} on nearly every step up to {run.steps:,}, to a "
+        f"The bound holds back {join_names(names)} on nearly every step up to {run.steps:,}, to a "
         "small part of the optimizer's update. If the loss is unstable without the bound, lower "
         "the learning rate there. If the tensor has far to go, as a bias toward unscaled targets "
         "has, exclude it or raise the ratio."
@@ -157,9 +159,9 @@ def check_guard_actions(run: Evidence) -> str | None:
 
 def check_nonfinite_steps(run: Evidence) -> str | None:
     """Return one line for each of the first few places where a NaN began."""
-    if not run.log.bad_steps:
+    if not run.log.nonfinite_steps:
         return _describe_nonfinite_norms(run)
-    steps = [each for each in run.log.bad_steps if not each.origin.is_from_loss_scale()]
+    steps = [each for each in run.log.nonfinite_steps if not each.origin.is_from_loss_scale()]
     if not steps:
         return None
     # The guard traces only some steps, so an unknown origin counts only for the very first.
@@ -176,7 +178,7 @@ def check_nonfinite_steps(run: Evidence) -> str | None:
         lines.append(f"Step {each.step:,} had {each.describe()}. {outcome}. {advice}")
     # A checkpoint of release 0.3 has only the monitor's count.
     total = run.log.record.totals.get("bad_steps", max(run.nonfinite_steps, len(steps)))
-    scaler_overflows = len(run.log.bad_steps) - len(steps)
+    scaler_overflows = len(run.log.nonfinite_steps) - len(steps)
     if (total := max(total - scaler_overflows, len(steps))) > len(lines):
         lines[-1] += f" In all, {total:,} steps had NaN or inf, the last at {steps[-1].step:,}."
     return "\n".join(lines)
@@ -185,7 +187,9 @@ def check_nonfinite_steps(run: Evidence) -> str | None:
 def check_ruined_buffers(run: Evidence) -> str | None:
     if not run.log.ruined_buffers:
         return None
-    steps = listed([*map(str, run.log.ruined_buffers)], run.log.record.totals.get("ruined_buffers"))
+    steps = join_names(
+        [*map(str, run.log.ruined_buffers)], run.log.record.totals.get("ruined_buffers")
+    )
     return (
         "A batch left NaN, inf or huge values in the model's buffers, such as batch norm's "
         f"statistics, at step {steps}. The guard put them back: look at the data there."
@@ -195,13 +199,17 @@ def check_ruined_buffers(run: Evidence) -> str | None:
 def list_event_steps(record: RunRecord, action: str) -> str:
     """Return the steps of the guard's events, as in "3, 8 and 12", or "" if it had none."""
     steps = [str(event["step"]) for event in record.find_events(action)]
-    return listed(steps, record.totals.get(action)) if steps else ""
+    return join_names(steps, record.totals.get(action)) if steps else ""
 
 
 def _find_bounded_tensors(run: Evidence) -> list[str]:
     if run.steps < _MIN_STEPS_TO_JUDGE_BOUND:
         return []
-    return [printable(name) for name, share in run.far_over.items() if share > _NEARLY_EVERY_STEP]
+    return [
+        escape_unprintable(name)
+        for name, share in run.far_over.items()
+        if share > _NEARLY_EVERY_STEP
+    ]
 
 
 def _are_many_far_over(run: Evidence) -> bool:
@@ -216,13 +224,13 @@ def _describe_nonfinite_norms(run: Evidence) -> str | None:
     last_finite = int(np.flatnonzero(norms.is_finite).max(initial=-1))
     if len(nonfinite) and last_finite < 0 and run.steps <= len(norms.values):
         return (
-            f"The norm is NaN or inf from the start, at {norms.name_of(0)}, so no step was ever "
+            f"The norm is NaN or inf from the start, at {norms.step_name(0)}, so no step was ever "
             "finite. Look at the loaded weights, the dtype and the first batches."
         )
     if len(norms.values) - 1 - last_finite >= _LASTING_NANS:
-        when = f"from {norms.name_of(last_finite + 1)} to the end"
+        when = f"from {norms.step_name(last_finite + 1)} to the end"
         if nonfinite[0] < last_finite:
-            when += f", after a first one at {norms.name_of(nonfinite[0])}"
+            when += f", after a first one at {norms.step_name(nonfinite[0])}"
         return (
             f"The norm is NaN or inf {when}. The weights are probably ruined: resume from before "
             "that, under a Guard."
@@ -230,9 +238,9 @@ def _describe_nonfinite_norms(run: Evidence) -> str | None:
     if run.recording is None:
         where = norms.list_steps(nonfinite) if len(nonfinite) else ""
     else:  # A monitor also has the events from before its window.
-        events = run.recording.kept
+        events = run.recording.event_table
         steps = [*map(str, events.step[~np.isfinite(events.norm)])]
-        where = f"step {listed(steps, max(run.nonfinite_steps, len(steps)))}" if steps else ""
+        where = f"step {join_names(steps, max(run.nonfinite_steps, len(steps)))}" if steps else ""
     if not where:
         return None
     return (

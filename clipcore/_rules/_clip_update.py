@@ -274,7 +274,7 @@ class AdaptiveBound(FixedBound):
     def __init__(self, layout: Layout, ratio: Ratio, exclude: tuple[str, ...]) -> None:
         super().__init__(layout, ratio, exclude)
         self.is_only_for_updates = False
-        self.gives_way = True
+        self.is_adaptive = True
 
     def recently_bounded(self, ops: Ops, state: State) -> list[Array]:
         history = state.history

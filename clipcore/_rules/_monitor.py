@@ -125,7 +125,7 @@ class Monitor(ResolvedRule):
             scope="global",
             norm_type=inner.norm_type,
             counters=inner.metric_names.counts,
-            gauges=inner.metric_names.readings,
+            gauges=inner.metric_names.gauges,
             parts={WRAPPED: inner, TENSORS: tensors},
         )
         self.is_only_for_updates = inner.is_only_for_updates
@@ -160,11 +160,11 @@ class Monitor(ResolvedRule):
         counts = step.state.counts
         if ops.arrays.may_be_any(is_event):
             largest = float(xp.finfo(norm.dtype).max)
-            nonfinite_steps = self.metric_names.count_of(step.state, "nonfinite_steps")
+            nonfinite_steps = self.metric_names.get_counter(step.state, "nonfinite_steps")
             nth = xp.maximum(xp.astype(nonfinite_steps, norm.dtype), 1.0)
             size = xp.where(is_finite, xp.minimum(size, largest), _FIRST_NONFINITE_PRIORITY / nth)
             event = {
-                "event_step": self.metric_names.count_of(step.state, "steps"),
+                "event_step": self.metric_names.get_counter(step.state, "steps"),
                 "event_number": increment(xp, xp.max(old["event_number"], axis=1)),
                 "event_action": xp.where(step.skip, 2, xp.astype(step.changed, counts.dtype)),
                 "event_norm": norm,
@@ -180,11 +180,11 @@ class Monitor(ResolvedRule):
 
         # Adding 0 makes copies, since JAX cannot donate one array twice.
         part_counts = counts[:_COMMON_COUNTERS] + 0
-        tensors = State(part_counts, tensors.readings, by_tensor, {}, tensors.tensors)
+        tensors = State(part_counts, tensors.gauges, by_tensor, {}, tensors.tensors)
         parts = {WRAPPED: step.state, TENSORS: tensors}
-        return State(counts + 0, step.state.readings + 0, history, parts), is_event
+        return State(counts + 0, step.state.gauges + 0, history, parts), is_event
 
-    def record_rows(self, state: State, steps: Sequence[HostStep]) -> State:
+    def record_host_steps(self, state: State, steps: Sequence[HostStep]) -> State:
         with np.errstate(all="ignore"):
             while steps:
                 state, count = self._record_until_event(state, steps)
@@ -284,7 +284,7 @@ class Monitor(ResolvedRule):
             start = self.init()
             history, tensors = start.history, start.parts[TENSORS]
         parts = {WRAPPED: inner, TENSORS: tensors}
-        return State(inner.counts + 0, inner.readings + 0, history, parts)
+        return State(inner.counts + 0, inner.gauges + 0, history, parts)
 
 
 def _to_arrays(step: HostStep, state: State) -> MonitoredStep:

@@ -91,7 +91,7 @@ def read_recording(state: State) -> Recording:
     norms, limits = (_decode(history[key][start:]) for key in ("norms", "limits"))
     positions = tuple(map(str, range(len(part.tensors.shapes))))
     names = part.tensors.saved_names() or part.tensors.names or positions
-    last_step = np.asarray(MetricNames().count_of(state, "steps")).item()
+    last_step = np.asarray(MetricNames().get_counter(state, "steps")).item()
     return Recording(last_step, norms, limits, names, Events(**columns))
 
 
@@ -100,14 +100,14 @@ def parse_recording(saved: object) -> Recording:
     if not _saved.is_monitor_state(saved):
         raise StateError("this is not the state of a monitor: wrap the rule in clipcore.monitor")
     history, tensors = parse_record(saved)
-    return read_recording(State(tensors.counts, tensors.readings, history, {TENSORS: tensors}))
+    return read_recording(State(tensors.counts, tensors.gauges, history, {TENSORS: tensors}))
 
 
 def dump_record(names: MetricNames, state: State) -> dict[str, Any]:
     """Return a monitor's saved state, without the header and the wrapped rule's state."""
     recording = read_recording(state)
     part = state.parts[TENSORS]
-    events = {key: _to_json(column) for key, column in recording.kept._asdict().items()}
+    events = {key: _to_json(column) for key, column in recording.event_table._asdict().items()}
     history = {
         "level": {key: np.asarray(state.history[f"level_{key}"]).tolist() for key in LEVEL_KEYS},
         "norms": _to_json(recording.norms),
@@ -216,7 +216,3 @@ def _to_json(values: NDArray[Any]) -> Any:
     is_nonfinite = ~np.isfinite(values)
     cells[is_nonfinite] = values[is_nonfinite].astype(str).tolist()
     return cells.tolist()
-
-
-dumped = dump_record  # FORWARD
-recording_in = parse_recording  # FORWARD

@@ -273,7 +273,7 @@ class ClipNorm(ResolvedRule):
             "spike_guard" if isinstance(limit, LogZStat) else "clip_norm",
             layout,
             exclude,
-            Needs(steady_norms=advice, tensor_norms=reason),
+            Needs(near_zero_advice=advice, tensor_norms=reason),
             memory=limit if isinstance(limit, Criterion) else None,
             scope=scope,
             norm_type=norm_type,

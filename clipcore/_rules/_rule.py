@@ -51,10 +51,6 @@ class Rule:
     """The preset's checked arguments, in the order in which `repr` shows them."""
     nonfinite: Nonfinite
 
-    def _unbound(self) -> ResolvedRule:
-        """Resolve the rule for no tensors, which is enough to ask what it needs."""
-        return resolve_rule(self)
-
     def _key(self) -> tuple[object, ...]:
         # The order of a dict of patterns matters, since the first match counts.
         values = self._arguments.values()
@@ -84,7 +80,7 @@ class Rule:
 class HoldsRule(Protocol):
     """An adapter's object that can stand in for its rule, such as `clipcore_torch.zclip()`."""
 
-    def _rule_alone(self) -> Rule:
+    def _rule_as_part(self) -> Rule:
         """Return the rule, or raise if there is more to the object that would be lost."""
 
 
@@ -164,7 +160,7 @@ def check_rule(rule: object) -> Rule:
 
 def extract_rule(value: Rule | HoldsRule) -> Rule:
     """Return `value` if it is a rule, or the rule of an adapter's object."""
-    return check_rule(value._rule_alone() if isinstance(value, HoldsRule) else value)
+    return check_rule(value._rule_as_part() if isinstance(value, HoldsRule) else value)
 
 
 def resolve_rule(rule: Rule, layout: Layout = UNKNOWN) -> ResolvedRule:
@@ -190,7 +186,7 @@ def choose_policy(rule: Rule, needs: Needs, way_to_skip: str | None) -> Nonfinit
     if skipper and way_to_skip is not None:
         raise ValueError(f"{skipper} needs the optimizer, to skip its step: {way_to_skip}")
     may_skip, raises = bool(skipper), nonfinite == "raise"
-    return NonfinitePolicy(nonfinite, may_skip, needs.steady_norms, raises, may_skip or raises)
+    return NonfinitePolicy(nonfinite, may_skip, needs.near_zero_advice, raises, may_skip or raises)
 
 
 # Schedules, which only the optax transformations follow
@@ -252,12 +248,3 @@ def _map_schedules(function: Callable[[Schedule], Array], value: Any) -> Any:
     if all(a is b for a, b in zip(new, old, strict=True)):
         return value
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else tuple(new)
-
-
-built_in = find_builtin  # FORWARD
-call_behind = rule_to_call  # FORWARD
-checked_rule = check_rule  # FORWARD
-native = adapt_preset  # FORWARD
-policy_of = choose_policy  # FORWARD
-resolve = resolve_rule  # FORWARD
-rule_in = extract_rule  # FORWARD

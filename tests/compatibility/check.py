@@ -17,6 +17,13 @@ WRITTEN_BY = {
     "KerasGuardWeights": ("keras", "3.16"),
     "KerasPickles": ("keras", "3.16"),
 }
+NEW_DEFAULTS = [
+    ("adaptive", False),
+    ("warmup_clip", None),
+    ("near_zero_steps", False),
+    ("learn_from", "raw"),
+    ("on", "norm"),
+]
 
 
 def without_what_format_4_added(guard):
@@ -45,10 +52,23 @@ def assert_close(found, expected, where=""):
         assert found == expected, where
 
 
+def without_new_defaults(found, expected):
+    """Drop the arguments that a Keras config has gained since, if they have their defaults."""
+    if isinstance(expected, list):
+        return [without_new_defaults(*pair) for pair in zip(found, expected, strict=True)]
+    if not isinstance(expected, dict):
+        return found
+    kept = [key for key in found if key in expected or (key, found[key]) not in NEW_DEFAULTS]
+    return {key: without_new_defaults(found[key], expected.get(key)) for key in kept}
+
+
 def check_resumes(kind, version):
     package, wrote_them = WRITTEN_BY.get(kind.__name__, (None, None))
     if package and Version(metadata.version(package)) < Version(wrote_them):
-        pytest.skip(f"{package} itself cannot read the files of its later release {wrote_them}")
+        pytest.skip(f"only on {package} {wrote_them} or later, which wrote the files")
     folder = DATA / f"format_{version}"
     expected = json.loads((folder / "outputs.json").read_text())[kind.__name__]
-    assert_close(kind().resume(kind().load(folder, runs.FORMATS[version])), expected)
+    found = kind().resume(kind().load(folder, runs.FORMATS[version]))
+    if kind.__name__ == "KerasConfigs":
+        found = without_new_defaults(found, expected)
+    assert_close(found, expected)

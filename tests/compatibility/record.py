@@ -1,6 +1,7 @@
 """Records what a release saves, into tests/data/. Nothing recorded is ever recorded again.
 
-Usage, in tests/ and with that release installed: python -m compatibility.record FORMAT
+Usage, in tests/ and with that release installed:
+PYTHONPATH=support python -m compatibility.record FORMAT
 It adds the scenarios that the format lacks. Run it again with `torchrun -m` to add DeepSpeed's.
 """
 

@@ -36,11 +36,10 @@ TORCH_LAYERS = [
     {"_integrations"},
     {"_clipper", "_drop_ins"},
     {"_guard"},
+    {"_callbacks"},
     {"", "lightning", "transformers"},
-    {"_configured"},
     {"axolotl", "swift"},
 ]
-KERAS_MAY_IMPORT = {"clipcore_torch._compute._ops", "clipcore_tensorflow._step"}
 
 
 def module_name(path):
@@ -87,6 +86,7 @@ def test_no_part_of_the_torch_adapter_reaches_into_another_objects_private_membe
         own = {
             "_replace",
             "_fields",
+            "_runtime",
             *(node.attr for node in used if isinstance(node.ctx, ast.Store)),
         }
         classes = [node.name for node in TREES[module].body if isinstance(node, ast.ClassDef)]
@@ -118,7 +118,9 @@ print([key[1] for key, value in before.items() if after.get(key) is not value])
 
 def test_the_core_imports_no_framework():
     readers = {
-        "clipcore._logs._keras": {"h5py"},
+        "clipcore._logs._checkpoints": {"h5py"},
+        "clipcore._cli._output": {"tqdm"},
+        "clipcore._cli._main": {"_clipcore_run"},
         "clipcore._logs._orbax": {"orbax", "jax", "etils"},
     }
     own = ({name.partition(".")[0] for name in imports(m)} - readers.get(m, set()) for m in CORE)

@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
+from clipcore_torch import _compute, _origin
 from clipcore_torch._attach import _optimizers
-from clipcore_torch._compute import _kernels, _ops
-from clipcore_torch._origin import _inspector
+from clipcore_torch._compute import _arrays, _kernels
 from common import RULES, build
 from device.launches import Launches
 from device.simulated import DEVICE, OnDevice, Simulation, hardware
@@ -30,7 +30,7 @@ def is_like_cuda(request, monkeypatch):
     is_cuda = request.param == "like CUDA"
     hardware.has_float64 = hardware.honours_found_inf = is_cuda
     if is_cuda:
-        monkeypatch.setattr(_kernels, "DEVICES_WITH_FLOAT64", {"cpu", DEVICE.type})
+        monkeypatch.setattr(_arrays, "DEVICES_WITH_FLOAT64", {"cpu", DEVICE.type})
         monkeypatch.setattr(_kernels, "DEVICES_THAT_SHARE_KERNELS", {DEVICE.type})
         monkeypatch.setattr(_optimizers, "DEVICES_THAT_SKIP", {DEVICE.type})
     with Simulation():
@@ -246,7 +246,7 @@ def test_a_monitors_record_is_that_of_the_cpu_across_a_load_and_a_move_off_the_h
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_adaptive_bound_widens_as_on_the_cpu(dtype, monkeypatch):
-    monkeypatch.setattr(_kernels, "_LARGEST_PACKED", 10)  # One tensor is then too large.
+    monkeypatch.setattr(_kernels, "_MAX_PACKED_NUMEL", 10)  # One tensor is then too large.
 
     def slack(place):
         torch.manual_seed(0)
@@ -266,7 +266,7 @@ def test_the_adaptive_bound_widens_as_on_the_cpu(dtype, monkeypatch):
 
 
 def test_an_origin_that_comes_a_step_late_is_the_one_that_the_cpu_finds(monkeypatch):
-    monkeypatch.setattr(_inspector, "_readable", list)  # The device's tensors are a subclass.
+    monkeypatch.setattr(_origin, "_readable_parts", list)  # The device's tensors are a subclass.
 
     def origins(place):
         model = nn.Linear(2, 1, bias=False)
@@ -341,7 +341,7 @@ def test_offloaded_shards_are_reduced_on_the_device_that_the_group_serves():
 
     config = mock.patch.object(dist, "get_backend_config", return_value=f"{DEVICE.type}:nccl")
     with config, mock.patch.object(dist, "all_reduce", all_reduce):
-        assert _ops.all_reduce(torch.tensor([1.5]).numpy(), None, "sum").tolist() == [3]
+        assert _compute.all_reduce(torch.tensor([1.5]).numpy(), None, "sum").tolist() == [3]
 
 
 def test_setting_the_rule_keeps_the_norms_that_are_yet_to_be_read():

@@ -64,7 +64,7 @@ def falls_back(reason):
 
 
 def without_plain_steps():
-    return mock.patch("clipcore_torch._runtime._runtime.clip_step", side_effect=AssertionError)
+    return mock.patch("clipcore_torch._runtime.clip_step", side_effect=AssertionError)
 
 
 def assert_alike(actual, expected):
@@ -284,7 +284,7 @@ def test_a_guards_adaptive_bound_is_the_same_fused_and_plain():
 
 def test_norms_that_the_host_reads_later_are_not_overwritten():
     clip, (param,) = fused("no_op()"), parameters([(1,)], [torch.float32], DEVICE)
-    with mock.patch("clipcore_torch._runtime._reports.Reports.read", return_value=[]):
+    with mock.patch("clipcore_torch._runtime._host_queue.HostQueue.read"):
         for norm in (1, 7, 2):
             param.grad.fill_(norm)
             clip(param)
@@ -377,7 +377,7 @@ def test_the_check_passes_beyond_a_warm_up_and_draws_no_random_number():
     run = Comparison(fused("zclip(max_norm=None)"), FEW, [torch.float32])
     run.draw()
     before = torch.get_rng_state()
-    with mock.patch.object(_statistics, "WARMUP_STEPS", run.clip.rule.limit.warmup_steps + 1):
+    with mock.patch.object(_statistics, "WARMUP_STEPS", clipcore.ZStat().warmup_steps + 1):
         run.check()
     assert torch.equal(torch.get_rng_state(), before)
 

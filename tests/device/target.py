@@ -18,7 +18,7 @@ import clipcore
 from clipcore_torch._compute import accelerator_ops
 from clipcore_torch._compute._fused import _triton
 from clipcore_torch._compute._fused._statistics import FusedStatistics
-from clipcore_torch._runtime import _reports
+from clipcore_torch._runtime import _host_queue
 from device.launches import Launches
 
 IS_CARD = os.environ.get("TRITON_INTERPRET") != "1"
@@ -114,7 +114,7 @@ def model_launches(function):
         mock.patch.object(FusedStatistics, "run", compiled),
         mock.patch.object(_triton, "launch", counted),
         # On a CPU, this would read the step's results at once.
-        mock.patch.object(_reports.Reports, "read", return_value=[]),
+        mock.patch.object(_host_queue.HostQueue, "read"),
         mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("the host waits")),
         launches,
     ):

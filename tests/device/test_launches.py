@@ -9,8 +9,7 @@ import torch
 
 import clipcore
 import clipcore_torch
-from clipcore_torch._compute import _kernels
-from clipcore_torch._compute._ops import accelerator_ops
+from clipcore_torch._compute import _kernels, accelerator_ops
 from device.launches import Launches, parameters
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -85,7 +84,7 @@ def test_agc_launches_at_most_1000_kernels(dtype):
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(_kernels, "DEVICES_THAT_SHARE_KERNELS", {"cpu"})
-    with mock.patch("clipcore_torch._params._tensors.ops_for", accelerator_ops):
+    with mock.patch("clipcore_torch._params._tensors.select_ops", accelerator_ops):
         yield
 
 
@@ -122,7 +121,7 @@ def test_fused_survives_a_copy_and_says_once_that_a_cpu_does_not_use_it(copied):
 
 
 def test_fused_without_triton_falls_back(as_on_an_accelerator, monkeypatch):
-    monkeypatch.setattr("clipcore_torch._compute._fused._step.DEVICES_WITH_TRITON", {"cpu"})
+    monkeypatch.setattr("clipcore_torch._compute._fused.DEVICES_WITH_TRITON", {"cpu"})
     monkeypatch.setattr("clipcore_torch._compute._fused._triton.tl", None)
     (param,) = parameters([(1,)], [torch.float32], "cpu")
     param.grad.fill_(4)

@@ -18,9 +18,9 @@ import clipcore_torch
 import stacked
 import too_fast
 from clipcore._guard import _snapshots
-from clipcore_torch._compute._ops import accelerator_ops
+from clipcore_torch._compute import accelerator_ops
 from clipcore_torch._guard import _observer
-from clipcore_torch._params._sharding import own_part
+from clipcore_torch._params._sharding import local_part
 from common import build
 from guarded import ONLY_ROLLBACKS, Run, adamw, make_model, rollbacks_of
 from sweeps import sampled
@@ -47,7 +47,7 @@ def lag(request, monkeypatch):
     if request.param == "on a CPU":
         return 0
     monkeypatch.setattr(_observer, "_is_synchronous", lambda _: False)
-    monkeypatch.setattr("clipcore_torch._params._tensors.ops_for", accelerator_ops)
+    monkeypatch.setattr("clipcore_torch._params._tensors.select_ops", accelerator_ops)
     return 1
 
 
@@ -57,7 +57,7 @@ def own_half(batch):
 
 def shards(run):
     states = [value for own in run.optimizers[0].state.values() for value in own.values()]
-    return [own_part(tensor.detach()).clone() for tensor in [*run.model.parameters(), *states]]
+    return [local_part(tensor.detach()).clone() for tensor in [*run.model.parameters(), *states]]
 
 
 def from_all_ranks(value):
@@ -66,7 +66,7 @@ def from_all_ranks(value):
 
 
 def largest_shard(run):
-    return max((own_part(p.detach()) for p in run.model.parameters()), key=torch.numel).data
+    return max((local_part(p.detach()) for p in run.model.parameters()), key=torch.numel).data
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -77,7 +77,7 @@ def test_damage_on_one_rank_rolls_both_back_at_the_same_step(layout, lag):
         largest_shard(run).fill_(value)
 
     def harm_moments(value):
-        moments = [own_part(own["exp_avg_sq"]) for own in run.optimizers[0].state.values()]
+        moments = [local_part(own["exp_avg_sq"]) for own in run.optimizers[0].state.values()]
         max(moments, key=torch.numel).fill_(value)
 
     for harm, value, cause in [

@@ -16,7 +16,7 @@ import clipcore
 import clipcore_torch
 from clipcore._guard import _snapshots
 from clipcore_torch._guard import _observer
-from clipcore_torch._params._sharding import own_part
+from clipcore_torch._params._sharding import local_part
 from guard_ranks import LAYOUTS, lag, largest_shard, process_group  # noqa: F401
 from guarded import ONLY_ROLLBACKS, Run, adamw, count_allocations, make_model, rollbacks_of
 from sweeps import sampled
@@ -50,7 +50,7 @@ def from_all_ranks(value):
 def local_state(run):
     optimizer = getattr(run.optimizers[0], "optim", run.optimizers[0])
     moments = [value for own in optimizer.state.values() for value in own.values()]
-    return [own_part(tensor.detach()).clone() for tensor in [*run.model.parameters(), *moments]]
+    return [local_part(tensor.detach()).clone() for tensor in [*run.model.parameters(), *moments]]
 
 
 def spoil_a_weight(run):

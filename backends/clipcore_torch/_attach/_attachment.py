@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clipcore._engine._policy import SCHEDULE_FREE_MESSAGE
+from clipcore._engine._step import SCHEDULE_FREE_MESSAGE
 from clipcore._errors import warn
-from clipcore._guard._unchecked import Checklist
+from clipcore._guard._unchecked_updates import UpdateSelection
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._bounding import UpdateBound
 from clipcore_torch._attach._internals import Undo, undo_all, wrap_method
@@ -27,8 +27,8 @@ from clipcore_torch._attach._optimizers import (
     kernel_can_skip,
     unscale_temporarily,
 )
-from clipcore_torch._compute._scratch import Scratch
-from clipcore_torch._params._parameters import NamedParameters, named_by
+from clipcore_torch._compute._copying import Scratch
+from clipcore_torch._params import NamedParameters, name_parameters
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime import OnEvent, get_runtime
 
@@ -70,7 +70,7 @@ class StepPatch:
 class StepObserver:
     """The points of a step at which a guard acts. Several optimizers share `begin` and `end`."""
 
-    def begin(self, tensors: StepTensors | None, closure_loss: object) -> Checklist | None:
+    def begin(self, tensors: StepTensors | None, closure_loss: object) -> UpdateSelection | None:
         """Start a step before clipping, and return the updates to bound, or None for all.
 
         `tensors` is None for a step that a GradScaler has dropped.
@@ -129,7 +129,7 @@ class Attachment:
         self._skip: bool | Tensor = False
         self._waiting: dict[int, Callable[[Sequence[Tensor]], bool]] = {}
         """The ids of the optimizers that have yet to step, each with its `_remember_gradients`."""
-        self._checklist: Checklist | None = None
+        self._selection: UpdateSelection | None = None
         self._to_bound: tuple[NamedParameters, StepTensors] | None = None
         self._bound: UpdateBound | None = None
         self._postponed_checks: Callable[[], None] | None = None
@@ -174,7 +174,7 @@ class Attachment:
         unscaled: Any = NO_CHANGE
         if others:
             params = get_params(*optimizers)
-            zeroes_nonfinite = self.runtime.policy.on_bad_step == "zero"
+            zeroes_nonfinite = self.runtime.policy.on_nonfinite == "zero"
             unscaled = unscale_temporarily(others, zeroes_nonfinite=zeroes_nonfinite)
         params = self._add_names(params)
         by_kernel = all(map(kernel_can_skip, optimizers))
@@ -210,12 +210,12 @@ class Attachment:
         self._has_stepped_for_scaler = True
         self._skip = True  # This stays if deciding raises.
         self._bound = None
-        self._checklist = None if observer is None else observer.begin(tensors, loss)
+        self._selection = None if observer is None else observer.begin(tensors, loss)
         bare = tensors.without_gradients() if is_skipped or observer is not None else tensors
         skip = runtime.decide(
             bare if is_skipped else tensors,
             loss,
-            self._checklist,
+            self._selection,
             self.on_event,
             kernel_can_skip=by_kernel,
         )
@@ -229,8 +229,8 @@ class Attachment:
 
     def start_bound(self) -> UpdateBound | None:
         """Return this round's bound, which the first call makes, or None if nothing is bounded."""
-        checklist = self._checklist
-        if checklist is not None and not (any(checklist.checked) or any(checklist.sampled)):
+        selection = self._selection
+        if selection is not None and not (any(selection.checked) or any(selection.sampled)):
             self._scratch.free()
         elif self._bound is None and self.runtime.resolved_rule.needs.update:
             if not self._has_bounded:
@@ -238,7 +238,7 @@ class Attachment:
                 if any("ScheduleFree" in type(each).__name__ for each in self.optimizers):
                     warn(SCHEDULE_FREE_MESSAGE)
             tensors = self._tensors_to_bound()
-            self._bound = UpdateBound(self.runtime, tensors, checklist, self._scratch)
+            self._bound = UpdateBound(self.runtime, tensors, selection, self._scratch)
         return self._bound
 
     def follow_replaced_weights(self) -> None:
@@ -268,7 +268,7 @@ class Attachment:
     def _end_round(self) -> None:
         """Count the update, and let the observer act. After an exception it can be called again."""
         bound = self._bound
-        self._to_bound = self._checklist = None
+        self._to_bound = self._selection = None
         self._waiting = {}
         if bound is not None:
             bound.finish()
@@ -297,7 +297,7 @@ class Attachment:
         if not self.runtime.needs_names:
             return params._replace(modules=[model])
         if not (cached and cached[0] is model and are_same(cached[1].params, params.params)):
-            cached = self._cached_names = model, params, named_by(model, params)
+            cached = self._cached_names = model, params, name_parameters(model, params)
         return cached[2]
 
     def _warn_of_new_gradients(self) -> None:

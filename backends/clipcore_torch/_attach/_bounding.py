@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._engine._update import UpdateOutcome
+from clipcore._engine._step import UpdateOutcome
 from clipcore._guard._tensor_parts import choose_sample
-from clipcore._guard._unchecked import Checklist
+from clipcore._guard._unchecked_updates import UpdateSelection
+from clipcore_torch._compute import without_numpy_warnings
+from clipcore_torch._compute._copying import Scratch
 from clipcore_torch._compute._internals import foreach_mul_
 from clipcore_torch._compute._kernels import group_by_device_and_dtype, has_no_gaps
-from clipcore_torch._compute._ops import without_numpy_warnings
-from clipcore_torch._compute._scratch import Scratch
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime import Runtime
 
@@ -38,18 +38,22 @@ class UpdateBound:
     Attributes:
         batches: The positions of the weights to bound, batch by batch.
         was_bounded: After `finish`, a flag on the device that says if any weight was moved back.
-        uses: After `finish`, and only with a checklist, each tensor's change as a share of what
+        uses: After `finish`, and only with a selection, each tensor's change as a share of what
             the bound allows.
     """
 
     def __init__(
-        self, runtime: Runtime, tensors: StepTensors, checklist: Checklist | None, scratch: Scratch
+        self,
+        runtime: Runtime,
+        tensors: StepTensors,
+        selection: UpdateSelection | None,
+        scratch: Scratch,
     ) -> None:
         self.was_bounded: Array | float = 0.0
         self.uses: Array | None = None
         self._runtime = runtime
         self._tensors = tensors
-        self._has_checklist = checklist is not None
+        self._has_checklist = selection is not None
         self._scratch = scratch
         self._is_finished = False
         self._copies: list[list[Tensor | None]] = []
@@ -59,8 +63,8 @@ class UpdateBound:
         measured = [weight if _can_move(param, shape) else None for weight, param, shape in rows]
         checked = measured
         sampled: list[Tensor | None] = []
-        if checklist is not None:
-            flags = list(zip(measured, checklist.checked, checklist.sampled, strict=True))
+        if selection is not None:
+            flags = list(zip(measured, selection.checked, selection.sampled, strict=True))
             checked = [weight if is_checked else None for weight, is_checked, _ in flags]
             measured = [weight if any(either) else None for weight, *either in flags]
             bounded = runtime.resolved_rule.bounded
@@ -69,7 +73,7 @@ class UpdateBound:
                 for i, weight in enumerate(measured)
             ]
         self._update = runtime.start_update(tensors, measured)
-        self._weights = self._update.among(checked)
+        self._weights = self._update.select_bounded(checked)
         self._samples = [
             (positions, take_sample(tensors.weights, positions, _SAMPLE_SIZE))
             for positions in group_by_device_and_dtype(sampled).values()
@@ -98,7 +102,7 @@ class UpdateBound:
         positions = [i for batch in batches for i in batch]
         if only_with_gradients:
             positions = [i for i in positions if owners[i].grad is not None]
-        all_copies = self._scratch.copies_of([self._weights[i] for i in positions])
+        all_copies = self._scratch.copy([self._weights[i] for i in positions])
         by_position = dict(zip(positions, all_copies, strict=True))
         for batch in filter(None, batches):
             copies: list[Tensor | None] = [None] * len(owners)

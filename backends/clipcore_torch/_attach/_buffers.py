@@ -11,18 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from clipcore._guard._writes import (
-    FIRST_HABIT,
-    FIRST_JUMP_COUNT,
-    HABITUAL,
-    LARGEST_REPAIRED_BUFFER,
+    INITIAL_JUMP_COUNT,
+    INITIAL_WRITE_FREQUENCY,
+    MAX_REPAIRED_BUFFER_SIZE,
+    ROUTINE_WRITE_FREQUENCY,
     is_buffer_ruined,
-    next_habit,
+    update_write_frequency,
 )
 from clipcore_torch._attach import _internals
 from clipcore_torch._attach._attachment import StepObserver
+from clipcore_torch._compute._arrays import is_capturing
 from clipcore_torch._compute._internals import foreach_copy_, foreach_norm
-from clipcore_torch._compute._kernels import group_by_device_and_dtype, is_capturing
-from clipcore_torch._params._sharding import own_part
+from clipcore_torch._compute._kernels import group_by_device_and_dtype
+from clipcore_torch._params._sharding import local_part
 from clipcore_torch._params._tensors import StepTensors
 
 TensorGetter: TypeAlias = Callable[[], Tensor | None]
@@ -39,7 +40,7 @@ def local_data(tensor: Any) -> Tensor | None:
     if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
     with torch.no_grad():
-        return own_part(tensor).data
+        return local_part(tensor).data
 
 
 def find_buffers(model: nn.Module) -> list[TensorGetter]:
@@ -76,7 +77,7 @@ class _BufferCopy:
         self._sizes = [buffer.numel() for buffer in buffers]
         self._repeats = torch.tensor(self._sizes).to(buffers[0].device, non_blocking=True)
         self.flat, self.norms = self.measure(buffers)
-        self.change_frequency = torch.full_like(self.norms, FIRST_HABIT)
+        self.change_frequency = torch.full_like(self.norms, INITIAL_WRITE_FREQUENCY)
 
     def measure(self, buffers: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the buffers as one vector, and the norm of each."""
@@ -143,11 +144,14 @@ class BufferRepair(StepObserver):
         # Before the first step the copy may be older than a checkpoint that was loaded since.
         is_copy_fresh = has_seen_forward or jumps is not None
         if jumps is None or not repairs_jumps:
-            jumps = torch.full((), FIRST_JUMP_COUNT, device=device)
+            jumps = torch.full((), INITIAL_JUMP_COUNT, device=device)
         is_ruined = torch.zeros((), dtype=torch.bool, device=device)
         written_by_forward = []
         for copy, _, _, norms in groups:
-            is_regular, is_nonfinite = copy.change_frequency > HABITUAL, ~norms.isfinite()
+            is_regular, is_nonfinite = (
+                copy.change_frequency > ROUTINE_WRITE_FREQUENCY,
+                ~norms.isfinite(),
+            )
             ruined = cast(Tensor, is_buffer_ruined(copy.norms, norms, jumps.to(norms.device)))
             ruined = ruined & (is_regular | (is_nonfinite & has_seen_forward))
             is_ruined |= ruined.any().to(device)
@@ -159,7 +163,9 @@ class BufferRepair(StepObserver):
             skip.to(device) if isinstance(skip, Tensor) else torch.full_like(is_ruined, skip)
         )
         for (copy, buffers, flat, norms), flags in zip(groups, written_by_forward, strict=True):
-            copy.change_frequency = next_habit(copy.change_frequency, norms != copy.norms)
+            copy.change_frequency = update_write_frequency(
+                copy.change_frequency, norms != copy.norms
+            )
             copy.restore(buffers, flat, norms, flags & (is_ruined | is_skipped).to(flags.device))
         self._jumps_in_a_row = torch.where(is_skipped, jumps, is_ruined * (jumps + 1))
         return is_ruined & ~is_skipped
@@ -170,7 +176,7 @@ class BufferRepair(StepObserver):
         for copy, buffers in self._group():
             flat, norms = copy.measure(buffers)
             is_lost = ~norms.isfinite() & copy.norms.isfinite()
-            is_lost &= (copy.change_frequency > HABITUAL) | self._has_seen_forward
+            is_lost &= (copy.change_frequency > ROUTINE_WRITE_FREQUENCY) | self._has_seen_forward
             if is_lost.any():
                 copy.restore(buffers, flat, norms, is_lost)
 
@@ -185,7 +191,7 @@ class BufferRepair(StepObserver):
         current = [
             buffer
             for get in self._getters
-            if (buffer := get()) is not None and 0 < buffer.numel() <= LARGEST_REPAIRED_BUFFER
+            if (buffer := get()) is not None and 0 < buffer.numel() <= MAX_REPAIRED_BUFFER_SIZE
         ]
         groups = []
         for key, positions in group_by_device_and_dtype(current).items():

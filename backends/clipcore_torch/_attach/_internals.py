@@ -137,9 +137,6 @@ def count_autograd_nodes() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
-autograd_nodes_made = count_autograd_nodes  # FORWARD
-
-
 def versions(tensors: Sequence[Tensor | None]) -> list[int]:
     """Return each tensor's version, which grows with each write to any view of its memory."""
     try:

@@ -21,8 +21,8 @@ from clipcore._errors import warn
 from clipcore_torch._attach import _internals, _optimizers
 from clipcore_torch._attach._attachment import Attachment, F, Step, StepPatch, never_compiled
 from clipcore_torch._attach._internals import replace_attribute, undo_all
-from clipcore_torch._params._misuse import refuse_step_on_a_partition
-from clipcore_torch._params._parameters import NamedParameters
+from clipcore_torch._params import NamedParameters
+from clipcore_torch._params._setup_checks import refuse_step_on_a_partition
 
 _compiled_only_inside = cast(
     Callable[[F], F], functools.partial(torch.compiler.disable, recursive=False)
@@ -291,7 +291,7 @@ class OptimizerStep(Step):
         if scaler is None or not scaler.is_enabled():
             return _optimizers.NO_CHANGE
         _internals.record_overflows(scaler, optimizer)
-        zeroes = any(each.runtime.policy.on_bad_step == "zero" for each in self.attachments)
+        zeroes = any(each.runtime.policy.on_nonfinite == "zero" for each in self.attachments)
         return _optimizers.unscale_temporarily([optimizer], zeroes_nonfinite=zeroes)
 
     def _set_found_inf(self, skip: Tensor) -> None:

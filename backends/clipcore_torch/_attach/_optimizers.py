@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from clipcore_torch._attach import _internals
-from clipcore_torch._compute._ops import ops_for
-from clipcore_torch._params._misuse import refuse_engines_optimizer
-from clipcore_torch._params._parameters import NamedParameters, collect_parameters
-from clipcore_torch._params._sharding import own_part
+from clipcore_torch._compute import select_ops
+from clipcore_torch._params import NamedParameters, collect_parameters
+from clipcore_torch._params._setup_checks import refuse_engines_optimizer
+from clipcore_torch._params._sharding import local_part
 
 DEVICES_THAT_SKIP = {"cuda"}
 """The devices whose fused kernels are known to honour `found_inf`. MPS needs PyTorch 2.13."""
@@ -145,9 +145,9 @@ def scale_gradients(params: Iterable[Tensor], factor: Tensor) -> None:
     by_device: dict[torch.device, list[Tensor]] = {}
     for param in params:
         if (grad := param.grad) is not None:
-            by_device.setdefault(grad.device, []).append(own_part(grad))
+            by_device.setdefault(grad.device, []).append(local_part(grad))
     for device, grads in by_device.items():
-        ops_for(device).kernels.scale(grads, factor.to(device).reshape(1))
+        select_ops(device).kernels.scale(grads, factor.to(device).reshape(1))
 
 
 @contextlib.contextmanager

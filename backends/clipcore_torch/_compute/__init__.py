@@ -33,7 +33,7 @@ from clipcore_torch._compute._kernels import CompiledKernels, ForeachKernels, To
 _CPU_OPS = Ops(NUMPY_ARRAYS, CpuKernels(), Ranks())
 
 
-def ops_for(device: torch.device) -> Ops:
+def select_ops(device: torch.device) -> Ops:
     """Return the `Ops` for tensors that are not sharded, with the statistics on `device`."""
     if torch.compiler.is_compiling():
         arrays = TorchArrays(device)
@@ -49,7 +49,7 @@ def accelerator_ops(device: torch.device) -> Ops:
 
 def sharded_ops(device: torch.device, sharding: Sharding, weights: Sequence[Tensor]) -> Ops:
     """Return `Ops` that combine this rank's norms with those of the other ranks."""
-    local = ops_for(device)
+    local = select_ops(device)
     # The squared norm of a float32 tensor cannot overflow float64, which saves rescaling it. But
     # pipeline stages may differ in dtype, and all ranks must make the same choice.
     is_wider = statistics_dtype(device) == torch.float64 and not has_double_precision(weights)

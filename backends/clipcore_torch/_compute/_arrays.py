@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from clipcore import Array, Criterion, Namespace
-from clipcore._engine._float_step import LateLimit
+from clipcore._engine._scalar_step import HostLimit
 from clipcore._ops._arrays import Arrays
 from clipcore._types import History
 
@@ -193,15 +193,15 @@ class AcceleratorArrays(Arrays):
         super().__init__(cast(Namespace, xp), dtype)
         self.device = device
         self._number = xp.number
-        self.late_limit: LateLimit | None = None
+        self.host_limit: HostLimit | None = None
         """A limit that the host computes from earlier norms, in place of the rule's criterion."""
 
     def observe(
         self, criterion: Criterion, history: History, x: Array, last_limit: Array | float
     ) -> tuple[Array, Array, History]:
-        if self.late_limit is None:
+        if self.host_limit is None:
             return super().observe(criterion, history, x, last_limit)
-        return *self.late_limit.observe(self.xp, x, last_limit), history
+        return *self.host_limit.observe(self.xp, x, last_limit), history
 
     def constant(self, values: tuple[float, ...], dtype: torch.dtype) -> Array:
         if len(values) == 1:

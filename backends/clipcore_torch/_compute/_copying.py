@@ -31,7 +31,7 @@ class Scratch:
         self._views: dict[Hashable, Tensor] = {}
         """Views of the memory by offset, dtype and shape, which are reused too."""
 
-    def copies_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def copy(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy each tensor on its own device. The copies are valid until the next call."""
         offsets: list[int | None] = []
         size = 0

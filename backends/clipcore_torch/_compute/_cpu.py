@@ -18,9 +18,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from clipcore import Array
-from clipcore._ops._kernels import Formula, Kernels, entry, unsafe_positions
+from clipcore._ops._kernels import Formula, Kernels, entry, safe_norm, unsafe_positions
 from clipcore._ops._numpy import NUMPY_ARRAYS
-from clipcore._ops._storage import careful_norm
 from clipcore._types import Axes
 from clipcore_torch._compute import _internals, _native
 from clipcore_torch._compute._kernels import (
@@ -72,7 +71,7 @@ class CpuKernels(Kernels):
                 if p == math.inf and not values.is_complex():
                     norms[position] = torch.maximum(values.amax(), -values.amin()).abs().item()
                 else:
-                    norms[position] = careful_norm(storage, storage.pieces(values), p)
+                    norms[position] = safe_norm(storage, storage.pieces(values), p)
         return norms
 
     def _estimate_norms(self, tensors: Sequence[Tensor]) -> NDArray[Any]:
@@ -121,10 +120,10 @@ class CpuKernels(Kernels):
         table, offsets = _build_unit_table(tensors, reduced)
         norms = np.sqrt(_native.NATIVE.squared_norms(table))
         for i in table.left_out:
-            norms[offsets[i] : offsets[i + 1]] = self._unit_norms_of(tensors[i], reduced[i])
+            norms[offsets[i] : offsets[i + 1]] = self._tensor_unit_norms(tensors[i], reduced[i])
         return norms, offsets
 
-    def _unit_norms_of(self, tensor: Tensor, reduced: Axes) -> Array:
+    def _tensor_unit_norms(self, tensor: Tensor, reduced: Axes) -> Array:
         storage = self.storage
         values = storage.dense(tensor)
         unit_axes = [axis for axis in range(values.ndim) if axis not in reduced]
@@ -137,9 +136,9 @@ class CpuKernels(Kernels):
             else:  # PyTorch's norm is slow if it has to widen the elements itself.
                 wide = map(storage.widened, storage.split(values, unit_axes[:1], values))
                 estimates = torch.cat([norms_over_axes(piece, reduced) for piece in wide])
-            if not unsafe_positions(norms := storage.collected(estimates).numpy()):
+            if not unsafe_positions(norms := storage.gather_vector(estimates).numpy()):
                 return norms
-        exact_norms = super()._unit_norms_of
+        exact_norms = super()._tensor_unit_norms
         pieces = storage.split(values, unit_axes[:1], values)
         return torch.cat([cast(Tensor, exact_norms(piece, reduced)) for piece in pieces]).numpy()
 
@@ -189,7 +188,7 @@ class CpuKernels(Kernels):
             super().scale_units([grads[i]], [reduced[i]], factors[offsets[i] : offsets[i + 1]])
         return list(grads)
 
-    def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
+    def _scale_tensor_units(self, grad: Tensor, factors: Array) -> Tensor:
         if not self.arrays.may_be_any(factors != 1):
             return grad
         values = self.storage.stored(grad)

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from clipcore import Array
 from clipcore._numerics import filled_like
-from clipcore._ops._kernels import Kernels, entry
-from clipcore._ops._storage import Storage
+from clipcore._ops._kernels import Kernels, Storage, entry
 from clipcore._types import Axes
 from clipcore_torch._compute import _internals
 from clipcore_torch._compute._arrays import FOREACH_ORDERS, statistics_dtype, uncached_namespace
@@ -114,7 +113,7 @@ class TorchStorage(Storage):
         return tensor.to_dense() if tensor.is_sparse else tensor
 
     def at_stored(self, tensor: Tensor, factors: Array) -> Tensor:
-        moved = self.beside(factors, tensor)
+        moved = self.to_device_of(factors, tensor)
         return moved.expand(tensor.shape)[tuple(tensor.indices())] if tensor.is_sparse else moved
 
     def widened(self, values: Any) -> Tensor:
@@ -131,14 +130,14 @@ class TorchStorage(Storage):
     def pieces(self, values: Any) -> list[Tensor]:
         return self.split(values, range(values.ndim), values)
 
-    def beside(self, statistic: Array, values: Any) -> Tensor:
+    def to_device_of(self, statistic: Array, values: Any) -> Tensor:
         return torch.as_tensor(statistic, device=values.device)
 
-    def collected(self, norms: Array) -> Tensor:
+    def gather_vector(self, norms: Array) -> Tensor:
         return cast(Tensor, norms).reshape(-1).to(self.device, self.dtype)
 
-    def scalar(self, norm: Array) -> Tensor:
-        return cast(Tensor, super().scalar(norm)).to(self.device)
+    def gather_scalar(self, norm: Array) -> Tensor:
+        return cast(Tensor, super().gather_scalar(norm)).to(self.device)
 
     def split(self, values: Tensor, axes: Sequence[int], like: Tensor) -> list[Tensor]:
         """Split `values` along `axes` into views that fit the piece size, as far as they allow.
@@ -233,14 +232,14 @@ class ForeachKernels(Kernels):
         widest = functools.reduce(torch.promote_types, {grad.dtype for grad in grads})
         return super().scale_units(grads, reduced, cast(Tensor, factors).to(factor_dtype(widest)))
 
-    def _scale_units_of(self, grad: Tensor, factors: Array) -> Tensor:
+    def _scale_tensor_units(self, grad: Tensor, factors: Array) -> Tensor:
         aligned = self.storage.at_stored(grad, factors)
         self.storage.stored(grad).mul_(aligned.to(factor_dtype(grad.dtype)))
         return grad
 
     def zero(self, grads: Grads, flag: Array) -> list[Tensor | None]:
         for _, values in self.storage.group_values(grads).values():
-            mask = self.storage.beside(flag[0], values[0])
+            mask = self.storage.to_device_of(flag[0], values[0])
             for value in values:
                 value.masked_fill_(mask, 0)
         return list(grads)
@@ -260,7 +259,7 @@ class ForeachKernels(Kernels):
             packs, unpacked = pack_small_tensors(group) if has_range else ([], positions)
             for i in unpacked:
                 aligned = storage.at_stored(group[i], weights[i])
-                products[i] = storage.scalar(storage.dot(storage.stored(group[i]), aligned))
+                products[i] = storage.gather_scalar(storage.dot(storage.stored(group[i]), aligned))
             for pack in packs:
                 terms = _internals.foreach_mul([group[i] for i in pack], [weights[i] for i in pack])
                 # `foreach` has a 1-norm but no sum, so use sum(x) = 2 sum(max(x, 0)) - sum(|x|).
@@ -337,17 +336,10 @@ def clamp_real_gradients(kernels: Kernels, grads: Grads, limit: float, active: A
     for (_, dtype), (positions, values) in storage.group_values(grads).items():
         if dtype.is_complex:
             continue
-        highs = storage.beside(limits, values[0]).to(dtype)
+        highs = storage.to_device_of(limits, values[0]).to(dtype)
         lows = -highs
         for position, value in zip(positions, values, strict=True):
             if kernels.arrays.may_be_any(entry(active, position)):
                 index = position if len(highs) > 1 else 0
                 value.clamp_(lows[index], highs[index])
     return [grad if grad is not None and grad.is_complex() else None for grad in grads]
-
-
-in_packs = pack_small_tensors  # FORWARD
-from clipcore_torch._compute._arrays import AcceleratorArrays as AcceleratorArrays  # noqa: F401 FORWARD
-from clipcore_torch._compute._arrays import TorchArrays as TorchArrays  # noqa: F401 FORWARD
-from clipcore_torch._compute._arrays import is_capturing as is_capturing  # noqa: F401 FORWARD
-from clipcore_torch._compute._arrays import statistics_dtype as statistics_dtype  # noqa: F401 FORWARD

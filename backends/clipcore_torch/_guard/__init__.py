@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from clipcore import Recovery, Rule
 from clipcore._errors import warn
-from clipcore._guard._log import GuardLog, SavedGuard, rule_for_guard
-from clipcore._guard._settings import GuardSettings
-from clipcore._guard._slots import prepare_folder
+from clipcore._guard._log import GuardLog, SavedGuard
+from clipcore._guard._settings import GuardSettings, make_guard_rule
+from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._attach._internals import Undo, replace_attribute, undo_all
@@ -79,7 +79,7 @@ class Guard:
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         self._clipper = clipper = make_guard_clipper(rule, stacked)
         get_runtime(clipper).check_on_event(on_event)
-        settings = GuardSettings.checked(recover, limit_rate)
+        settings = GuardSettings.from_arguments(recover, limit_rate)
         self._guard = GuardLifecycle(clipper, settings, on_event, has_own_rule=rule is not None)
         self._attachment = attach(clipper, optimizer, model, on_event, saved_by=self)
         try:
@@ -154,8 +154,8 @@ class Guard:
 def make_guard_clipper(rule: Rule | Clipper | str | None, stacked: str | Sequence[str]) -> Clipper:
     """Return a new clipper, with a monitor, for the `rule` argument of a guard."""
     if not isinstance(rule, Clipper):
-        return Clipper(rule_for_guard(rule), stacked=stacked)
-    clipper = copy_settings(rule, rule_for_guard(rule.rule), stacked)
+        return Clipper(make_guard_rule(rule), stacked=stacked)
+    clipper = copy_settings(rule, make_guard_rule(rule.rule), stacked)
     clipper.load_state_dict(rule.state_dict())
     return clipper
 
@@ -250,7 +250,7 @@ class GuardLifecycle:
         if settings.recovery is not None:
             prepare_folder(settings.recovery.folder)
         if not (training.has_learning_rates() and can_find_replicas()):
-            settings = settings._replace(limits_rate=False)
+            settings = settings._replace(limits_lr=False)
         self.log.on_event = self._on_event
         self.log.is_first_process = not has_other_ranks() or dist.get_rank() == 0
         self.observer = GuardObserver(self._runtime, training, ranks, settings, self.log)

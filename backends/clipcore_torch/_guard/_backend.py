@@ -12,18 +12,15 @@ from torch import Tensor
 
 from clipcore import StateError
 from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
-from clipcore._guard._checks import WeightStats
-from clipcore._guard._extents import Extents
-from clipcore._guard._nan_origin import Origin, origin_of
+from clipcore._guard._nan_origin import Origin, find_origin
 from clipcore._guard._settings import GuardSettings
-from clipcore._guard._slots import Slot
-from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._snapshot_memory import SnapshotMemory
+from clipcore._guard._stats import NormSummaries, StepStats, TensorFlags, WeightStats
 from clipcore._guard._tensor_parts import TensorPart
-from clipcore._guard._unchecked import UpdateChecks
+from clipcore._guard._unchecked_updates import UpdateSelector
 from clipcore_torch._attach._buffers import BufferRepair
-from clipcore_torch._compute._kernels import statistics_dtype
-from clipcore_torch._compute._namespace import EagerNamespace
-from clipcore_torch._compute._transfer import OnTheirWay, in_one_vector, is_on_a_device
+from clipcore_torch._compute._arrays import TorchNamespace, statistics_dtype
+from clipcore_torch._compute._copying import HostTransfer, concatenate_tensors, is_on_accelerator
 from clipcore_torch._guard._copies import (
     SideStreams,
     allocate_pinned,
@@ -35,10 +32,10 @@ from clipcore_torch._guard._snapshot import FlatState, TorchSnapshot
 from clipcore_torch._guard._training_state import TrainingState
 from clipcore_torch._guard._weight_stats import UnclearedGradient, start_measuring_weights
 from clipcore_torch._guard._writes import WriteTracker
-from clipcore_torch._origin._inspector import Evidence, Inspector, agreed
+from clipcore_torch._origin import Inspector, RecordedStep, agree_on_origin
 from clipcore_torch._runtime import Runtime
 
-_FLAGS = [flag for flag in Findings if flag]
+_FLAGS = [flag for flag in TensorFlags if flag]
 _STEPS_TO_FIND_REPLICAS = 2
 _STEP_MODULUS = 1021
 """The ranks compare their counts of steps modulo this prime, so that float32 sums them exactly."""
@@ -95,14 +92,14 @@ class TorchBackend(Backend):
         has_divided_snapshots: True once any snapshot has been divided among the ranks.
     """
 
-    way_to_pass_the_loss = "call guard.observe_loss(loss) for each micro-batch"
-    fate_of_unsaved_moments = "restarts the optimizer"
+    loss_advice = "call guard.observe_loss(loss) for each micro-batch"
+    missing_state_effect = "restarts the optimizer"
 
     def __init__(
         self, runtime: Runtime, training: TrainingState, ranks: RankGroup, settings: GuardSettings
     ) -> None:
         self.recovers = settings.recovery is not None
-        self.acts = self.recovers or settings.limits_rate
+        self.acts = self.recovers or settings.limits_lr
         self.lr_factor = 1.0
         self.steps: int = runtime.metrics()["steps"]
         self.owners: Sequence[Tensor] = ()
@@ -112,11 +109,11 @@ class TorchBackend(Backend):
         self.inspector = Inspector(training.model, training.optimizers)
         self.buffers = BufferRepair(training.model) if self.recovers else None
         self.writes = WriteTracker(training)
-        self.update_checks = UpdateChecks()
+        self.update_checks = UpdateSelector()
         self.uncleared = UnclearedGradient()
         self._runtime = runtime
         self._training = training
-        self._unsent: tuple[RankStats, Evidence, bool] | None = None
+        self._unsent: tuple[RankStats, RecordedStep, bool] | None = None
         self._calls = 0
         """The number of steps that have ended under this backend, dropped steps included."""
         self._ranks_without_replicas = 1
@@ -135,18 +132,18 @@ class TorchBackend(Backend):
     def step(self) -> int:
         return self.steps
 
-    def largest(self, value: float) -> float:
-        return self.ranks.largest(value)
+    def max_over_ranks(self, value: float) -> float:
+        return self.ranks.max_over_ranks(value)
 
     def ranks_on_host(self) -> int:
         return self.ranks.count_on_host()
 
-    def set_rate_factor(self, factor: float) -> None:
+    def set_lr_factor(self, factor: float) -> None:
         self.lr_factor = factor
 
     # Stats
 
-    def end_step(self, stats: RankStats, evidence: Evidence, *, can_wait: bool) -> None:
+    def end_step(self, stats: RankStats, evidence: RecordedStep, *, can_wait: bool) -> None:
         """Repair the buffers and measure the weights, for the `send_stats` that follows."""
         if self.recovers and self.buffers is not None:
             skip = stats.was_skipped
@@ -155,25 +152,25 @@ class TorchBackend(Backend):
         self._calls += 1
         self._unsent = stats, evidence, can_wait
 
-    def send_stats(self, findings: Findings) -> PendingStats:
+    def send_stats(self, flags: TensorFlags) -> PendingStats:
         assert self._unsent is not None
         (stats, evidence, can_wait), self._unsent = self._unsent, None
-        if writes := self.writes.take_findings(keep=0 if can_wait else 1):
-            findings |= writes
+        if writes := self.writes.take_flags(keep=0 if can_wait else 1):
+            flags |= writes
         stats.is_first_step, stats.step = self._calls == 1, self.steps % _STEP_MODULUS
-        read_sums = self._start_summing([*_get_values(stats), *_to_counts(findings)])
+        read_sums = self._start_summing([*_get_values(stats), *_to_counts(flags)])
         read = functools.partial(self._read_stats, read_sums, self.steps, self._calls == 1)
         return PendingStats(read, functools.partial(self._find_nan, evidence, self._calls))
 
-    def inspect(self) -> Findings:
+    def inspect(self) -> TensorFlags:
         if self.buffers is not None:
             self.buffers.repair_nonfinite()
         return self.writes.inspect()
 
-    def any_rank(self, findings: Findings) -> Findings:
-        return _from_counts(self._start_summing(_to_counts(findings))())
+    def combine_flags(self, flags: TensorFlags) -> TensorFlags:
+        return _from_counts(self._start_summing(_to_counts(flags))())
 
-    def measure_extents(self) -> Callable[[], Extents]:
+    def summarize_norms(self) -> Callable[[], NormSummaries]:
         return FlatState(self._training).start_measuring()[1]
 
     def measure_weights(self, *, wants_samples: bool) -> Callable[[], Sequence[WeightStats]]:
@@ -192,12 +189,12 @@ class TorchBackend(Backend):
         device, has_peers = self.ranks.device, self.has_peers()
         if device.type == "cpu" and not has_peers:
             return [*map(float, values)].copy
-        values = [value if is_on_a_device(value) else float(value) for value in values]
+        values = [value if is_on_accelerator(value) else float(value) for value in values]
         if has_peers:
             values = [self.ranks.sum(_to_vector(values, device))]
         elif all(type(value) is float for value in values):
             return values.copy
-        transfer = OnTheirWay(values)
+        transfer = HostTransfer(values)
         return lambda: [value for array in transfer.read() for value in array.tolist()]
 
     def _read_stats(
@@ -211,10 +208,10 @@ class TorchBackend(Backend):
                 "the ranks' guards are at different steps, so the replicas would drift apart: "
                 "call load_state_dict on every rank, with the same state"
             )
-        findings = _from_counts(sums[len(_FIELDS) :])
+        flags = _from_counts(sums[len(_FIELDS) :])
         if is_first and total.was_skipped and self._training.buffers:
             # The first snapshot came after that step's forward pass, and holds what it wrote.
-            findings |= Findings.WEIGHTS_WRITTEN
+            flags |= TensorFlags.WEIGHTS_WRITTEN
         loss = total.loss_total / total.loss_count if total.loss_count else None
         fall = None
         if loss is not None and total.objective > 0:
@@ -228,29 +225,33 @@ class TorchBackend(Backend):
             bounded_steps=int(bool(total.was_bounded)),
             nonfinite_steps=int(bool(total.has_nonfinite_gradients or total.has_nonfinite_update)),
             was_dropped=bool(total.was_dropped),
-            has_bad_gradients=bool(total.has_nonfinite_gradients),
-            has_bad_update=bool(total.has_nonfinite_update),
+            has_nonfinite_gradients=bool(total.has_nonfinite_gradients),
+            has_nonfinite_update=bool(total.has_nonfinite_update),
             has_ruined_buffers=bool(total.has_ruined_buffers),
             norm=total.norm / ranks,
             clipped_norm=total.clipped_norm / ranks,
             update_ratio=total.update_ratio / ranks,
             share_far_over=total.share_far_over / ranks,
             weight_change=total.weight_change / ranks,
-            rate=total.lr / ranks,
+            lr=total.lr / ranks,
             loss_scale=total.loss_scale / ranks,
             predicted_fall=fall,
             vectors=round(total.vectors / ranks),
             vectors_of_ones=round(total.vectors_of_ones / ranks),
-            findings=findings,
+            flags=flags,
         )
 
-    def _find_nan(self, step: Evidence, call: int, stats: StepStats, may_replay: bool) -> Origin:
+    def _find_nan(
+        self, step: RecordedStep, call: int, stats: StepStats, may_replay: bool
+    ) -> Origin:
         """Trace a step's NaN. All ranks have the same stats, so this can be a collective."""
         device = self.ranks.device
         step = step._replace(is_late=call != self._calls)
         may_replay = may_replay and not self._runtime.has_groups
         evidence = self.inspector.examine(step, device, may_replay=may_replay)
-        return agreed(origin_of(evidence, stats), device, self.ranks.group if self.acts else None)
+        return agree_on_origin(
+            find_origin(evidence, stats), device, self.ranks.group if self.acts else None
+        )
 
     # Snapshots
 
@@ -266,7 +267,7 @@ class TorchBackend(Backend):
             self._training, self._find_replicated_parts, self.ranks.rank, has_moments=has_moments
         )
 
-        def copy_to(slot: Slot) -> tuple[TorchSnapshot, Callable[[], Extents]]:
+        def copy_to(slot: SnapshotMemory) -> tuple[TorchSnapshot, Callable[[], NormSummaries]]:
             self.writes.measure_frozen_weights()
             self.streams.finish()  # This does not wait, since the slot's last copy is long done.
             try:
@@ -304,15 +305,15 @@ class TorchBackend(Backend):
         return parts
 
 
-def _to_counts(findings: Findings) -> list[float]:
+def _to_counts(flags: TensorFlags) -> list[float]:
     """Return a 0 or a 1 for each flag, in a form that can be summed over the ranks."""
-    return [float(flag in findings) for flag in _FLAGS] if findings else [0.0] * len(_FLAGS)
+    return [float(flag in flags) for flag in _FLAGS] if flags else [0.0] * len(_FLAGS)
 
 
-def _from_counts(counts: list[float]) -> Findings:
+def _from_counts(counts: list[float]) -> TensorFlags:
     if not any(counts):
-        return Findings.NONE
-    return Findings(sum(flag for flag, count in zip(_FLAGS, counts, strict=True) if count))
+        return TensorFlags.NONE
+    return TensorFlags(sum(flag for flag, count in zip(_FLAGS, counts, strict=True) if count))
 
 
 def _to_vector(values: list[Tensor | float], device: torch.device) -> Tensor:
@@ -321,7 +322,7 @@ def _to_vector(values: list[Tensor | float], device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.tensor([float(value) for value in values], dtype=dtype, device=device)
     # A kernel fills in each number, since a copy from the host would wait.
-    number = EagerNamespace(device, dtype).number
+    number = TorchNamespace(device, dtype).number
     tensors = [value if isinstance(value, Tensor) else number(value, dtype) for value in values]
-    vector, slices = in_one_vector([number(0.0, dtype), *tensors])
+    vector, slices = concatenate_tensors([number(0.0, dtype), *tensors])
     return torch.cat([vector[each] for each in slices[1:]])

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clipcore._guard._slots import FileSlot, Slot
+from clipcore._guard._snapshot_memory import SnapshotFile, SnapshotMemory
 from clipcore._guard._tensor_parts import TensorPart, divide_replicas
 from clipcore_torch._guard._rank_group import RankGroup
 
@@ -83,7 +83,7 @@ class TensorCopies:
         divided: All ranks' parts of the replicas, which they keep for one another.
     """
 
-    _slot: Slot
+    _slot: SnapshotMemory
 
     def __init__(self, tensors: Sequence[Tensor], divided: Sequence[TensorPart], rank: int) -> None:
         self.divided = divided
@@ -106,7 +106,7 @@ class TensorCopies:
             self._offsets[part] = self.size
             self.size += part.stop - part.start
 
-    def save(self, tensors: Sequence[Tensor], slot: Slot, streams: SideStreams) -> None:
+    def save(self, tensors: Sequence[Tensor], slot: SnapshotMemory, streams: SideStreams) -> None:
         """Copy the parts into `slot`.
 
         If the slot is pinned this returns at once, and `streams.before_writing` must be called
@@ -114,7 +114,7 @@ class TensorCopies:
         """
         self._slot = slot
         is_pinned = all(isinstance(block, Tensor) for block in slot.blocks)
-        is_pinned &= not isinstance(slot, FileSlot)
+        is_pinned &= not isinstance(slot, SnapshotFile)
         for device, parts in self._by_device.items():
             is_async = is_pinned and has_streams(device)
             sources = [tensors[part.position] for part in parts]
@@ -159,8 +159,8 @@ class TensorCopies:
             target[place].copy_(_as_tensor(view))
 
 
-def _write(slot: Slot, offset: int, content: Tensor, is_async: bool) -> None:
-    if isinstance(slot, FileSlot):
+def _write(slot: SnapshotMemory, offset: int, content: Tensor, is_async: bool) -> None:
+    if isinstance(slot, SnapshotFile):
         for piece in content.split(_LARGEST_PACK):
             slot.write(offset, piece.cpu().numpy())
             offset += len(piece)
@@ -202,7 +202,7 @@ def _join_small_neighbours(pieces: Iterator[Tensor]) -> Iterator[Tensor]:
 
 def find_replicated_parts(tensors: Sequence[Tensor], ranks: RankGroup) -> list[TensorPart]:
     """Divide the ranks' equal tensors among them, in a collective that waits for the device."""
-    padding = [0] * (int(ranks.largest(len(tensors))) - len(tensors))
+    padding = [0] * (int(ranks.max_over_ranks(len(tensors))) - len(tensors))
     row = [*_compute_checksums(tensors), *padding, *(each.nbytes for each in tensors), *padding]
     return divide_replicas(*np.split(ranks.gather(row), 2, axis=1))
 

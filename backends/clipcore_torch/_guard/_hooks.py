@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from clipcore_torch._attach._internals import Undo
 from clipcore_torch._guard import _internals
 from clipcore_torch._guard._learning_rate import Objective
-from clipcore_torch._params._sharding import own_part
+from clipcore_torch._params._sharding import local_part
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class LossHook:
         if not (torch.compiler.is_compiling() or _internals.is_transforming()):
             self._objective.watch_output(output, loss)
         if isinstance(loss, Tensor) and loss.requires_grad and not _internals.is_transforming():
-            mean = own_part(loss.detach()).float().mean().to(self._total_and_count.device)
+            mean = local_part(loss.detach()).float().mean().to(self._total_and_count.device)
             self._total_and_count += torch.stack([mean, torch.ones_like(mean)])
             self._has_loss = True
 

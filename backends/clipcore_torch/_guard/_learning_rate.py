@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from clipcore._errors import warn
-from clipcore._guard._rate_limit import holds_ones
-from clipcore._guard._settings import RATE_THRESHOLDS
+from clipcore._guard._learning_rate import is_vector_of_ones
+from clipcore._guard._settings import LR_THRESHOLDS
 from clipcore._guard._tensor_parts import choose_sample
 from clipcore_torch._attach._bounding import take_sample
 from clipcore_torch._attach._internals import Undo
@@ -65,8 +65,10 @@ class LearningRateScaler:
         if isinstance(objective, Tensor) or backend.has_peers() or backend.ranks.is_searching():
             self._read_fall = _start_measuring_fall(tensors)
             if is_probing:
-                self.factor *= RATE_THRESHOLDS.probe_factor
+                self.factor *= LR_THRESHOLDS.probe_factor
                 stats.vectors, stats.vectors_of_ones = _count_vectors(tensors)
+        if (clip_factor := self._losses.clip_factor) is not None:
+            objective = objective * clip_factor  # The gradients are those of this product.
         stats.objective = objective * (backend.ranks.size / self._averaging_ranks)
         stats.has_objective = stats.objective != 0
 
@@ -186,7 +188,7 @@ def _start_measuring_fall(tensors: StepTensors) -> Callable[[], Tensor | float]:
     number whose mean over the ranks is the whole model's predicted fall. The sample of the
     gradients is a copy, since optimizers and engines may overwrite or free them.
     """
-    weights, device, size = tensors.weights, tensors.device, RATE_THRESHOLDS.sample_size
+    weights, device, size = tensors.weights, tensors.device, LR_THRESHOLDS.sample_size
     # With offload, weights on one device may have their gradients on different devices.
     groups: dict[object, list[int]] = {}
     for i, (weight, grad) in enumerate(zip(weights, tensors.grads, strict=True)):
@@ -219,7 +221,7 @@ def _can_be_sampled(weight: Tensor, grad: Tensor) -> bool:
 
 def _sample_gradients(tensors: StepTensors, positions: Sequence[int]) -> Tensor:
     """Return a sample, with each element multiplied by how many it stands for on all ranks."""
-    size = RATE_THRESHOLDS.sample_size
+    size = LR_THRESHOLDS.sample_size
     sample = take_sample(tensors.grads, positions, size).float()
     counts, factors = [], []
     for position in positions:
@@ -243,7 +245,7 @@ def _count_vectors(tensors: StepTensors) -> tuple[float, float]:
     for (i, vector), norm in zip(vectors.items(), norms, strict=True):
         share = vector.numel() / counts[i] * _count_holders(tensors, i)
         total += share
-        ones += share if holds_ones(norm, vector.numel()) else 0.0
+        ones += share if is_vector_of_ones(norm, vector.numel()) else 0.0
     return total, ones
 
 

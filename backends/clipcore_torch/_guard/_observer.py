@@ -15,24 +15,24 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from clipcore._engine._notices import Notices
+from clipcore._engine._diagnostics import NormWarnings
 from clipcore._errors import warn
 from clipcore._guard._controller import Controller
 from clipcore._guard._log import GuardLog
 from clipcore._guard._settings import GuardSettings
-from clipcore._guard._unchecked import Checklist, may_leave_unchecked
+from clipcore._guard._unchecked_updates import UpdateSelection, may_leave_unchecked
 from clipcore_torch._attach._attachment import StepObserver
 from clipcore_torch._attach._bounding import UpdateBound
 from clipcore_torch._attach._internals import Undo, find_stepping_scaler, undo_all, versions
-from clipcore_torch._compute._kernels import is_capturing
+from clipcore_torch._compute._arrays import is_capturing
 from clipcore_torch._guard import _internals
 from clipcore_torch._guard._backend import RankStats, TorchBackend
 from clipcore_torch._guard._hooks import InputHook, LossHook, add_hook
 from clipcore_torch._guard._learning_rate import LearningRateScaler
 from clipcore_torch._guard._rank_group import RankGroup, has_other_ranks
 from clipcore_torch._guard._training_state import TrainingState
-from clipcore_torch._origin._calls import Calls
-from clipcore_torch._origin._inspector import Evidence
+from clipcore_torch._origin import RecordedStep
+from clipcore_torch._origin._recording import ForwardRecorder
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime import Runtime
 from clipcore_torch._runtime._host_queue import HostQueue
@@ -60,15 +60,15 @@ class GuardObserver(StepObserver):
         self._ranks = ranks
         self._settings = settings
         self._log = log
-        self._warnings = Notices()
+        self._warnings = NormWarnings()
         self._backend = TorchBackend(runtime, training, ranks, settings)
         self._controller = self._new_controller()
         self._lr_scaler = LearningRateScaler(self._backend, training, runtime.losses)
         self._objective = self._lr_scaler.objective
-        self._objective.is_wanted = self._controller.wants_the_fall
+        self._objective.is_wanted = self._controller.needs_predicted_fall
         self._hook_undos: list[Undo] = []
         self._loss_hook: LossHook | None = None
-        self._micro_batches = Calls()
+        self._micro_batches = ForwardRecorder()
 
         self._first_loss = log.record.first_loss
         self._ddp_groups: list[Any] = []
@@ -77,7 +77,7 @@ class GuardObserver(StepObserver):
         self._may_be_out_of_step = self._backend.has_peers()
         """After a load in mid-run, snapshots wait until the stats show that all ranks loaded."""
 
-        self._running: tuple[RankStats, Evidence, Checklist | None] | None = None
+        self._running: tuple[RankStats, RecordedStep, UpdateSelection | None] | None = None
         """What `begin` has gathered of the step that is under way."""
         self._bound_uses = HostQueue()
         self._settings_after_step: list[object] = []
@@ -87,7 +87,7 @@ class GuardObserver(StepObserver):
 
     # One step
 
-    def begin(self, tensors: StepTensors | None, closure_loss: object) -> Checklist | None:
+    def begin(self, tensors: StepTensors | None, closure_loss: object) -> UpdateSelection | None:
         backend, training = self._backend, self._training
         if tensors is not None:
             self._ranks.device = tensors.device
@@ -111,7 +111,7 @@ class GuardObserver(StepObserver):
         lrs = training.lrs_on_host()
         lr = max(lrs) if lrs else training.first_lr()
         if self._may_be_out_of_step:
-            backend.set_rate_factor(self._log.record.rate_factor)
+            backend.set_lr_factor(self._log.record.rate_factor)
         else:
             # Pipeline stages may have different learning rates, and all have to decide alike.
             is_shared = tensors is not None and not tensors.ops.ranks.has_stages
@@ -120,17 +120,19 @@ class GuardObserver(StepObserver):
             backend.writes.before_update()
 
         losses = self._runtime.losses
+        if losses.source is not None:
+            losses.add_script_step(losses.source())
         losses.add_if_empty(closure_loss)
         losses.add_if_empty(self._loss_hook and self._loss_hook.take_mean())
         stats = RankStats(losses.total(), len(losses.values), lr=lr)
-        checklist = None
+        selection = None
         if tensors is None:
             stats.has_nonfinite_gradients = stats.was_dropped = 1.0
         else:
             self._usual_passes = self._forward_passes
             self._usual_losses = max(stats.loss_count, 1)
             self._lr_scaler.begin(tensors, stats, is_probing=controller.is_probing)
-            checklist = self._choose_updates_to_check(tensors, lrs)
+            selection = self._choose_updates_to_check(tensors, lrs)
             backend.steps += 1
             backend.owners = tensors.owners
             backend.uncleared.before_step(backend.steps, tensors.owners, tensors.grads)
@@ -138,14 +140,14 @@ class GuardObserver(StepObserver):
                 stats.loss_scale = loss_scale
         self._forward_passes = 0
         self._objective.clear()
-        evidence = Evidence(
+        evidence = RecordedStep(
             self._micro_batches.take(),
             losses.values[:],
             has_loss_scale=tensors is None or training.has_loss_scale(),
-            keeps_bad_gradients=self._runtime.policy.on_bad_step == "keep",
+            keeps_nonfinite_gradients=self._runtime.policy.on_nonfinite == "keep",
         )
-        self._running = stats, evidence, checklist
-        return checklist
+        self._running = stats, evidence, selection
+        return selection
 
     def before_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
         groups = {id(group): group for each in optimizers for group in each.param_groups}
@@ -157,12 +159,12 @@ class GuardObserver(StepObserver):
 
     def end(self, skip: bool | Tensor, bound: UpdateBound | None = None) -> None:
         backend, controller, ranks = self._backend, self._controller, self._ranks
-        backend.inspector.tidy_up()
+        backend.inspector.undo_replay()
         if self._running is None:
             controller.finish_pending()
             self._log.announce()
             return
-        (stats, evidence, checklist), self._running = self._running, None
+        (stats, evidence, selection), self._running = self._running, None
         self._runtime.losses.clear()
         if not stats.was_dropped:
             self._add_clipper_stats(stats)
@@ -172,7 +174,7 @@ class GuardObserver(StepObserver):
         if bound is not None:
             stats.was_bounded = bound.was_bounded
         if bound is not None or self._bound_uses.sent:
-            self._track_bound_uses(checklist, bound)
+            self._track_bound_uses(selection, bound)
 
         can_wait = self._can_wait(skip)
         self._may_be_out_of_step = False
@@ -183,7 +185,7 @@ class GuardObserver(StepObserver):
         for step_stats in controller.last_stats:
             backend.update_checks.observe_stats(step_stats)
         self._settings_after_step = self._list_group_settings()
-        self._objective.is_wanted = controller.wants_the_fall
+        self._objective.is_wanted = controller.needs_predicted_fall
         if not stats.was_dropped and backend.acts and not ranks.is_search_over:
             self._add_ranks(ranks.find_replicas(stats.norm))
             if ranks.is_search_over:
@@ -192,16 +194,18 @@ class GuardObserver(StepObserver):
     def _add_clipper_stats(self, stats: RankStats) -> None:
         """Add the gauges of the clipper's last step. Those on a device stay there."""
         rule = self._runtime.resolved_rule
-        gauges: Any = self._runtime.current_state().readings
+        gauges: Any = self._runtime.current_state().gauges
         # The state holds NaN and inf as negative codes.
         if isinstance(gauges, np.ndarray):
             gauges = gauges.tolist()
             is_nonfinite: Any = [value < 0 for value in gauges]
         else:
             is_nonfinite = gauges < 0
-        index = rule.metric_names.readings.index
+        index = rule.metric_names.gauges.index
         stats.has_nonfinite_gradients = is_nonfinite[index("norm")]
         stats.norm = gauges[index("norm")]
+        if (clip_factor := self._runtime.losses.clip_factor) is not None:
+            stats.norm = stats.norm / clip_factor  # The policy needs to see a norm that grows.
         stats.clipped_norm = gauges[index("clipped_norm")]
         if rule.needs.update:
             stats.update_ratio = gauges[index("update_ratio")]
@@ -221,7 +225,9 @@ class GuardObserver(StepObserver):
 
     # Leaving updates unchecked while they are far below their bound
 
-    def _choose_updates_to_check(self, tensors: StepTensors, lrs: list[float]) -> Checklist | None:
+    def _choose_updates_to_check(
+        self, tensors: StepTensors, lrs: list[float]
+    ) -> UpdateSelection | None:
         checks, ranks = self._backend.update_checks, tensors.ops.ranks
         # Only a run that can roll back can afford an update that the bound has missed.
         is_healthy = self._controller.can_roll_back and self._log.record.cut.factor == 1
@@ -236,13 +242,15 @@ class GuardObserver(StepObserver):
             is_stepped = [param.requires_grad for param in tensors.owners]
         else:
             is_stepped = [grad is not None for grad in tensors.grads]
-        return checks.checklist([lr * self._lr_scaler.factor for lr in lrs], is_stepped)
+        return checks.select([lr * self._lr_scaler.factor for lr in lrs], is_stepped)
 
-    def _track_bound_uses(self, checklist: Checklist | None, bound: UpdateBound | None) -> None:
+    def _track_bound_uses(
+        self, selection: UpdateSelection | None, bound: UpdateBound | None
+    ) -> None:
         """Send how much of its bound each update used, and take in the last step's values."""
         queue = self._bound_uses
-        if checklist is not None and bound is not None and bound.uses is not None:
-            queue.add(functools.partial(self._backend.update_checks.observe, checklist), bound.uses)
+        if selection is not None and bound is not None and bound.uses is not None:
+            queue.add(functools.partial(self._backend.update_checks.observe, selection), bound.uses)
             queue.send()
             queue.deliver(keep=1)
         else:

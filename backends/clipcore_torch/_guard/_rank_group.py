@@ -19,7 +19,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clipcore_torch._compute._ops import all_reduce, served_device
+from clipcore_torch._compute import all_reduce, collective_device
 from clipcore_torch._guard import _internals
 from clipcore_torch._params._sharding import is_distributed
 
@@ -112,7 +112,7 @@ class RankGroup:
             is_in_use = count is None or count != _internals.count_collectives(group)
             if _agree(key, is_in_use and store.add(key, 0) == group.size()):
                 replicas.append(group)
-        return [self.group, *replicas] if self.largest(len(replicas)) else []
+        return [self.group, *replicas] if self.max_over_ranks(len(replicas)) else []
 
     def try_barrier(self, timeout: datetime.timedelta) -> bool:
         """Return whether all peers make this call in time. Any of them may make it alone."""
@@ -133,7 +133,7 @@ class RankGroup:
         self._collectives += 1
         return torch.as_tensor(all_reduce(values, self.group, "sum"))
 
-    def largest(self, value: float) -> float:
+    def max_over_ranks(self, value: float) -> float:
         return value if self.group is None else float(self.gather([math.ceil(value)]).max())
 
     def gather(self, row: Sequence[int]) -> NDArray[np.int64]:
@@ -144,7 +144,9 @@ class RankGroup:
 
     def empty_message(self, size: int) -> Tensor:
         """Return bytes on a device that the group's back end serves. This is no collective."""
-        return torch.empty(size, dtype=torch.uint8, device=served_device(self.device, self.group))
+        return torch.empty(
+            size, dtype=torch.uint8, device=collective_device(self.device, self.group)
+        )
 
     def broadcast(self, message: Tensor, sender: int) -> None:
         dist.broadcast(message, dist.get_global_rank(self.group, sender), self.group)

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from clipcore._guard._extents import Extent, Extents
-from clipcore._guard._slots import Slot
+from clipcore._guard._snapshot_memory import SnapshotMemory
+from clipcore._guard._stats import NormSummaries, NormSummary
 from clipcore._guard._tensor_parts import TensorPart
 from clipcore._guard._writes import is_corrupt
 from clipcore_torch._attach._buffers import TensorGetter, local_data
-from clipcore_torch._compute._transfer import OnTheirWay
+from clipcore_torch._compute._copying import HostTransfer
 from clipcore_torch._guard import _internals
 from clipcore_torch._guard._copies import SideStreams, TensorCopies
 from clipcore_torch._guard._rank_group import RankGroup
@@ -69,17 +69,21 @@ class FlatState:
             for optimizer in training.optimizers
         ]
 
-    def start_measuring(self) -> tuple[Callable[[], NDArray[np.float64]], Callable[[], Extents]]:
+    def start_measuring(
+        self,
+    ) -> tuple[Callable[[], NDArray[np.float64]], Callable[[], NormSummaries]]:
         """Start taking the norms, and return functions that read them and their extents."""
         norms = _measure_floats(self.tensors)
-        transfer = OnTheirWay(norms.vectors)
+        transfer = HostTransfer(norms.vectors)
         groups = slice(self._trained_count), slice(self.moments_start, None)
 
         @functools.cache
         def read() -> NDArray[np.float64]:
             return norms.arrange(transfer.read())
 
-        return read, lambda: Extents(*(Extent.of(read()[group].tolist()) for group in groups))
+        return read, lambda: NormSummaries(
+            *(NormSummary.from_norms(read()[group].tolist()) for group in groups)
+        )
 
     def _add_model_tensors(self, getters: Sequence[TensorGetter]) -> None:
         for get in getters:
@@ -129,7 +133,7 @@ class TorchSnapshot:
         self._is_exchanging = False
 
     @torch.no_grad()
-    def save(self, slot: Slot, streams: SideStreams) -> Callable[[], Extents]:
+    def save(self, slot: SnapshotMemory, streams: SideStreams) -> Callable[[], NormSummaries]:
         """Copy the tensors into `slot`, and return a function that reads their extents."""
         flat = self._flat
         self._read_norms, read_extents = flat.start_measuring()

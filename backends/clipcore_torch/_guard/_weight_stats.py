@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from clipcore._engine._layout import unwrapped
-from clipcore._guard._checks import SAMPLE_SIZE, WeightStats
+from clipcore._engine._layout import strip_wrappers
+from clipcore._guard._run_checks import SAMPLE_SIZE
+from clipcore._guard._stats import WeightStats
 from clipcore._guard._tensor_parts import choose_sample
 from clipcore_torch._attach._bounding import take_sample
 from clipcore_torch._attach._buffers import local_data
+from clipcore_torch._compute._copying import HostTransfer
 from clipcore_torch._compute._kernels import group_by_device_and_dtype
-from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._guard._training_state import TrainingState
 from clipcore_torch._guard._writes import TensorNorms, can_be_measured
 from clipcore_torch._runtime import Runtime
@@ -62,7 +63,7 @@ class UnclearedGradient:
     def start_reading(self) -> Callable[[], int]:
         """Return a function that gives the step since which no one cleared the gradient, or 0."""
         self._is_check_due = True
-        transfer, step = OnTheirWay(self._flags), self._same_since
+        transfer, step = HostTransfer(self._flags), self._same_since
 
         def read() -> int:
             flags = transfer.read()
@@ -105,7 +106,7 @@ def start_measuring_weights(
 
     def read() -> list[WeightStats]:
         norms, uncleared_since, samples = read_norms(), read_uncleared(), read_samples()
-        names = unwrapped([name for name, _, _ in norms])
+        names = strip_wrappers([name for name, _, _ in norms])
         tensors = enumerate(zip(names, norms, rows, strict=False))
         return read_unoptimized() + [
             WeightStats(name, shape, norm, has_gradient, uncleared_since, lr, sample=samples.get(i))
@@ -121,7 +122,7 @@ def _start_sampling(params: Sequence[Tensor]) -> Callable[[], dict[int, Any]]:
     parts = [local_data(p) if p.requires_grad and p.itemsize == 2 else None for p in params]
     parts = [part if part is not None and can_be_measured(part) else None for part in parts]
     groups = group_by_device_and_dtype(parts).values()
-    transfer = OnTheirWay([take_sample(parts, positions, SAMPLE_SIZE) for positions in groups])
+    transfer = HostTransfer([take_sample(parts, positions, SAMPLE_SIZE) for positions in groups])
     counts = [0 if part is None else choose_sample(part.numel(), SAMPLE_SIZE)[0] for part in parts]
 
     def read() -> dict[int, Any]:
@@ -142,12 +143,12 @@ def _start_measuring_unoptimized(
     named = dict(model.named_parameters())
     unoptimized = {
         name: part
-        for name, param in zip(unwrapped(list(named)), named.values(), strict=True)
+        for name, param in zip(strip_wrappers(list(named)), named.values(), strict=True)
         if id(param) not in optimized and param.requires_grad and param.grad is not None
         if (part := local_data(param)) is not None and can_be_measured(part)
     }
     norms = TensorNorms(list(unoptimized.values()))
-    transfer = OnTheirWay(norms.vectors)
+    transfer = HostTransfer(norms.vectors)
     shapes = {name: tuple(part.shape) for name, part in unoptimized.items()}
 
     def read() -> list[WeightStats]:

@@ -13,15 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clipcore._guard._step_stats import Findings
+from clipcore._guard._stats import TensorFlags
 from clipcore._guard._writes import FrozenWeights, WriteDetector
 from clipcore_torch._attach._buffers import TensorGetter
 from clipcore_torch._attach._internals import versions
-from clipcore_torch._compute import _native
+from clipcore_torch._compute import _native, select_ops
+from clipcore_torch._compute._copying import HostTransfer
 from clipcore_torch._compute._internals import foreach_norm
 from clipcore_torch._compute._kernels import group_by_device_and_dtype
-from clipcore_torch._compute._ops import ops_for
-from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._guard._internals import inner_tensors
 from clipcore_torch._guard._training_state import TrainingState
 from clipcore_torch._runtime._host_queue import HostQueue
@@ -66,7 +65,7 @@ class TensorNorms:
 
     def read(self) -> NDArray[np.float64]:
         """Wait for the device, and return the norms."""
-        return self.arrange(OnTheirWay(self.vectors).read())
+        return self.arrange(HostTransfer(self.vectors).read())
 
     def distance_to(self, other: "TensorNorms") -> Any:
         """Return the distance between two measurements of the same tensors, on the device."""
@@ -99,7 +98,7 @@ def _compute_norms(tensors: list[Tensor]) -> Any:
         tensors = list(flat.split([tensor.numel() for tensor in tensors]))
     if first.is_cpu:
         with np.errstate(all="ignore"):
-            return ops_for(first.device).kernels.norms(tensors, 2.0)
+            return select_ops(first.device).kernels.norms(tensors, 2.0)
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
     return torch.stack(foreach_norm(tensors, 2, dtype=wide))
 
@@ -122,7 +121,7 @@ class _NativeWeights:
         table = _native.NATIVE.table(params)
         if table.left_out or not params:
             return None
-        return _NativeWeights(params, _native.NATIVE.prepared_norms(table))
+        return _NativeWeights(params, _native.NATIVE.prepare_norms(table))
 
     def are_in_place(self) -> bool:
         """Return whether `read` is safe after the optimizer's step, which changes no shapes."""
@@ -142,7 +141,7 @@ class WriteTracker:
     def __init__(self, training: TrainingState) -> None:
         self._training = training
         self._detector: WriteDetector | None = None
-        self._findings = Findings.NONE
+        self._findings = TensorFlags.NONE
         self._queue = HostQueue()
         self._frozen = FrozenWeights()
         self._frozen_queue = HostQueue()
@@ -168,7 +167,7 @@ class WriteTracker:
         self._forms, self._identity, self._native = forms, training.identity(), None
         self._state_versions = self._list_state_versions()
         self._queue.clear()
-        self._findings = Findings.NONE
+        self._findings = TensorFlags.NONE
 
     def before_update(self) -> None:
         self._before = None
@@ -210,20 +209,20 @@ class WriteTracker:
             self.measure_frozen_weights()
         return change
 
-    def take_findings(self, keep: int = 0) -> Findings:
+    def take_flags(self, keep: int = 0) -> TensorFlags:
         """Judge all measured steps but the last `keep`. Each finding is returned once."""
         if self._queue.sent and self._detector is not None:
             self._queue.deliver(keep)
-        findings, self._findings = self._findings, Findings.NONE
+        findings, self._findings = self._findings, TensorFlags.NONE
         return findings
 
-    def inspect(self) -> Findings:
+    def inspect(self) -> TensorFlags:
         """Judge the tensors as they are now. This waits for the device."""
         weights = TensorNorms(self._get_weights())
         others = self._measure_others()
         earlier, self._state_versions = self._state_versions, self._list_state_versions()
         self._send(weights, weights, others, True, False, earlier != self._state_versions)
-        return self.take_findings()
+        return self.take_flags()
 
     def measure_frozen_weights(self) -> None:
         """Start finding the frozen weights that change all the same, such as a teacher's."""
@@ -284,7 +283,7 @@ class WriteTracker:
         self._training.refresh()
         weights = [get() for get in self._training.weights]
         if self._describe(weights) != self._forms:
-            findings = self.take_findings() | Findings.WEIGHTS_WRITTEN
+            findings = self.take_flags() | TensorFlags.WEIGHTS_WRITTEN
             self.accept()
             self._findings = findings
         return weights

@@ -5,7 +5,7 @@ from torch import nn
 from clipcore_torch._attach import attach_to_optimizers
 from clipcore_torch._attach._attachment import Attachment
 from clipcore_torch._integrations._deepspeed import attach_to_engine
-from clipcore_torch._params._misuse import find_engine
+from clipcore_torch._params._setup_checks import find_engine
 from clipcore_torch._runtime import OnEvent
 
 

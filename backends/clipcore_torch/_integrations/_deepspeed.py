@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from clipcore import StateError
-from clipcore._engine._stacks import Stacks
+from clipcore._engine._layout import Stacks
 from clipcore._errors import warn
-from clipcore._rules._rule import resolve
+from clipcore._rules._rule import resolve_rule
 from clipcore_torch._attach import attach_to_optimizers
 from clipcore_torch._attach._attachment import PATCHES, Attachment, Step, StepPatch
 from clipcore_torch._attach._internals import replace_attribute, wrap_method
 from clipcore_torch._attach._optimizers import get_params
 from clipcore_torch._integrations import _internals
-from clipcore_torch._params._parameters import collect_parameters, named_by
-from clipcore_torch._params._sharding import Shards, as_whole, joined
+from clipcore_torch._params import collect_parameters, name_parameters, whole_shard
+from clipcore_torch._params._sharding import Shards, combine_shards
 from clipcore_torch._params._tensors import StepTensors, sharded_tensors
 from clipcore_torch._runtime import OnEvent, get_runtime
 
@@ -41,20 +41,22 @@ class EngineShards:
 
     def __init__(self, engine: Any) -> None:
         self.storage = storage = _internals.find_storage(engine)
-        params = named_by(engine.module, collect_parameters(part.param for part in storage.slices))
+        params = name_parameters(
+            engine.module, collect_parameters(part.param for part in storage.slices)
+        )
         positions = {id(part.param): i for i, part in enumerate(storage.slices)}
         self._order = [positions[id(param)] for param in params.params]
         self._slices = [storage.slices[i] for i in self._order]
         whole, cut = [], []
         for position, part in enumerate(self._slices):
-            shard = as_whole(params, position)._replace(shape=part.shape)
+            shard = whole_shard(params, position)._replace(shape=part.shape)
             whole.append(shard)
             if part.cut_by is not None:
                 shard = shard._replace(split={part.cut_by: None}, groups=[part.cut_by])
             cut.append(shard)
-        self._master_shards = self._grad_shards = joined(cut, params, None, _WHY_OPAQUE)
+        self._master_shards = self._grad_shards = combine_shards(cut, params, None, _WHY_OPAQUE)
         if storage.has_whole_gradients:
-            self._grad_shards = joined(whole, params, None)
+            self._grad_shards = combine_shards(whole, params, None)
         self.layout = self._grad_shards.layout
 
     def masters(self) -> StepTensors:
@@ -116,7 +118,7 @@ class EngineAttachment(Attachment):
 
     def _tensors_to_bound(self) -> StepTensors:
         assert self.shards is not None
-        return self.runtime.slicer.sliced(self.shards.masters())
+        return self.runtime.slicer.slice_stacks(self.shards.masters())
 
 
 def attach_to_engine(
@@ -141,7 +143,7 @@ def attach_to_engine(
             )
         shards = (patch and patch.shards) or EngineShards(engine)
         layout = Stacks(shards.layout, runtime.slicer.patterns).layout
-        resolve(runtime.rule, layout)  # This raises if the rule does not suit the shards.
+        resolve_rule(runtime.rule, layout)  # This raises if the rule does not suit the shards.
     if engine.gradient_clipping() > 0:
         warn(
             f"DeepSpeed's gradient_clipping is {engine.gradient_clipping()} (1.0 unless it is "
@@ -226,7 +228,7 @@ class _EnginePatch(StepPatch):
         modules, optimizers = [self.target.module], shards.storage.optimizers()
         with torch.no_grad(), shards.unscaled_gradients() as unsliced:
             for each in list(self.attachments):
-                tensors = each.runtime.slicer.sliced(unsliced)
+                tensors = each.runtime.slicer.slice_stacks(unsliced)
                 each.runtime.prepare(tensors.layout, tensors.device)
                 is_skipped = bool(each.clip(tensors, modules, optimizers, is_skipped=is_skipped))
         return is_skipped

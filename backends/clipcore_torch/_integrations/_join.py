@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from clipcore_torch._attach._internals import Undo, undo_all
-from clipcore_torch._compute._ops import all_reduce
+from clipcore_torch._compute import all_reduce
 from clipcore_torch._integrations import _internals
 from clipcore_torch._runtime import RUNTIMES, Runtime
 

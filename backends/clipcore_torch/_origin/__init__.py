@@ -20,9 +20,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clipcore._guard._nan_origin import BadStepEvidence, CannotReplay, Origin, first_among_ranks
-from clipcore_torch._attach._patching import undo_all
-from clipcore_torch._compute import all_reduce, ops_for
+from clipcore._guard._nan_origin import CannotReplay, Origin, OriginEvidence, choose_earliest_origin
+from clipcore_torch._attach._internals import undo_all
+from clipcore_torch._compute import all_reduce, select_ops
 from clipcore_torch._compute._kernels import group_by_device_and_dtype
 from clipcore_torch._origin._internals import get_storage, unwrap_model
 from clipcore_torch._origin._recording import ForwardPass, find_tensors
@@ -42,7 +42,7 @@ class RecordedStep(NamedTuple):
     """Each micro-batch's forward pass, or None where its inputs were not recorded."""
     losses: list[Tensor]
     has_loss_scale: bool
-    keeps_bad_gradients: bool
+    keeps_nonfinite_gradients: bool
     is_late: bool = False
 
 
@@ -57,16 +57,16 @@ class Inspector:
 
     def examine(
         self, step: RecordedStep, device: torch.device, *, may_replay: bool
-    ) -> BadStepEvidence:
+    ) -> OriginEvidence:
         """Return the evidence about `step`. None of its methods joins a collective."""
         return _TorchEvidence(self, step, device, may_replay and can_run_alone(self.model))
 
-    def tidy_up(self) -> None:
+    def undo_replay(self) -> None:
         """Finish undoing a forward replay that was interrupted. This is safe at any time."""
         undo_all(self.undos)
 
 
-class _TorchEvidence(BadStepEvidence):
+class _TorchEvidence(OriginEvidence):
     """Answers the core's questions about one non-finite step."""
 
     def __init__(
@@ -75,14 +75,14 @@ class _TorchEvidence(BadStepEvidence):
         self.losses = [loss.item() for loss in step.losses]
         self.micro_batches = len(step.calls)
         self.has_loss_scale = step.has_loss_scale
-        self.keeps_bad_gradients = step.keeps_bad_gradients
+        self.keeps_nonfinite_gradients = step.keeps_nonfinite_gradients
         self.is_late = step.is_late
         self._inspector = inspector
         self._passes = step.calls
         self._device = device
         self._may_replay = may_replay
 
-    def peaks_of_weights(self) -> Mapping[str | None, float]:
+    def measure_weight_peaks(self) -> Mapping[str | None, float]:
         def get_weights(param: Tensor) -> list[Tensor]:
             # ZeRO 3 empties the parameter, and keeps this rank's part in `ds_tensor`.
             parts = _readable_parts([getattr(param, "ds_tensor", param)])
@@ -90,7 +90,7 @@ class _TorchEvidence(BadStepEvidence):
 
         return _peaks_by_module(self._inspector.model, get_weights)
 
-    def modules_with_bad_moments(self) -> Sequence[str | None]:
+    def find_nonfinite_moments(self) -> Sequence[str | None]:
         states = {
             id(param): state
             for optimizer in self._inspector.optimizers
@@ -101,7 +101,7 @@ class _TorchEvidence(BadStepEvidence):
         )
         return [module for module, peak in peaks.items() if not math.isfinite(peak)]
 
-    def origin_in_inputs(self, micro_batch: int) -> Origin | None:
+    def find_in_inputs(self, micro_batch: int) -> Origin | None:
         forward = self._passes[micro_batch]
         if forward is not None and forward.has_same_inputs():
             for tensor in _readable_parts(forward.tensors):
@@ -109,7 +109,7 @@ class _TorchEvidence(BadStepEvidence):
                     return Origin("input", rows=nonfinite_rows(tensor, forward.batch_size()))
         return None
 
-    def origin_in_replay(self, micro_batch: int, *, goes_backward: bool) -> Origin | None:
+    def find_in_replay(self, micro_batch: int, *, goes_backward: bool) -> Origin | None:
         forward = self._passes[micro_batch]
         if not self._may_replay or forward is None or not forward.can_run_again():
             raise CannotReplay
@@ -120,7 +120,7 @@ class _TorchEvidence(BadStepEvidence):
 def agree_on_origin(origin: Origin, device: torch.device, group: Any) -> Origin:
     """Return the earliest origin among the group's ranks. With a group, this is a collective."""
     if not is_distributed() or dist.get_world_size() == 1:
-        return first_among_ranks([origin])
+        return choose_earliest_origin([origin])
     if group is None:
         return origin._replace(rank=None if origin.micro_batch is None else dist.get_rank())
     # The origins travel as bytes in a tensor, since `all_gather_object` picks a device by itself.
@@ -129,7 +129,7 @@ def agree_on_origin(origin: Origin, device: torch.device, group: Any) -> Origin:
     table = torch.zeros(group.size(), _MAX_ORIGIN_BYTES, dtype=torch.int32)
     table[group.rank(), : len(encoded)] = torch.tensor(list(encoded))
     rows = torch.as_tensor(all_reduce(table.to(device), group, "sum")).tolist()
-    first = first_among_ranks([Origin(*json.loads(bytes(row).rstrip(b"\0"))) for row in rows])
+    first = choose_earliest_origin([Origin(*json.loads(bytes(row).rstrip(b"\0"))) for row in rows])
     if first.rank is None:
         return first
     return first._replace(rank=dist.get_global_rank(group, first.rank))
@@ -154,7 +154,7 @@ def _peaks_by_module(
     floats = [tensor if has_float_values(tensor) else None for _, tensor in named_tensors]
     for (device, _), positions in group_by_device_and_dtype(floats).items():
         with np.errstate(all="ignore"):
-            norms = ops_for(device).kernels.norms([floats[i] for i in positions], math.inf)
+            norms = select_ops(device).kernels.norms([floats[i] for i in positions], math.inf)
         for position, peak in zip(positions, torch.as_tensor(norms).tolist(), strict=True):
             name = named_tensors[position][0]
             if math.isnan(peak) or peak > peaks[name]:

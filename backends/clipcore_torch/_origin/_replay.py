@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clipcore._engine._layout import unwrapped
+from clipcore._engine._layout import strip_wrappers
 from clipcore._guard._nan_origin import CannotReplay, Origin
-from clipcore_torch._attach._patching import undo_all
+from clipcore_torch._attach._internals import undo_all
 from clipcore_torch._origin._internals import get_storage, tensor_leaves
 from clipcore_torch._origin._recording import ForwardPass, find_tensors, save_random_state
 from clipcore_torch._origin._tracer import Severity, Tracer, severity
@@ -37,9 +37,9 @@ _TRAINER_ATTRIBUTES = {"trainer", "_trainer", "_fabric", "accelerator"}
 def bare_named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules by their names without wrappers. A wrapped module replaces its wrapper."""
     names, modules = zip(*model.named_modules(), strict=True)
-    # `unwrapped` takes the names of tensors, so give each module a tensor called "x". The model's
-    # own name, which is empty, is then treated like the others.
-    tensor_names = unwrapped([f"{name}.x".removeprefix(".") for name in names])
+    # `strip_wrappers` takes the names of tensors, so give each module a tensor called "x". The
+    # model's own name, which is empty, is then treated like the others.
+    tensor_names = strip_wrappers([f"{name}.x".removeprefix(".") for name in names])
     bare_names = [name.removesuffix("x").removesuffix(".") for name in tensor_names]
     return dict(zip(bare_names, modules, strict=True))
 

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcore._guard._nan_origin import MOST_ROWS, Origin, Where
-from clipcore_torch._attach._internals import autograd_nodes_made
+from clipcore._guard._nan_origin import MAX_ROWS, Origin, Where
+from clipcore_torch._attach._internals import count_autograd_nodes
 from clipcore_torch._origin import _internals
 from clipcore_torch._origin._recording import find_tensors
 
@@ -60,7 +60,7 @@ def nonfinite_rows(tensor: Tensor, batch_size: int | None) -> list[int] | None:
     """Return the first rows with NaN or inf, or None if the first axis is not the batch's."""
     if tensor.ndim == 0 or len(tensor) != batch_size:
         return None
-    return (~_is_row_finite(tensor)).nonzero()[:MOST_ROWS, 0].tolist()
+    return (~_is_row_finite(tensor)).nonzero()[:MAX_ROWS, 0].tolist()
 
 
 def _is_row_finite(tensor: Tensor) -> Tensor:
@@ -211,5 +211,5 @@ class Tracer(_internals.TorchDispatchMode):
         # Activation checkpointing runs modules again in the backward pass. That may have a thread
         # of its own, which counts its nodes separately.
         if _internals.running_autograd_node() is None:
-            self._first_nodes.append(autograd_nodes_made())
+            self._first_nodes.append(count_autograd_nodes())
             self._node_modules.append(self._module_stack[-1])

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from clipcore._engine._layout import Layout, Shape, first_listings, unwrapped
+from clipcore._engine._layout import Layout, Shape, find_unique, strip_wrappers
 from clipcore._errors import warn
 from clipcore._ops._ranks import Split
 
@@ -81,7 +81,7 @@ def collect_parameters(parameters: Parameters) -> NamedParameters:
     names = given_names if given_names and len(given_names) == len(params) else None
     if len({id(param) for param in params}) == len(params):
         return NamedParameters(params, names, [], modules)
-    firsts, targets = first_listings([id(param) for param in params])
+    firsts, targets = find_unique([id(param) for param in params])
     distinct = [params[i] for i in firsts]
     if names is None:
         return NamedParameters(distinct, None, [], modules)
@@ -124,7 +124,7 @@ def name_parameters(model: nn.Module, parameters: NamedParameters) -> NamedParam
     pairs: list[tuple[str, Tensor]] = [(n, p) for n, p in in_model if id(p) in given_ids]
     other_names: list[str] = []
     if len(pairs) < len(in_model):
-        bare_names = unwrapped([name for name, _ in in_model])
+        bare_names = strip_wrappers([name for name, _ in in_model])
         for (name, param), bare_name in zip(in_model, bare_names, strict=True):
             if id(param) not in given_ids:
                 other_names += (name, bare_name)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from clipcore._engine._layout import Layout, unwrapped
+from clipcore._engine._layout import Layout, strip_wrappers
 from clipcore._ops._ranks import Sharding, Split
 from clipcore_torch._params import NamedParameters, Shard, _internals, whole_shard
 from clipcore_torch._params._internals import is_fsdp1_parameter
@@ -244,7 +244,7 @@ def set_up_stages(layout: Layout, stages: Any, set_up: Callable[[Layout], None])
     This is a collective. If `set_up` raises a `ValueError` on one rank, all ranks raise.
     """
     local_names = [*(layout.names or ()), *(alias for alias, _ in layout.aliases)]
-    local_names += [*unwrapped(local_names), *layout.elsewhere]
+    local_names += [*strip_wrappers(local_names), *layout.elsewhere]
     all_names = tuple(name for names in _all_gather(local_names, stages) for name in names)
     local_error = None
     try:
@@ -261,10 +261,3 @@ def _all_gather(value: T, group: Any) -> list[T]:
     values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
-
-
-own_part = local_part  # FORWARD
-checked_groups = validate_sharded  # FORWARD
-joined = combine_shards  # FORWARD
-from clipcore_torch._params import whole_shard as as_whole  # noqa: F401 FORWARD
-from clipcore_torch._params import Shard as Shard  # noqa: F401 FORWARD

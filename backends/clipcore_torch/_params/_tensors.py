@@ -14,15 +14,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from clipcore import Array
-from clipcore._engine._layout import UNKNOWN, Layout
-from clipcore._engine._stacks import Stacks
-from clipcore._numerics import narrowed
+from clipcore._engine._layout import UNKNOWN, Layout, Stacks
+from clipcore._numerics import saturating_cast
 from clipcore._ops import Ops
 from clipcore._ops._ranks import Sharding, Split
 from clipcore_torch._compute import (
     all_reduce,
     has_double_precision,
-    ops_for,
+    select_ops,
     sharded_ops,
     uses_numpy,
 )
@@ -62,7 +61,7 @@ def local_tensors(parameters: NamedParameters, *, with_layout: bool) -> StepTens
 def whole_tensors(params: list[Tensor], grads: list[Tensor | None], layout: Layout) -> StepTensors:
     """Return the tensors for whole parameters whose gradients the caller already has."""
     device = _statistics_device(params)
-    return StepTensors(ops_for(device), device, grads, params, layout, params)
+    return StepTensors(select_ops(device), device, grads, params, layout, params)
 
 
 @torch.no_grad()
@@ -98,9 +97,9 @@ def norm_to_tensor(tensors: StepTensors, norm: Array) -> Tensor:
     is_double = has_double_precision(tensors.weights)
     if not uses_numpy(ops):
         dtype = ops.arrays.dtype if is_double else torch.float32
-        return cast(Tensor, narrowed(ops.xp, norm, dtype)[0])
+        return cast(Tensor, saturating_cast(ops.xp, norm, dtype)[0])
     numpy_dtype = np.float64 if is_double else np.float32
-    in_range = norm if norm[0] < 1e38 else narrowed(ops.xp, norm, numpy_dtype)
+    in_range = norm if norm[0] < 1e38 else saturating_cast(ops.xp, norm, numpy_dtype)
     return torch.from_numpy(np.array(in_range[0], numpy_dtype))
 
 
@@ -137,7 +136,7 @@ class Slicer:
         self.patterns = patterns
         self._plans: list[tuple[object, Stacks, dict[int, _Location]]] = []
 
-    def sliced(self, tensors: StepTensors) -> StepTensors:
+    def slice_stacks(self, tensors: StepTensors) -> StepTensors:
         """Return `tensors` with views of the slices in place of each stacked tensor."""
         if not self.patterns:
             return tensors
@@ -158,12 +157,12 @@ class Slicer:
             shifted = {group: axis - 1 if axis else axis for group, axis in split.items()}
             return [shifted] * stacks.lengths[position]
 
-        grads = stacks.spread(tensors.grads, slice_tensor)
-        weights = stacks.spread(tensors.weights, slice_tensor)
-        owners: list[Tensor] = stacks.spread(tensors.owners)
+        grads = stacks.split(tensors.grads, slice_tensor)
+        weights = stacks.split(tensors.weights, slice_tensor)
+        owners: list[Tensor] = stacks.split(tensors.owners)
         ops, sharding = tensors.ops, tensors.sharding
         if sharding is not None:
-            sharding = sharding._replace(splits=stacks.spread(sharding.splits, slice_split))
+            sharding = sharding._replace(splits=stacks.split(sharding.splits, slice_split))
             ops = sharded_ops(tensors.device, sharding, weights)
         return StepTensors(ops, tensors.device, grads, weights, stacks.layout, owners, sharding)
 
@@ -230,7 +229,3 @@ def _unstack(local: Tensor, shape: tuple[int, ...], location: _Location) -> list
     local_slices = dict(zip(location, local.unbind(), strict=True))
     empty = local.new_empty((0, *local.shape[2:]))
     return [local_slices.get(row, empty) for row in range(shape[0])]
-
-
-returned_norm = norm_to_tensor  # FORWARD
-as_statistic = tensor_to_statistic  # FORWARD

@@ -14,36 +14,40 @@ import torch
 from torch import Tensor, nn
 
 from clipcore import Array, Rule
-from clipcore._engine._float_step import FloatStep
-from clipcore._engine._layout import Layout
-from clipcore._engine._notices import STEPS_PER_CHECK
-from clipcore._engine._policy import NONFINITE_MESSAGE, Policy
-from clipcore._engine._resolved_rule import Recorded, ResolvedRule
-from clipcore._engine._stacks import checked_stacked
+from clipcore._engine._diagnostics import STEPS_PER_CHECK
+from clipcore._engine._layout import Layout, check_stacked
+from clipcore._engine._resolved_rule import MonitoredStep, ResolvedRule
+from clipcore._engine._scalar_step import ScalarStep
 from clipcore._engine._state import State
-from clipcore._engine._step import Outcome, clip_step
-from clipcore._engine._update import Update, UpdateOutcome
-from clipcore._guard._unchecked import Checklist
-from clipcore._report._during_run import Diagnosis
-from clipcore._rules._rule import policy_of
+from clipcore._engine._step import (
+    NONFINITE_MESSAGE,
+    NonfinitePolicy,
+    Outcome,
+    Update,
+    UpdateOutcome,
+    clip_step,
+)
+from clipcore._guard._unchecked_updates import UpdateSelection
+from clipcore._report._run_warnings import Diagnosis
+from clipcore._rules._rule import choose_policy
 from clipcore._stateful import StatefulClipper
-from clipcore_torch._compute._fused._step import FusedStep
+from clipcore_torch._compute import uses_numpy, without_numpy_warnings
+from clipcore_torch._compute._arrays import AcceleratorArrays, is_capturing
+from clipcore_torch._compute._fused import FusedStep
 from clipcore_torch._compute._internals import assert_on_device
-from clipcore_torch._compute._kernels import AcceleratorArrays, is_capturing
-from clipcore_torch._compute._ops import uses_numpy, without_numpy_warnings
-from clipcore_torch._params._misuse import (
+from clipcore_torch._params import NamedParameters, get_gradients
+from clipcore_torch._params._setup_checks import (
     refuse_plain_shards,
     refuse_unreadable_weights,
     warn_of_shared_storage,
 )
-from clipcore_torch._params._parameters import NamedParameters, gradients_of
-from clipcore_torch._params._sharding import any_sharded, checked_groups, set_up_stages
-from clipcore_torch._params._stacks import Slicer
+from clipcore_torch._params._sharding import any_sharded, set_up_stages, validate_sharded
 from clipcore_torch._params._tensors import (
+    Slicer,
     StepTensors,
     distributed_tensors,
     local_tensors,
-    returned_norm,
+    norm_to_tensor,
 )
 from clipcore_torch._runtime._checks import PeriodicChecks
 from clipcore_torch._runtime._losses import StepLosses
@@ -67,7 +71,7 @@ class Runtime(DeviceState):
             clipper belongs. Before the first step it is 0.
     """
 
-    rule_alone = StatefulClipper._rule_alone
+    rule_as_part = StatefulClipper._rule_as_part
 
     def __init__(
         self,
@@ -81,14 +85,14 @@ class Runtime(DeviceState):
         if not isinstance(fused, bool):
             raise TypeError(f"fused must be True or False, got {fused!r}")
         self.process_group = process_group
-        self.sharded = checked_groups(sharded)
-        self.slicer = Slicer(checked_stacked(stacked))
+        self.sharded = validate_sharded(sharded)
+        self.slicer = Slicer(check_stacked(stacked))
         self.fused = FusedStep() if fused else None
         self.losses = StepLosses()
         self.has_groups = process_group is not None or bool(self.sharded)
         self.has_guard = False
         self.first_param_id = 0
-        self._float_step: tuple[ResolvedRule, State, FloatStep | None] | None = None
+        self._scalar_step: tuple[ResolvedRule, State, ScalarStep | None] | None = None
         self._names_on_all_stages: tuple[str, ...] | None = None
         self._checks = PeriodicChecks(self.diagnosis, self._queue)
         self._rule_with_checked_weights: ResolvedRule | None = None
@@ -98,7 +102,7 @@ class Runtime(DeviceState):
         return f"Clipper({self._rule!r})"
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> NonfinitePolicy:
         """The policy for NaN and inf that applies while the clipper is attached, and can skip."""
         return self._policy
 
@@ -126,25 +130,25 @@ class Runtime(DeviceState):
 
     def clip(self, params: NamedParameters) -> Tensor:
         """Take a whole step without an optimizer, and return the norm before clipping."""
-        policy = policy_of(self._rule, self._needs, "call clip.attach(optimizer) once instead")
+        policy = choose_policy(self._rule, self._needs, "call clip.attach(optimizer) once instead")
         if not params.params and self.process_group is None:
-            gradients_of([])  # This warns that nothing was passed.
+            get_gradients([])  # This warns that nothing was passed.
             return torch.zeros(())
         if self.has_groups or self.slicer.patterns or any_sharded(params.params):
             tensors, outcome = self._clip_without_compiling(params, policy)
         else:
             tensors = self.find_tensors(params)
-            norm, norms = self._try_float_step(tensors, policy)
+            norm, norms = self._try_scalar_step(tensors, policy)
             if norm is not None:
                 self.run_checks(tensors, params.modules)
-                return returned_norm(tensors, np.array([norm]))
+                return norm_to_tensor(tensors, np.array([norm]))
             outcome = self._step(tensors, policy, norms=norms)
         if not torch.compiler.is_compiling():
             self._report_step(tensors, policy, outcome, at_once=policy.raises)
             self.run_checks(tensors, params.modules)
         elif policy.raises:
-            assert_on_device(torch.as_tensor(~outcome.bad[0]), NONFINITE_MESSAGE)
-        return returned_norm(tensors, outcome.norm)
+            assert_on_device(torch.as_tensor(~outcome.is_nonfinite[0]), NONFINITE_MESSAGE)
+        return norm_to_tensor(tensors, outcome.norm)
 
     def find_tensors(self, params: NamedParameters) -> StepTensors:
         """Return this rank's parts of the weights and gradients, and prepare the state for them."""
@@ -155,7 +159,7 @@ class Runtime(DeviceState):
             tensors = self.find_shards(params)
             self._prepare_for_shards(tensors, params.params)
             return tensors
-        tensors = self.slicer.sliced(local_tensors(params, with_layout=self.needs_names))
+        tensors = self.slicer.slice_stacks(local_tensors(params, with_layout=self.needs_names))
         self.first_param_id = id(params.params[0]) if params.params else 0
         if is_eager:
             self.prepare(tensors.layout, tensors.device, params.params)
@@ -168,13 +172,15 @@ class Runtime(DeviceState):
 
     def find_shards(self, params: NamedParameters) -> StepTensors:
         """Return this rank's parts of distributed tensors, and leave the state as it is."""
-        return self.slicer.sliced(distributed_tensors(params, self.process_group, self.sharded))
+        return self.slicer.slice_stacks(
+            distributed_tensors(params, self.process_group, self.sharded)
+        )
 
     def decide(
         self,
         tensors: StepTensors,
         loss: object,
-        checklist: Checklist | None,
+        selection: UpdateSelection | None,
         on_event: OnEvent | None,
         *,
         kernel_can_skip: bool,
@@ -184,7 +190,7 @@ class Runtime(DeviceState):
         Args:
             tensors: The result of `find_tensors`, or tensors for which `prepare` has been called.
             loss: What the step's closure returned, if it has one.
-            checklist: A guard's choice of the updates to bound. Without one, all are bounded.
+            selection: A guard's choice of the updates to bound. Without one, all are bounded.
             kernel_can_skip: Whether the answer may be a flag on the device, which saves a wait.
         """
         policy = self._policy
@@ -197,11 +203,11 @@ class Runtime(DeviceState):
             )
         norms = None
         if on_event is None:
-            norm, norms = self._try_float_step(tensors, policy, checklist)
+            norm, norms = self._try_scalar_step(tensors, policy, selection)
             if norm is not None:
                 self._awaits_update = True
                 return False
-        outcome = self._step(tensors, policy, loss, checklist, norms, on_event is not None)
+        outcome = self._step(tensors, policy, loss, selection, norms, on_event is not None)
         self._awaits_update = True
         # The event comes before the report, which may raise.
         if on_event is not None and outcome.is_event is not None and outcome.is_event[0]:
@@ -215,16 +221,16 @@ class Runtime(DeviceState):
     ) -> None:
         """Check whether the run has stopped learning. Call this once a step, after clipping."""
         state = self._get_state(tensors)
-        self._checks.after_clipping(tensors, self._bound, state, modules, optimizers)
+        self._checks.after_clipping(tensors, self._resolved, state, modules, optimizers)
 
     def start_update(self, tensors: StepTensors, weights: list[Tensor | None]) -> Update:
         """Compute each weight's bound, after `decide` and before the optimizer steps."""
-        if self._rule_with_checked_weights is not self._bound:
-            self._rule_with_checked_weights = self._bound
-            warn_of_shared_storage(tensors.layout, weights, self._bound.bounded)
+        if self._rule_with_checked_weights is not self._resolved:
+            self._rule_with_checked_weights = self._resolved
+            warn_of_shared_storage(tensors.layout, weights, self._resolved.bounded)
         try:
             with torch.no_grad(), without_numpy_warnings(tensors.ops):
-                return Update(tensors.ops, self._bound, self._get_state(tensors), weights)
+                return Update(tensors.ops, self._resolved, self._get_state(tensors), weights)
         except NotImplementedError as error:
             refuse_unreadable_weights(tensors.layout, weights, error)
             raise
@@ -240,23 +246,28 @@ class Runtime(DeviceState):
             outcome = update.finish()
             self._share_far_over = None
             on_outcome(outcome)
-            self._write_whole(functools.partial(overwrite, self._get_state(tensors), outcome.state))
+            self._write_atomically(
+                functools.partial(overwrite, self._get_state(tensors), outcome.state)
+            )
         reporter, policy = self._reporter, self._policy
 
         def report(is_nonfinite: Any) -> None:
             reporter.report_update(policy, is_nonfinite[0])
 
-        self._queue.report(tensors.ops, report, outcome.bad, at_once=policy.raises)
+        self._queue.report(tensors.ops, report, outcome.is_nonfinite, at_once=policy.raises)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _clip_without_compiling(
-        self, params: NamedParameters, policy: Policy
+        self, params: NamedParameters, policy: NonfinitePolicy
     ) -> tuple[StepTensors, Outcome]:
         tensors = self.find_tensors(params)
         return tensors, self._step(tensors, policy)
 
-    def _try_float_step(
-        self, tensors: StepTensors, policy: Policy, checklist: Checklist | None = None
+    def _try_scalar_step(
+        self,
+        tensors: StepTensors,
+        policy: NonfinitePolicy,
+        selection: UpdateSelection | None = None,
     ) -> tuple[float | None, Array | None]:
         """Take and report a healthy step in Python's own numbers, if the rule allows that.
 
@@ -265,32 +276,32 @@ class Runtime(DeviceState):
         """
         if not uses_numpy(tensors.ops) or tensors.sharding or self.fused or self._is_in_a_graph:
             return None, None
-        cached, rule, state = self._float_step, self._bound, self._host_state
+        cached, rule, state = self._scalar_step, self._resolved, self._host_state
         if cached is None or cached[0] is not rule or cached[1] is not state:
-            cached = rule, state, FloatStep(rule, state) if FloatStep.fits(rule) else None
-            self._float_step = cached
+            cached = rule, state, ScalarStep(rule, state) if ScalarStep.fits(rule) else None
+            self._scalar_step = cached
         if (step := cached[2]) is None:
             return None, None
         records = self._choose_records(tensors, needs_device=False, is_read_each_step=False)
         kernels = tensors.ops.kernels
-        is_unchecked = checklist is not None and not any(checklist.checked)
+        is_unchecked = selection is not None and not any(selection.checked)
         with torch.no_grad(), np.errstate(all="ignore"):
             norms: Any = kernels.norms(tensors.grads, 2.0)
             if (outcome := step.decide(norms, are_all_unchecked=is_unchecked)) is None:
                 return None, norms
             if outcome.factor != 1:
                 kernels.scale(tensors.grads, np.array([outcome.factor]))
-        self._write_step(outcome.write, records, outcome.row)
-        self._reporter.notices.is_16_bit = tensors.weights[0].dtype.itemsize < 4
-        self._reporter.report(policy, outcome.row.norm)
-        return outcome.row.norm, norms
+        self._write_step(outcome.write, records, outcome.host_step)
+        self._reporter.norm_warnings.is_16_bit = tensors.weights[0].dtype.itemsize < 4
+        self._reporter.report(policy, outcome.host_step.norm)
+        return outcome.host_step.norm, norms
 
     def _step(
         self,
         tensors: StepTensors,
-        policy: Policy,
+        policy: NonfinitePolicy,
         closure_loss: object = None,
-        checklist: Checklist | None = None,
+        selection: UpdateSelection | None = None,
         norms: Array | None = None,
         needs_event: bool = False,
     ) -> Outcome:
@@ -301,16 +312,16 @@ class Runtime(DeviceState):
         if is_eager:
             needs_device = needs_event or self.fused is not None
             records = self._choose_records(
-                tensors, needs_device=needs_device, is_read_each_step=checklist is not None
+                tensors, needs_device=needs_device, is_read_each_step=selection is not None
             )
             if isinstance(ops.arrays, AcceleratorArrays):
-                ops.arrays.late_limit = None if records is None else records.limit
+                ops.arrays.host_limit = None if records is None else records.limit
         state = self._get_state(tensors)
-        checked = None if checklist is None else checklist.checked
-        unrecorded: list[Recorded] = []
+        checked = None if selection is None else selection.checked
+        unrecorded: list[MonitoredStep] = []
         with torch.no_grad(), without_numpy_warnings(ops):
             loss = self.losses.take_mean(tensors, closure_loss) if self._needs.loss else None
-            arguments = ops, self._bound, policy, state, grads, weights, loss, checked
+            arguments = ops, self._resolved, policy, state, grads, weights, loss, checked
             outcome = None
             if self.fused is not None and is_eager:  # torch.compile fuses the plain step itself.
                 outcome = self.fused.take(*arguments)
@@ -330,7 +341,7 @@ class Runtime(DeviceState):
         return outcome
 
     def _report_step(
-        self, tensors: StepTensors, policy: Policy, outcome: Outcome, *, at_once: bool
+        self, tensors: StepTensors, policy: NonfinitePolicy, outcome: Outcome, *, at_once: bool
     ) -> bool:
         """Pass a step to the reporter, and return whether the host knows that it is skipped.
 
@@ -338,7 +349,9 @@ class Runtime(DeviceState):
         """
         reporter, queue = self._reporter, self._queue
         reporter.sees_every_step = True
-        reporter.notices.is_16_bit = bool(tensors.weights) and tensors.weights[0].dtype.itemsize < 4
+        reporter.norm_warnings.is_16_bit = (
+            bool(tensors.weights) and tensors.weights[0].dtype.itemsize < 4
+        )
         # With shards or stages, another rank may have the gradients.
         is_missing = not tensors.ops.ranks.has_shards and all(g is None for g in tensors.grads)
         is_skipped = False

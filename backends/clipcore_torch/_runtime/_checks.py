@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._engine._state import State
-from clipcore._report._during_run import Diagnosis, DueChecks
-from clipcore_torch._compute._ops import without_numpy_warnings
-from clipcore_torch._params._sharding import own_part
+from clipcore._report._run_warnings import Diagnosis, DueChecks
+from clipcore_torch._compute import without_numpy_warnings
+from clipcore_torch._params._sharding import local_part
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._host_queue import HostQueue
 
@@ -48,7 +48,7 @@ class PeriodicChecks:
         diagnosis, report = self._diagnosis, self._queue.report
         # Adding 0 makes a copy, since the next step overwrites the state.
         if due.first_step and any(map(_has_second_moments, optimizers)):
-            norm = rule.metric_names.reading_of(state, "clipped_norm")
+            norm = rule.metric_names.get_gauge(state, "clipped_norm")
             report(tensors.ops, lambda value: diagnosis.observe_first_step(value.item()), norm + 0)
         if due.variances:
             variances = self._find_running_variances(modules)
@@ -84,7 +84,7 @@ class PeriodicChecks:
                 for name, layer in module.named_modules(prefix=str(i) if len(modules) > 1 else "")
                 if isinstance(getattr(layer, "running_var", None), Tensor)
             )
-        parts = {name: own_part(layer.running_var) for name, layer in self._batch_norms.items()}
+        parts = {name: local_part(layer.running_var) for name, layer in self._batch_norms.items()}
         return {name: part for name, part in parts.items() if not (part is None or part.is_meta)}
 
 
@@ -101,7 +101,7 @@ def _find_moments(tensors: StepTensors, optimizers: Sequence[Any]) -> dict[str, 
         position = positions.get(id(param))
         name = f"master weights {number}" if position is None else tensors.layout.describe(position)
         for key, value in state.items():
-            if _is_plain_float(local := own_part(value)) and value.shape == param.shape:
+            if _is_plain_float(local := local_part(value)) and value.shape == param.shape:
                 moments[f"{key} of {name}"] = local
     return moments
 

@@ -11,19 +11,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from clipcore._engine._float_step import LateLimit
-from clipcore._engine._notices import STEPS_PER_CHECK
-from clipcore._engine._resolved_rule import Recorded, ResolvedRule, Row
+from clipcore._engine._diagnostics import STEPS_PER_CHECK
+from clipcore._engine._resolved_rule import HostStep, MonitoredStep, ResolvedRule
+from clipcore._engine._scalar_step import HostLimit
 from clipcore._engine._state import State, with_record_of
 from clipcore._ops import Ops
-from clipcore_torch._compute._kernels import is_capturing
-from clipcore_torch._compute._ops import uses_numpy
-from clipcore_torch._compute._transfer import OnTheirWay, in_one_vector
+from clipcore_torch._compute import uses_numpy
+from clipcore_torch._compute._arrays import is_capturing
+from clipcore_torch._compute._copying import HostTransfer, concatenate_tensors
 
 _Entry: TypeAlias = tuple[Callable[..., object], Sequence[Any]]
 """A callback, and the values that it is waiting for."""
 
-_Block: TypeAlias = tuple[list[Recorded | Row], OnTheirWay]
+_Block: TypeAlias = tuple[list[MonitoredStep | HostStep], HostTransfer]
 """Consecutive steps of a monitor, and the copy of those among them that are on a device."""
 
 
@@ -43,7 +43,7 @@ class HostQueue:
         self.clear()
 
     def clear(self) -> None:
-        self.sent: list[tuple[list[_Entry], OnTheirWay]] = []
+        self.sent: list[tuple[list[_Entry], HostTransfer]] = []
         self._unsent: list[_Entry] = []
         self.unsent_steps = 0
 
@@ -53,7 +53,7 @@ class HostQueue:
     def send(self) -> None:
         """Start copying the values of all unsent entries."""
         entries, self._unsent, self.unsent_steps = self._unsent, [], 0
-        self.sent.append((entries, OnTheirWay([v for _, values in entries for v in values])))
+        self.sent.append((entries, HostTransfer([v for _, values in entries for v in values])))
 
     def deliver(self, keep: int = 0) -> None:
         """Run the callbacks of all sent batches but the last `keep`."""
@@ -67,7 +67,7 @@ class HostQueue:
         entries = self._unsent
         self.clear()
         if entries:
-            vector, slices = in_one_vector([v for _, values in entries for v in values])
+            vector, slices = concatenate_tensors([v for _, values in entries for v in values])
             on_host = np.array(vector.tolist())
             _run_callbacks(entries, [on_host[each] for each in slices])
 
@@ -114,15 +114,15 @@ class LateRecords:
     """
 
     def __init__(self, rule: ResolvedRule, state: State, *, has_late_limit: bool) -> None:
-        self.limit = LateLimit.of(rule, state) if has_late_limit else None
+        self.limit = HostLimit.for_rule(rule, state) if has_late_limit else None
         self._rule = rule
         self._state = state
-        self._unsent: list[Recorded | Row] = []
+        self._unsent: list[MonitoredStep | HostStep] = []
         self._sent: list[_Block] = []
 
-    def add(self, step: Recorded | Row) -> None:
+    def add(self, step: MonitoredStep | HostStep) -> None:
         if self.limit is not None:
-            transfer = OnTheirWay([step.norm])
+            transfer = HostTransfer([step.norm])
             self.limit.expect(lambda: transfer.read()[0].item())
         self._unsent.append(step)
         if len(self._unsent) == STEPS_PER_CHECK:
@@ -149,21 +149,28 @@ class LateRecords:
     def _send(self) -> None:
         steps = self._unsent
         arrays: list[Any] = []
-        for norms, norm, limit, changed, skip, state in (s for s in steps if type(s) is Recorded):
+        for norms, norm, limit, changed, skip, state in (
+            s for s in steps if type(s) is MonitoredStep
+        ):
             arrays += [norms, norm, np.inf if limit is None else limit, changed, skip, state.counts]
         if not steps or (arrays and isinstance(arrays[0], Tensor) and arrays[0].is_meta):
             self._unsent = []
         else:
-            self._sent, self._unsent = [*self._sent, (steps, OnTheirWay(arrays))], []
+            self._sent, self._unsent = [*self._sent, (steps, HostTransfer(arrays))], []
 
     def _record(self, blocks: list[_Block]) -> None:
         for steps, transfer in blocks:
             arrays = iter(transfer.read())
-            rows = [step if isinstance(step, Row) else _next_row(arrays) for step in steps]
+            rows = [step if isinstance(step, HostStep) else _next_row(arrays) for step in steps]
             # One statement makes both changes, so that an interrupt cannot separate them.
-            self._state, self._sent = self._rule.record_rows(self._state, rows), self._sent[1:]
+            self._state, self._sent = (
+                self._rule.record_host_steps(self._state, rows),
+                self._sent[1:],
+            )
 
 
-def _next_row(arrays: Any) -> Row:
-    norms, norm, limit, changed, skip, counts = itertools.islice(arrays, len(Row._fields))
-    return Row(norms, norm.item(), limit.item(), bool(changed[0]), bool(skip[0]), counts.tolist())
+def _next_row(arrays: Any) -> HostStep:
+    norms, norm, limit, changed, skip, counts = itertools.islice(arrays, len(HostStep._fields))
+    return HostStep(
+        norms, norm.item(), limit.item(), bool(changed[0]), bool(skip[0]), counts.tolist()
+    )

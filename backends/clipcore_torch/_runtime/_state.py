@@ -13,14 +13,13 @@ from torch import Tensor
 
 from clipcore import Array, Rule
 from clipcore._engine._layout import UNKNOWN, Layout
-from clipcore._engine._metrics import metrics
-from clipcore._engine._resolved_rule import Recorded, ResolvedRule, Row
-from clipcore._engine._state import State, cast_state
+from clipcore._engine._resolved_rule import HostStep, MonitoredStep, ResolvedRule
+from clipcore._engine._state import State, cast_state, state_metrics
 from clipcore._stateful import StatefulClipper
+from clipcore_torch._compute import uses_numpy
+from clipcore_torch._compute._arrays import TorchArrays, is_capturing, statistics_dtype
+from clipcore_torch._compute._copying import HostTransfer
 from clipcore_torch._compute._internals import foreach_copy_
-from clipcore_torch._compute._kernels import TorchArrays, is_capturing, statistics_dtype
-from clipcore_torch._compute._ops import uses_numpy
-from clipcore_torch._compute._transfer import OnTheirWay
 from clipcore_torch._params._tensors import StepTensors
 from clipcore_torch._runtime._host_queue import HostQueue, LateRecords
 
@@ -50,7 +49,7 @@ class DeviceState(StatefulClipper):
 
     @property
     def resolved_rule(self) -> ResolvedRule:
-        return self._bound
+        return self._resolved
 
     def prepare(
         self, layout: Layout, device: torch.device, params: list[Tensor] | None = None
@@ -66,7 +65,7 @@ class DeviceState(StatefulClipper):
             self._device = device
             if self._state_before_first_step is None:
                 self._store(state)
-        is_unnamed = self._bound.has_tensor_histories and layout.names is None
+        is_unnamed = self._resolved.has_tensor_histories and layout.names is None
         follows_params = is_unnamed and params is not None and len(params) == len(layout.shapes)
         self._resolve(layout if self._needs.layout else UNKNOWN, params if follows_params else None)
 
@@ -84,7 +83,9 @@ class DeviceState(StatefulClipper):
         if self._state_before_first_step is not None and not torch.compiler.is_compiling():
             return {}
         xp = TorchArrays(self._device).xp
-        return metrics(xp, self._bound.metric_names, self._state, lambda a: a.to(dtype, copy=True))
+        return state_metrics(
+            xp, self._resolved.metric_names, self._state, lambda a: a.to(dtype, copy=True)
+        )
 
     def take_peak(self) -> tuple[float, int] | None:
         """Wait for the device, and return the largest norm since the last call, with its step."""
@@ -100,7 +101,7 @@ class DeviceState(StatefulClipper):
         if self._state_before_first_step is not None:
             return 0.0
         if self._share_far_over is None:
-            shares = [each for _, each in self._bound.shares_far_over(self.current_state())]
+            shares = [each for _, each in self._resolved.shares_far_over(self.current_state())]
             if len(shares) > 1:
                 shares = [torch.cat([torch.as_tensor(each) for each in shares])]
             self._share_far_over = cast(Any, shares[0]).mean() if shares else 0.0
@@ -111,11 +112,11 @@ class DeviceState(StatefulClipper):
 
         The sizes come from the monitor. Calling the function a step later causes no wait.
         """
-        rule = self._bound
+        rule = self._resolved
         if self._late_records is not None:
             read = self._late_records.start_reading()
             return lambda: rule.activity(rule.activity_arrays(read()))
-        transfer = OnTheirWay([array + 0 for array in rule.activity_arrays(self.current_state())])
+        transfer = HostTransfer([array + 0 for array in rule.activity_arrays(self.current_state())])
         return lambda: rule.activity(transfer.read())
 
     def _get_state(self, tensors: StepTensors) -> State:
@@ -125,11 +126,11 @@ class DeviceState(StatefulClipper):
         self,
         write: Callable[[], None],
         records: LateRecords | None,
-        step: Recorded | Row | None = None,
+        step: MonitoredStep | HostStep | None = None,
     ) -> None:
         """Write the state and then the record, so that no record is ahead of the count of steps."""
         with self._lock:
-            self._write_whole(write)
+            self._write_atomically(write)
             if records is not None and step is not None:
                 records.add(step)
 
@@ -143,7 +144,7 @@ class DeviceState(StatefulClipper):
             is_read_each_step: Whether a guard that can roll back reads each step's stats anyway.
                 Such a guard is in no CUDA graph, so the host can also compute the limit.
         """
-        if not self._bound.is_monitor:
+        if not self._resolved.is_monitor:
             return None
         if is_capturing(tensors.device):  # The host cannot hand back what it has recorded.
             self._late_records = None
@@ -154,7 +155,7 @@ class DeviceState(StatefulClipper):
             has_values = tensors.device.type != "meta"
             state = self._state_in_numpy() if has_values else self._host_state
             has_late_limit = is_read_each_step and has_values and not uses_numpy(tensors.ops)
-            self._late_records = LateRecords(self._bound, state, has_late_limit=has_late_limit)
+            self._late_records = LateRecords(self._resolved, state, has_late_limit=has_late_limit)
         return self._late_records
 
     def _move_record_to_device(self) -> None:
@@ -173,9 +174,9 @@ class DeviceState(StatefulClipper):
         state = super()._state_in_numpy()
         return state if self._late_records is None else self._late_records.complete(state)
 
-    def _bind_anew(self, layout: Layout, tensors: Sequence[object] | None) -> None:
+    def _resolve_again(self, layout: Layout, tensors: Sequence[object] | None) -> None:
         self._move_record_to_device()
-        super()._bind_anew(layout, tensors)
+        super()._resolve_again(layout, tensors)
 
     def _continue_from(self, state: State) -> None:
         super()._continue_from(state)
@@ -189,7 +190,7 @@ class DeviceState(StatefulClipper):
         with torch.inference_mode(False):
             tensors = arrays.map(lambda array: torch.from_numpy(array).to(self._device))
         if self._state_before_first_step is None and _can_overwrite(self._state, tensors):
-            self._write_whole(functools.partial(overwrite, self._state, tensors))
+            self._write_atomically(functools.partial(overwrite, self._state, tensors))
             tensors = _reuse_arrays(self._state, arrays)
             arrays = _reuse_arrays(self._host_state, arrays)
         self._host_state, self._state = arrays, tensors

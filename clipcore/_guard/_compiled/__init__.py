@@ -11,14 +11,13 @@ but it may hold several (`steps_per_execution`) or only a part of one (gradient 
 
 from collections.abc import Callable, Sequence
 
-from clipcore._engine._notices import Notices
-from clipcore._engine._recording import Recording
+from clipcore._engine._diagnostics import NormWarnings, Recording
 from clipcore._guard._compiled._backend import CompiledBackend, CompiledRun
 from clipcore._guard._compiled._programs import LossSum
 from clipcore._guard._controller import Controller
 from clipcore._guard._log import GuardLog
 from clipcore._guard._settings import GuardSettings
-from clipcore._guard._step_stats import StepStats
+from clipcore._guard._stats import StepStats
 
 
 class CompiledGuard:
@@ -39,7 +38,7 @@ class CompiledGuard:
         run: CompiledRun,
         settings: GuardSettings,
         log: GuardLog,
-        notices: Notices,
+        norm_warnings: NormWarnings,
         diagnose: Callable[[], None],
         *,
         clock: int,
@@ -47,11 +46,11 @@ class CompiledGuard:
         last_announced_step: int,
     ) -> None:
         self.backend = CompiledBackend(run, clock, recovers=settings.recovery is not None)
-        self.controller = Controller(self.backend, settings, log, notices, diagnose)
+        self.controller = Controller(self.backend, settings, log, norm_warnings, diagnose)
         self.controller.before_step()
         if self.controller.is_probing:
             vectors, ones = self.backend.count_vectors()
-            self.controller.limit_rate(StepStats(0, vectors=vectors, vectors_of_ones=ones))
+            self.controller.update_lr_limit(StepStats(0, vectors=vectors, vectors_of_ones=ones))
         self._log = log
         self._tensors = run.tensors
         self._read_recording = read_recording
@@ -60,7 +59,7 @@ class CompiledGuard:
     def observe_earlier_step(self, loss: LossSum | None) -> None:
         """Let the learning-rate limit learn from a first step that came before this guard."""
         if self.controller.is_probing:
-            self.controller.limit_rate(self.backend.read_earlier_step(loss))
+            self.controller.update_lr_limit(self.backend.read_earlier_step(loss))
             self.controller.before_step()
 
     def after_call(

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from clipcore._engine._policy import Policy
 from clipcore._engine._resolved_rule import ResolvedRule
+from clipcore._engine._step import NonfinitePolicy
 from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
-from clipcore._guard._checks import SAMPLE_SIZE, WeightStats
 from clipcore._guard._compiled._programs import (
     STEP_COUNTERS,
     STEP_GAUGES,
@@ -33,14 +32,14 @@ from clipcore._guard._compiled._programs import (
     zero_nonfinite,
 )
 from clipcore._guard._compiled._tensors import SavedTensor, TensorList, TensorRoles
-from clipcore._guard._extents import Extent, Extents
-from clipcore._guard._nan_origin import BadStepEvidence, Origin, origin_of
-from clipcore._guard._rate_limit import holds_ones
-from clipcore._guard._settings import RATE_THRESHOLDS
-from clipcore._guard._slots import Slot
-from clipcore._guard._step_stats import Findings, StepStats
+from clipcore._guard._learning_rate import is_vector_of_ones
+from clipcore._guard._nan_origin import Origin, OriginEvidence, find_origin
+from clipcore._guard._run_checks import SAMPLE_SIZE
+from clipcore._guard._settings import LR_THRESHOLDS
+from clipcore._guard._snapshot_memory import SnapshotMemory
+from clipcore._guard._stats import NormSummaries, NormSummary, StepStats, TensorFlags, WeightStats
 from clipcore._guard._writes import (
-    LARGEST_REPAIRED_BUFFER,
+    MAX_REPAIRED_BUFFER_SIZE,
     FrozenWeights,
     Norms,
     Outcome,
@@ -60,15 +59,15 @@ class CompiledRun(NamedTuple):
     """An adapter's description of a run.
 
     Attributes:
-        way_to_pass_the_loss: The advice in the warning that the guard gets no loss.
+        loss_advice: The advice in the warning that the guard gets no loss.
         has_loss_scaler: If it is set, a call without a step had gradients that were not finite.
     """
 
     tensors: TensorList
     roles: TensorRoles
     rule: ResolvedRule
-    policy: Policy
-    way_to_pass_the_loss: str
+    policy: NonfinitePolicy
+    loss_advice: str
     has_loss_scaler: bool = False
 
     def read_step_count(self) -> int:
@@ -109,8 +108,8 @@ class _WritesBetweenCalls:
         self._change_indices = [index for index in change_indices if index is not None]
 
     @np.errstate(invalid="ignore")
-    def observe(self, call: CallResult, outcome: Outcome) -> tuple[Findings, float]:
-        """Compare a call with the last, and return the findings and `StepStats.weight_change`."""
+    def observe(self, call: CallResult, outcome: Outcome) -> tuple[TensorFlags, float]:
+        """Compare a call with the last, and return the flags and `StepStats.weight_change`."""
         last = self._last
         changes = call.norm_changes - last.norm_changes
         measured = (call.norms - last.norms)[self._stepped]
@@ -123,9 +122,9 @@ class _WritesBetweenCalls:
         was_written = call.counters.fingerprint != last.counters.fingerprint
         # An interrupt must leave both fields as they were, or the step would look like a write.
         detector = copy.copy(self._detector)
-        findings = detector.observe(call.norms, updates, outcome, was_state_written=was_written)
+        flags = detector.observe(call.norms, updates, outcome, was_state_written=was_written)
         self._detector, self._last = detector, call
-        return findings, float(np.linalg.norm(changes))
+        return flags, float(np.linalg.norm(changes))
 
     def accept(self, call: CallResult) -> None:
         """Compare the next call with this one, without looking for writes in between."""
@@ -144,11 +143,11 @@ class CompiledBackend(Backend):
         restore_count: How many times a snapshot has been written back.
     """
 
-    fate_of_unsaved_moments = "keeps the present moments, and sets any NaN or inf in them to 0"
+    missing_state_effect = "keeps the present moments, and sets any NaN or inf in them to 0"
     _carried: CarriedState
 
     def __init__(self, run: CompiledRun, clock: int, *, recovers: bool) -> None:
-        self.way_to_pass_the_loss = run.way_to_pass_the_loss
+        self.loss_advice = run.loss_advice
         self.restore_count = 0
         self._run = run
         self._tensors = run.tensors
@@ -159,7 +158,7 @@ class CompiledBackend(Backend):
         self._frozen = FrozenWeights()
         self._is_frozen_check_due = False
         self._unsent_calls: list[Callable[[], CallResult]] = []
-        self._unsent_findings = Findings.NONE
+        self._unsent_findings = TensorFlags.NONE
         self._written_lr_factor: float | None = None
         self._may_accumulate = False
         self._build_program()
@@ -178,16 +177,16 @@ class CompiledBackend(Backend):
         counters, gauges, _, _ = read_result()
         mean = gauges.loss_total / gauges.loss_count if gauges.loss_count else None
         fall = gauges.predicted_fall
-        return StepStats(counters.last_step, mean, rate=gauges.lr, predicted_fall=fall)
+        return StepStats(counters.last_step, mean, lr=gauges.lr, predicted_fall=fall)
 
     def count_vectors(self) -> tuple[int, int]:
         """Return `StepStats.vectors` and `vectors_of_ones`. This waits for the device."""
         shapes = {i: self._tensors.shape(i) for i in self._roles.weights}
         sizes = {i: shape[0] for i, shape in shapes.items() if len(shape) == 1 and shape[0]}
-        if len(sizes) < RATE_THRESHOLDS.untrained_layers:  # This saves compiling a program.
+        if len(sizes) < LR_THRESHOLDS.untrained_layers:  # This saves compiling a program.
             return len(sizes), 0
         norms = self._read_norms(list(sizes))
-        return len(sizes), sum(map(holds_ones, norms.values(), sizes.values()))
+        return len(sizes), sum(map(is_vector_of_ones, norms.values(), sizes.values()))
 
     def reset_baseline(self) -> Callable[[], CallResult]:
         """Take the present buffers and counters as those that the next call starts from."""
@@ -211,32 +210,32 @@ class CompiledBackend(Backend):
     def step(self) -> int:
         return self._run.read_step_count()
 
-    def send_stats(self, findings: Findings) -> PendingStats:
+    def send_stats(self, flags: TensorFlags) -> PendingStats:
         self._clock += 1
         calls, self._unsent_calls = self._unsent_calls, []
-        findings, self._unsent_findings = findings | self._unsent_findings, Findings.NONE
-        read_stats = functools.partial(self._read_stats, calls, self._writes, findings)
+        flags, self._unsent_findings = flags | self._unsent_findings, TensorFlags.NONE
+        read_stats = functools.partial(self._read_stats, calls, self._writes, flags)
         if self._roles.frozen and (self._frozen.is_starting() or self._is_frozen_check_due):
             self._check_frozen_weights()
         return PendingStats(read_stats, self._find_nan)
 
-    def inspect(self) -> Findings:
-        unsent, self._unsent_findings = self._unsent_findings, Findings.NONE
+    def inspect(self) -> TensorFlags:
+        unsent, self._unsent_findings = self._unsent_findings, TensorFlags.NONE
         read_result, _ = self._start_program(None, None)
-        findings, _ = self._writes.observe(read_result(), "no step")
-        return unsent | findings
+        flags, _ = self._writes.observe(read_result(), "no step")
+        return unsent | flags
 
-    def any_rank(self, findings: Findings) -> Findings:
-        return findings  # `AfterCall` has given all processes the same findings.
+    def combine_flags(self, flags: TensorFlags) -> TensorFlags:
+        return flags  # `AfterCall` has given all processes the same flags.
 
-    def largest(self, value: float) -> float:
+    def max_over_ranks(self, value: float) -> float:
         return float(self._tensors.all_gather(value).max())
 
     def ranks_on_host(self) -> int:
         host = zlib.crc32(socket.gethostname().encode()) % 2**24  # A float32 holds that exactly.
         return int((self._tensors.all_gather(host) == host).sum())
 
-    def measure_extents(self) -> Callable[[], Extents]:
+    def summarize_norms(self) -> Callable[[], NormSummaries]:
         norms = self._read_norms(self._snapshot_positions(has_moments=True))
         return functools.partial(self._to_extents, norms)
 
@@ -256,7 +255,7 @@ class CompiledBackend(Backend):
     def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
         positions = self._snapshot_positions(has_moments=has_moments)
 
-        def copy_to(slot: Slot) -> tuple[_SnapshotContents, Callable[[], Extents]]:
+        def copy_to(slot: SnapshotMemory) -> tuple[_SnapshotContents, Callable[[], NormSummaries]]:
             self._is_frozen_check_due = True
             # All processes must take the norms, so that comes before the copy, which may fail.
             norms = self._read_norms(self._snapshot_positions(has_moments=True))
@@ -283,7 +282,7 @@ class CompiledBackend(Backend):
         read_result = self.reset_baseline()
         self._writes.accept(read_result())
 
-    def set_rate_factor(self, factor: float) -> None:
+    def set_lr_factor(self, factor: float) -> None:
         if factor != self._written_lr_factor:
             self._tensors.write({self._roles.stats.lr_factor: factor})
             self._written_lr_factor = factor
@@ -300,9 +299,11 @@ class CompiledBackend(Backend):
         norms = tensors.to_host(tensors.all_max(vector)).tolist()
         return dict.fromkeys(positions, 0.0) | dict(zip(floats, norms, strict=True))
 
-    def _to_extents(self, norms: Mapping[int, float]) -> Extents:
+    def _to_extents(self, norms: Mapping[int, float]) -> NormSummaries:
         groups = self._weights, self._roles.moments
-        return Extents(*(Extent.of([norms.get(i, 0.0) for i in group]) for group in groups))
+        return NormSummaries(
+            *(NormSummary.from_norms([norms.get(i, 0.0) for i in group]) for group in groups)
+        )
 
     def _read_samples(self) -> dict[str, Norms]:
         """Return a sample of each 16-bit weight, by name."""
@@ -323,12 +324,12 @@ class CompiledBackend(Backend):
         buffers = self._roles.buffers if self._recovers else ()
         sizes = {position: math.prod(self._tensors.shape(position)) for position in buffers}
         self._program = AfterCall(
-            repaired=tuple(i for i, size in sizes.items() if size <= LARGEST_REPAIRED_BUFFER),
+            repaired=tuple(i for i, size in sizes.items() if size <= MAX_REPAIRED_BUFFER_SIZE),
             measured=(*weights, *buffers),
             counters=clipper.counts,
             counter_indices=_find_indices(rule.metric_names.counts, STEP_COUNTERS),
-            gauges=clipper.readings,
-            gauge_indices=_find_indices(rule.metric_names.readings, STEP_GAUGES),
+            gauges=clipper.gauges,
+            gauge_indices=_find_indices(rule.metric_names.gauges, STEP_GAUGES),
             shares_far_over=tuple(position for _, position in shares),
             stats=self._roles.stats,
         )
@@ -360,7 +361,7 @@ class CompiledBackend(Backend):
         self,
         readers: list[Callable[[], CallResult]],
         writes: _WritesBetweenCalls,
-        findings: Findings,
+        flags: TensorFlags,
     ) -> StepStats:
         """Merge the results of the calls that make up one step, or of one call with many steps."""
         calls = [read_result() for read_result in readers]
@@ -379,7 +380,7 @@ class CompiledBackend(Backend):
             if is_nonfinite:
                 outcome = "non-finite"
             new_findings, weight_change = writes.observe(calls[-1], outcome)
-            findings |= new_findings
+            flags |= new_findings
         loss_count = sum(call.gauges.loss_count for call in calls)
         loss_total = sum(call.gauges.loss_total for call in calls)
         return StepStats(
@@ -390,17 +391,17 @@ class CompiledBackend(Backend):
             bounded_steps=total.bounded_steps,
             nonfinite_steps=total.nonfinite_steps,
             was_dropped=was_dropped,
-            has_bad_gradients=is_nonfinite,
-            has_bad_update=total.steps > 0 and last.update_ratio < 0,
+            has_nonfinite_gradients=is_nonfinite,
+            has_nonfinite_update=total.steps > 0 and last.update_ratio < 0,
             has_ruined_buffers=bool(total.has_ruined_buffers),
             norm=last.norm,
             update_ratio=max(last.update_ratio, 0.0) if has_moved else 0.0,
             share_far_over=last.share_far_over,
             weight_change=weight_change,
-            rate=last.lr,
+            lr=last.lr,
             loss_scale=last.loss_scale,
             predicted_fall=last.predicted_fall,
-            findings=findings,
+            flags=flags,
         )
 
     def _check_frozen_weights(self) -> None:
@@ -409,7 +410,7 @@ class CompiledBackend(Backend):
         if self._recovers and self._frozen.observe(self._read_norms(self._roles.frozen)):
             self._weights |= dict.fromkeys(sorted(self._frozen.changing))
             self._build_program()
-            self._unsent_findings |= Findings.WEIGHTS_WRITTEN  # No snapshot so far holds them.
+            self._unsent_findings |= TensorFlags.WEIGHTS_WRITTEN  # No snapshot so far holds them.
 
     def _find_nan(self, stats: StepStats, may_replay: bool) -> Origin:
         losses = []
@@ -418,27 +419,27 @@ class CompiledBackend(Backend):
             losses.append(stats.loss)
         evidence = _CompiledEvidence(self._run, losses)
         evidence.has_loss_scale = stats.was_dropped
-        return origin_of(evidence, stats)
+        return find_origin(evidence, stats)
 
 
 def _find_indices(names: Sequence[str], wanted: Sequence[str]) -> tuple[int | None, ...]:
     return tuple(names.index(name) if name in names else None for name in wanted)
 
 
-class _CompiledEvidence(BadStepEvidence):
+class _CompiledEvidence(OriginEvidence):
     """The traces of a non-finite step in the tensors. A compiled call has no hooks for more."""
 
     def __init__(self, run: CompiledRun, losses: Sequence[float]) -> None:
         self.losses = losses
-        self.keeps_bad_gradients = run.policy.on_bad_step == "keep"
+        self.keeps_nonfinite_gradients = run.policy.on_nonfinite == "keep"
         self._tensors = run.tensors
         self._roles = run.roles
         self._nonfinite_weights = self._find_nonfinite(list(run.roles.names))
 
-    def peaks_of_weights(self) -> Mapping[str | None, float]:
+    def measure_weight_peaks(self) -> Mapping[str | None, float]:
         return {self._module_name(i): peak for i, peak in self._nonfinite_weights.items()}
 
-    def modules_with_bad_moments(self) -> Sequence[str | None]:
+    def find_nonfinite_moments(self) -> Sequence[str | None]:
         # Only its shape ties a moment to a weight. That is enough if the weight holds NaN too.
         get_shape = self._tensors.shape
         shapes = {get_shape(i) for i in self._find_nonfinite(self._roles.moments)}

@@ -16,13 +16,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from clipcore._guard._compiled._tensors import StatPositions
-from clipcore._guard._settings import RATE_THRESHOLDS
+from clipcore._guard._settings import LR_THRESHOLDS
 from clipcore._guard._writes import (
-    FIRST_HABIT,
-    FIRST_JUMP_COUNT,
-    HABITUAL,
+    INITIAL_JUMP_COUNT,
+    INITIAL_WRITE_FREQUENCY,
+    ROUTINE_WRITE_FREQUENCY,
     is_buffer_ruined,
-    next_habit,
+    update_write_frequency,
 )
 from clipcore._types import Tensor
 
@@ -40,7 +40,7 @@ def compute_lr_factor(xp: Any, factor: Tensor, last_lr: Tensor) -> Tensor:
 
     The host cannot lower it for only that step, since one call may hold many steps.
     """
-    return xp.where(last_lr == 0, factor * RATE_THRESHOLDS.probe_factor, factor)
+    return xp.where(last_lr == 0, factor * LR_THRESHOLDS.probe_factor, factor)
 
 
 def compute_norms(xp: Any, tensors: Sequence[Tensor], one: Tensor) -> Tensor:
@@ -221,9 +221,11 @@ class AfterCall:
         written = {}
         is_ruined = int_zero > 0
         if carried is None:
-            frequencies = xp.concatenate([one[:0], *(one * FIRST_HABIT for _ in buffers)])
+            frequencies = xp.concatenate(
+                [one[:0], *(one * INITIAL_WRITE_FREQUENCY for _ in buffers)]
+            )
             copies = [buffer * 1 for buffer in buffers]  # The next call may donate the originals.
-            carried = CarriedState(counters, copies, frequencies, int_zero + FIRST_JUMP_COUNT)
+            carried = CarriedState(counters, copies, frequencies, int_zero + INITIAL_JUMP_COUNT)
         elif buffers:
             carried, is_ruined = _repair(xp, carried, buffers, increments, ~is_replaced, one)
             written = dict(zip(self.repaired, carried.buffers, strict=True))
@@ -282,7 +284,7 @@ def _repair(
     new_norms = compute_norms(xp, buffers, one)
     jumps = carried.jumps_in_a_row
     steps, skipped_steps = increments[0], increments[1]
-    is_regular = carried.write_frequencies > HABITUAL
+    is_regular = carried.write_frequencies > ROUTINE_WRITE_FREQUENCY
     is_skipped = (steps > 0) & (skipped_steps >= steps) & is_same_run
     is_ruined = xp.any(is_buffer_ruined(old_norms, new_norms, jumps) & is_regular) & is_same_run
 
@@ -290,6 +292,6 @@ def _repair(
     pairs = enumerate(zip(carried.buffers, buffers, strict=True))
     repaired = [xp.where(keeps_old[i], old, new) for i, (old, new) in pairs]
     was_written = xp.where(xp.not_equal(old_norms, new_norms), one, one * 0)
-    frequencies = next_habit(carried.write_frequencies, was_written)
+    frequencies = update_write_frequency(carried.write_frequencies, was_written)
     jumps = xp.where(is_skipped, jumps, xp.where(is_ruined, jumps + 1, jumps * 0))
     return CarriedState(carried.counters, repaired, frequencies, jumps), is_ruined & ~is_skipped

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipcore._engine._state import State
-from clipcore._guard._slots import Slot
+from clipcore._guard._snapshot_memory import SnapshotMemory
 from clipcore._types import Tensor
 
 
@@ -125,7 +125,7 @@ class SavedTensor(NamedTuple):
         placement: The `HostShards.placement` of the shards.
     """
 
-    slot: Slot
+    slot: SnapshotMemory
     parts: list[tuple[int, int, np.dtype[Any], tuple[int, ...]]]
     placement: Any
 
@@ -207,7 +207,7 @@ class TensorList(abc.ABC):
         """Replace these tensors with `function(xp, tensors)`, computed on the device."""
         self.run(_FunctionProgram(function, tuple(positions), writes_back=True), None)
 
-    def save(self, slot: Slot, positions: Sequence[int]) -> dict[int, SavedTensor]:
+    def save(self, slot: SnapshotMemory, positions: Sequence[int]) -> dict[int, SavedTensor]:
         """Copy tensors into a slot one at a time, so that they need no other host memory."""
         saved, offset = {}, 0
         for position in positions:

@@ -1,4 +1,4 @@
-"""The limit on the learning rate in JAX. tests/too_fast.py works out the expected values."""
+"""The limit on the learning rate in JAX. The module too_fast works out the expected values."""
 
 import functools
 

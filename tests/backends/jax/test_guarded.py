@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import clipcore_jax
-from clipcore._guard._log import BadStep, GuardLog, SavedGuard
+from clipcore._guard._log import GuardLog, NonfiniteStep, SavedGuard
 from clipcore._guard._nan_origin import Origin
 from clipcore_jax._guarded import GuardNotes
 from sweeps import sampled
@@ -24,7 +24,7 @@ def test_a_full_log_fits_into_the_state():
         for action in ("rollback_undone", "repaired", "stood_down"):
             log.record.add_event(step, action)
         log.record.add_event(step, "rate_limited", scheduled_rate=awkward)
-    log.bad_steps = [BadStep(large, True, Origin("weights", "layer." * 20))] * 100
+    log.nonfinite_steps = [NonfiniteStep(large, True, Origin("weights", "layer." * 20))] * 100
     decoded = GuardNotes.decode(GuardNotes(SavedGuard("r" * 5000, None, log)).encode()).saved
     assert decoded.log.dump() == log.dump()
 

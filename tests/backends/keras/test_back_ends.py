@@ -17,7 +17,7 @@ def test_keras_with_only_this_framework(backend, tmp_path, subtests):
     arguments = sorted(Path(__file__).parent.glob("*_cases.py"))
     if backend != drivers.Keras.backend:  # That one has run in this process.
         every = [TESTS / "conformance"]
-        some = [every[0] / f"test_{name}.py" for name in ("bad_steps", "monitor", "updates")]
+        some = [every[0] / f"test_{name}.py" for name in ("nonfinite_steps", "monitor", "updates")]
         arguments += [*sampled(every, some), "--drivers=keras"]
     arguments += sampled([], [f"--share={BACKENDS.index(backend)}/{len(BACKENDS)}"])
     run_cases(arguments, [keras_on(backend)], tmp_path, subtests)

@@ -21,10 +21,10 @@ import clipcore
 import clipcore_jax
 from clipcore._cli._main import main
 from clipcore._cli._monitors import read_monitors
+from clipcore._guard._learning_rate import LearningRateCut
 from clipcore._guard._log import GuardLog, SavedGuard
-from clipcore._guard._rate_cut import RateCut
 from clipcore._logs._checkpoints import read_checkpoint
-from clipcore._logs._source import Source
+from clipcore._logs._files import InputFile
 from clipcore_jax._guarded import GuardNotes
 
 DATA = Path(__file__).parents[2] / "data"
@@ -228,7 +228,7 @@ def test_keras_files_name_the_tensor_of_a_spike(keras_run, name, monitors):
 def test_keras_loads_no_weights(keras_run, name):
     counts = []
 
-    class Counted(Source):
+    class Counted(InputFile):
         def read(self, offset, count):
             counts.append(count)
             return super().read(offset, count)
@@ -266,7 +266,7 @@ def test_a_guards_record_joins_the_monitor_beside_it(states):
         return np.frombuffer(json.dumps(data).encode(), np.uint8)
 
     log = GuardLog()
-    log.record.cut = RateCut(0.3)
+    log.record.cut = LearningRateCut(0.3)
     guard = SavedGuard(repr(RULE), None, log).dump()
     notes = GuardNotes(SavedGuard(repr(RULE), None, log)).encode()
     save({"opt": {"clip_state": states[4].clip_state, "guard_notes": notes}})

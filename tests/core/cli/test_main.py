@@ -13,7 +13,7 @@ import pytest
 
 import clipcore
 from clipcore._cli._main import main, parser
-from clipcore._rules._text import parse_rule
+from clipcore._rules._parser import parse_rule
 from command_line import replay_json
 
 PAGE = Path(__file__).parents[3] / "docs" / "replay.md"
@@ -67,7 +67,7 @@ def test_rule_text_is_parsed(text, rule):
         ("--rule \"zclip(nonfinite='raise')\"", "position 8"),
         (f"--rule {'(' * 9_000}", "at most 5,000 characters"),
         ("--save-state s.json", "exactly one --rule"),
-        ("--rule 1 --save-state log.csv", "the log itself"),
+        ("--rule 1 --save-state log.csv", "the input itself"),
         ("--rule 1 --save-state .", "not a file"),
         ("--rule 1 --save-state p.png --plot p.png", "both"),
         ("--rule 1 --save-state s.json --plot no/p.png", "no folder"),

@@ -77,6 +77,6 @@ def test_replay_reads_a_folders_log_if_its_checkpoint_has_no_monitor():
     save_checkpoint(state, "run/checkpoints/last.ckpt")
     assert run_json("replay", "run", "--rule", "1")["count"] == 12
     for target in ("run/metrics.csv", "run/checkpoints/last.ckpt"):
-        assert "the log itself" in run_failing(
+        assert "the input itself" in run_failing(
             "replay", "run", "--rule", "1", "--save-state", target
         )

@@ -24,7 +24,7 @@ def test_the_progress_bar_needs_a_terminal(capsys, monkeypatch):
 def test_a_log_is_not_replaced_under_another_name(log, capsys, link):
     link(Path("state.json"), log)
     assert main(["replay", "log.csv", "--rule", "1", "--save-state", "state.json"]) == 2
-    assert "the log itself" in capsys.readouterr().err
+    assert "the input itself" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("option", ["--save-state", "--plot"])
@@ -36,7 +36,7 @@ def test_a_log_on_standard_input_is_never_replaced(log, option):
             [*command, "--rule", "1", option, path], stdin=stdin, capture_output=True
         )
     assert (done.returncode, path.read_text()) == (2, before)
-    assert b"the log itself" in done.stderr
+    assert b"the input itself" in done.stderr
 
 
 def test_the_picture_never_replaces_the_input():

@@ -29,4 +29,4 @@ def test_the_limit_neither_repeats_nor_ends_the_cut_after_a_rollback():
 def test_a_guard_that_gives_up_says_what_it_tried():
     run = SimulatedRun(Recovery(max_rollbacks=3)).train(100)
     with pytest.raises(FloatingPointError, match=r"each of 3 rollbacks.*0\.027.*back at step 80"):
-        run.train(100, has_bad_update=True)
+        run.train(100, has_nonfinite_update=True)

@@ -10,7 +10,7 @@ from torch import nn
 
 import clipcore
 import clipcore_torch
-from clipcore._engine._notices import Notices
+from clipcore._engine._diagnostics import NormWarnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
@@ -169,7 +169,7 @@ def test_a_warning_from_an_attached_step_points_at_the_users_line():
 
 
 def test_a_drop_in_that_never_gets_a_gradient_says_so(monkeypatch):
-    monkeypatch.setattr("clipcore_torch._drop_ins._NOTICES", Notices())
+    monkeypatch.setattr("clipcore_torch._drop_ins._NOTICES", NormWarnings())
     model = nn.Linear(1, 1)
     (message,) = record_warnings(
         lambda: [clipcore_torch.clip_grad_norm_(model, 1) for _ in range(300)]

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from clipcore import Array
 from clipcore._engine._gradients import Gradients
-from clipcore._engine._policy import Policy
 from clipcore._engine._resolved_rule import ResolvedRule
 from clipcore._engine._state import State
-from clipcore._engine._step import Outcome
+from clipcore._engine._step import NonfinitePolicy, Outcome
 from clipcore._errors import warn
 from clipcore._ops import Ops
 from clipcore_torch._compute import uses_numpy
@@ -49,7 +48,7 @@ class FusedStep:
         self,
         ops: Ops,
         rule: ResolvedRule,
-        policy: Policy,
+        policy: NonfinitePolicy,
         state: State,
         grads: Grads,
         weights: Sequence[Tensor],

@@ -14,16 +14,13 @@ import numpy as np
 import torch
 
 from clipcore import Array, Namespace
-from clipcore._engine._metrics import metrics
-from clipcore._engine._policy import Policy
 from clipcore._engine._resolved_rule import ResolvedRule
-from clipcore._engine._state import State
-from clipcore._engine._step import Outcome, clip_step
+from clipcore._engine._state import State, state_metrics
+from clipcore._engine._step import NonfinitePolicy, Outcome, clip_step
 from clipcore._ops import Ops
 from clipcore._ops._arrays import Arrays
-from clipcore._ops._kernels import Kernels
+from clipcore._ops._kernels import Kernels, Storage
 from clipcore._ops._ranks import Ranks
-from clipcore._ops._storage import Storage
 from clipcore._types import Tensor
 from clipcore_torch._compute._arrays import AcceleratorArrays, TorchArrays
 
@@ -49,7 +46,12 @@ class FusedStatistics:
     """
 
     def __init__(
-        self, rule: ResolvedRule, policy: Policy, count: int, device: torch.device, state: State
+        self,
+        rule: ResolvedRule,
+        policy: NonfinitePolicy,
+        count: int,
+        device: torch.device,
+        state: State,
     ) -> None:
         self._rule = rule
         self._policy = policy
@@ -126,11 +128,15 @@ class FusedStatistics:
         """Return the arrays on which the compiled step must agree with the eager one."""
         results = {
             name: array
-            for name, array in metrics(xp, self._rule.metric_names, outcome.state).items()
+            for name, array in state_metrics(xp, self._rule.metric_names, outcome.state).items()
             # If one rule scales the norm to the next one's limit, rounding decides this counter.
             if not name.endswith("clipped_steps")
         }
-        flags = {"skip": outcome.skip, "non-finite": outcome.bad, "event": outcome.is_event}
+        flags = {
+            "skip": outcome.skip,
+            "non-finite": outcome.is_nonfinite,
+            "event": outcome.is_event,
+        }
         results.update(_name_histories(outcome.state))
         results.update(flags, returned=outcome.norm, factors=factors)
         return {name: array for name, array in results.items() if array is not None}

@@ -119,7 +119,7 @@ class Native:
     def squared_norms(self, table: Table) -> NDArray[np.float64]:
         return self._run(_SQUARED_NORMS, table, bytes(8 * table.rows))
 
-    def prepared_norms(self, table: Table) -> Callable[[], NDArray[np.float64]]:
+    def prepare_norms(self, table: Table) -> Callable[[], NDArray[np.float64]]:
         """Return a function that measures the rows' 2-norms, valid while no tensor is moved."""
         packed = table._replace(fields=array.array("q", table.fields))
         return lambda: np.sqrt(self.squared_norms(packed))

@@ -101,7 +101,7 @@ def test_a_ctrl_c_anywhere_leaves_a_bounded_update_and_a_working_clipper(
     ("rule", "writer"),
     [
         (clipcore.autoclip(), "clipcore_torch._runtime.overwrite"),
-        (clipcore.spike_guard(), "clipcore._engine._float_step.FloatOutcome.write"),
+        (clipcore.spike_guard(), "clipcore._engine._scalar_step.ScalarOutcome.write"),
     ],
 )
 def test_a_reader_in_another_thread_waits_for_a_write_and_does_not_repeat_it(

@@ -1,4 +1,4 @@
-"""The limit on the learning rate in PyTorch. tests/too_fast.py works out the expected values."""
+"""The limit on the learning rate in PyTorch. The module too_fast works out the expected values."""
 
 import copy
 import re

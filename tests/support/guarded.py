@@ -8,7 +8,7 @@ from torch import nn
 
 import clipcore_torch
 from clipcore_torch._guard._backend import TorchBackend
-from clipcore_torch._params._sharding import own_part
+from clipcore_torch._params._sharding import local_part
 
 ONLY_ROLLBACKS = {"rule": "spike_guard", "limit_rate": False}
 """Options under which nothing but a rollback can save a run from too high a learning rate."""
@@ -36,7 +36,7 @@ def adamw(model, rate=0.01, **options):
 
 def set_a_weight(model, value):
     weight = [param for param in model.parameters() if param.ndim == 2][-1]
-    own_part(weight.detach()).data.view(-1)[:1] = value
+    local_part(weight.detach()).data.view(-1)[:1] = value
 
 
 def weights_of(model):

@@ -111,10 +111,10 @@ class TorchInBatches(Torch):
     name = "torch-accelerator"
 
     def step(self, grads):
-        from clipcore_torch._compute._ops import accelerator_ops
+        from clipcore_torch._compute import accelerator_ops
 
         with (
-            mock.patch("clipcore_torch._params._tensors.ops_for", accelerator_ops),
+            mock.patch("clipcore_torch._params._tensors.select_ops", accelerator_ops),
             mock.patch("clipcore_torch._attach._bounding._SMALLEST_BATCH", 1),
         ):
             return super().step(grads)

@@ -146,9 +146,9 @@ class TorchAccelerator(Torch):
     name = "torch-accelerator"
 
     def call(self, params):
-        from clipcore_torch._compute._ops import accelerator_ops
+        from clipcore_torch._compute import accelerator_ops
 
-        with mock.patch("clipcore_torch._params._tensors.ops_for", accelerator_ops):
+        with mock.patch("clipcore_torch._params._tensors.select_ops", accelerator_ops):
             return self.clipper(params)
 
 

@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 FRAMEWORKS = {"tensorflow", "jax", "jaxlib", "torch", "optax", "flax", "tf_keras"}
 NEEDED = {"tensorflow": {"tensorflow"}, "jax": {"jax", "jaxlib"}, "torch": {"torch"}}
 
@@ -49,7 +49,8 @@ def shared_folder():
 def run_python(arguments, environments, folder, timeout=900):
     """Start one process for each environment, all at once. Returns their exit codes and output."""
     logs = [folder / f"output_{number}.log" for number in range(len(environments))]
-    paths = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    folders = [str(TESTS), str(TESTS / "support"), os.environ.get("PYTHONPATH")]
+    paths = os.pathsep.join(filter(None, folders))
     shared = {**os.environ, "PYTHONPATH": paths, "SHARED_FOLDER": str(folder)}
     processes = []
     try:

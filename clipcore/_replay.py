@@ -21,9 +21,11 @@ from clipcore._engine._resolved_rule import Needs, ResolvedRule
 from clipcore._engine._state import State, cast_state
 from clipcore._engine._step import NONFINITE_MESSAGE, clip_step
 from clipcore._numerics import NUMPY
-from clipcore._ops import Arrays, Kernels, Ops, Ranks
-from clipcore._ops._kernels import Storage
+from clipcore._ops import Ops
+from clipcore._ops._arrays import Arrays
+from clipcore._ops._kernels import Kernels, Storage
 from clipcore._ops._numpy import NUMPY_ARRAYS, NUMPY_OPS, SCALARS
+from clipcore._ops._ranks import Ranks
 from clipcore._rules._monitor import strip_monitor
 from clipcore._rules._rule import Rule, check_rule, choose_policy, refuse_schedules, resolve_rule
 from clipcore._types import Array, History, Tensor
@@ -93,7 +95,7 @@ def replay_with_progress(rule: Rule, norms: ArrayLike, progress: Progress) -> Re
         return Ops(arrays, _LogKernels(arrays, Storage(NUMPY, np.float64)), Ranks()), [block]
 
     result = _run_blocks(rule, resolved, values[:, None], BLOCK, make_block)
-    if advice := resolved.needs.steady_norms:
+    if advice := resolved.needs.near_zero_advice:
         _check_near_zero(values[np.isfinite(values) & (values > 0)], advice)
     return result
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from clipcore import Recovery
-from clipcore._engine._notices import WarnsOnce
+from clipcore._engine._diagnostics import WarnsOnce
 from clipcore._guard._backend import Backend, PendingStats, PreparedSnapshot
 from clipcore._guard._controller import Controller
 from clipcore._guard._log import GuardLog
@@ -24,7 +24,7 @@ class SimulatedRun(Backend):
         is_late: True if the controller gets each step's stats one step late.
     """
 
-    way_to_pass_the_loss = fate_of_unsaved_moments = ""
+    loss_advice = missing_state_effect = ""
 
     def __init__(self, settings=None, seed=0, noise=0.02, is_late=False, log=None, limits_lr=False):
         self.log = log or GuardLog()
@@ -55,7 +55,7 @@ class SimulatedRun(Backend):
                 self.steps,
                 loss,
                 skipped_steps=is_nonfinite,
-                has_bad_gradients=is_nonfinite,
+                has_nonfinite_gradients=is_nonfinite,
                 norm=value_at(norm, self.steps),
                 rate=value_at(lr, self.steps),
                 weight_change=0.0 if is_nonfinite else change,
@@ -85,23 +85,23 @@ class SimulatedRun(Backend):
     step = clock
 
     def send_stats(self, local_flags):
-        stats = self.stats._replace(findings=self.stats.findings | local_flags | self.inspect())
+        stats = self.stats._replace(findings=self.stats.flags | local_flags | self.inspect())
         return PendingStats(lambda: stats, lambda *_: Origin())
 
     def inspect(self):
         flags, self.write_flags = self.write_flags, TensorFlags.NONE
         return flags if math.isfinite(self.damage) else flags | TensorFlags.NONFINITE_WEIGHTS
 
-    def any_rank(self, local_flags):
+    def combine_flags(self, local_flags):
         return local_flags
 
-    def largest(self, value):
+    def max_over_ranks(self, value):
         return value
 
     def ranks_on_host(self):
         return 1
 
-    def measure_extents(self):
+    def summarize_norms(self):
         return lambda: NormSummaries(NormSummary(0, 1.0), NormSummary(0, 1.0))
 
     def measure_weights(self, *, wants_samples):
@@ -118,7 +118,7 @@ class SimulatedRun(Backend):
             if not self.has_free_memory:
                 raise MemoryError("none is left")
             self.snapshot_steps.append(self.steps)
-            return [self.damage], self.measure_extents()
+            return [self.damage], self.summarize_norms()
 
         return PreparedSnapshot(self.size, copy_to)
 
@@ -128,7 +128,7 @@ class SimulatedRun(Backend):
     def accept(self):
         pass
 
-    def set_rate_factor(self, factor):
+    def set_lr_factor(self, factor):
         self.factor = factor
 
 

@@ -1,1 +1,0 @@
-from clipcore_torch._compute._fused import FusedStep as FusedStep  # noqa: F401 FORWARD

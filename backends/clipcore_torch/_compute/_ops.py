@@ -1,9 +1,0 @@
-from clipcore_torch._compute import ops_for as ops_for  # noqa: F401 FORWARD
-from clipcore_torch._compute import accelerator_ops as accelerator_ops  # noqa: F401 FORWARD
-from clipcore_torch._compute import all_reduce as all_reduce  # noqa: F401 FORWARD
-from clipcore_torch._compute import collective_device as served_device  # noqa: F401 FORWARD
-from clipcore_torch._compute import has_double_precision as has_doubles  # noqa: F401 FORWARD
-from clipcore_torch._compute import uses_numpy as uses_numpy  # noqa: F401 FORWARD
-from clipcore_torch._compute import without_numpy_warnings as without_numpy_warnings  # noqa: F401 FORWARD
-from clipcore_torch._compute import statistics_dtype as statistics_dtype  # noqa: F401 FORWARD
-from clipcore_torch._compute import sharded_ops as sharded_ops  # noqa: F401 FORWARD

@@ -1,1 +1,0 @@
-from clipcore._report._evidence import LossSeries as LossHistory  # noqa: F401 FORWARD

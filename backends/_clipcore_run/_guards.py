@@ -1,0 +1,310 @@
+"""Giving each optimizer of a script its guard, and reporting on all of them at the end."""
+
+import contextlib
+import functools
+import gc
+import json
+import multiprocessing.util
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from _clipcore_run import RunOptions, is_first_rank, read_options, say
+from _clipcore_run._losses import LossTracker, compute_clip_factor, compute_loss
+from _clipcore_run._models import LiveObjects, ids
+from clipcore._report import report_as_text
+from clipcore_torch import Guard
+from clipcore_torch._attach._attachment import PATCHES, never_compiled
+from clipcore_torch._guard._observer import GuardObserver
+from clipcore_torch._params._setup_checks import find_engine
+from clipcore_torch._params._sharding import is_distributed
+from clipcore_torch._runtime import get_runtime
+from clipcore_torch._runtime._losses import ScriptStep
+
+# A new guard's first step is a small one. That costs little, unless the script makes a new
+# optimizer every few steps. So after this many optimizers that were made during training, the next
+# is guarded only if those have taken this many steps on average.
+_LATE_OPTIMIZERS_ON_TRUST = 3
+_MIN_STEPS_PER_OPTIMIZER = 50
+
+
+class GuardSummary:
+    """What the final report needs of one guard. It outlives the guard, and so the guard's model."""
+
+    def __init__(self, title: str, read_state: Callable[[], dict[str, Any]]) -> None:
+        self.title = title
+        self.read_state = read_state
+        self.steps = 0
+
+
+class _GuardedOptimizers:
+    """One guard and its source of losses. Only the guarded optimizers keep this object alive."""
+
+    def __init__(self, guard: Guard, trackers: Sequence[LossTracker], title: str) -> None:
+        self.guard = guard
+        self._trackers = trackers
+        weak_guard = weakref.proxy(guard)
+        self.summary = GuardSummary(title, lambda: weak_guard.state_dict())
+        get_runtime(guard._clipper).losses.source = self._take_step
+
+    def _take_step(self) -> ScriptStep:
+        self.summary.steps += 1
+        first, *others = [tracker.take_step() for tracker in self._trackers]
+        return next((step for step in (first, *others) if step.loss is not None), first)
+
+    def __del__(self) -> None:
+        self.summary.read_state = self.guard.state_dict().copy
+
+
+class ScriptGuards:
+    """The guards of one process. The patches in `_patches` call these methods."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.summaries: list[GuardSummary] = []
+        self._trackers = weakref.WeakKeyDictionary[Optimizer, LossTracker]()
+        self._decided = weakref.WeakSet[Optimizer]()
+        """The optimizers that have a guard, or are known to get none."""
+        self._guarded = weakref.WeakSet[_GuardedOptimizers]()
+        self._late_optimizers = weakref.WeakSet[Optimizer]()
+        self._late_summaries: list[GuardSummary] = []
+        self._messages: set[str] = set()
+        self._backward_passes = 0
+        self._is_in_backward = False
+        self._is_under_trainer = False
+        self._has_own_guard = False
+        self._is_first_rank = True
+
+    @property
+    def guard_arguments(self) -> dict[str, Any]:
+        options = self.options
+        return {"rule": options.rule, "recover": options.recover, "limit_rate": options.limit_rate}
+
+    # Following the script
+
+    def track(self, optimizer: Optimizer) -> LossTracker:
+        """Start following the gradients of an optimizer, unless that has been done."""
+        if optimizer not in self._trackers:
+            self._trackers[optimizer] = LossTracker(optimizer)
+            if self.summaries:
+                self._late_optimizers.add(optimizer)
+        return self._trackers[optimizer]
+
+    @never_compiled
+    def run_backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Run a backward pass, and count its loss for the optimizers whose gradients it changes."""
+        # Activation checkpointing starts one backward pass inside another.
+        if self._is_in_backward or self._is_under_trainer or self.has_own_guard():
+            return backward(*args, **kwargs)
+        trackers = [*self._trackers.values()]
+        for tracker in trackers:
+            tracker.forget_cleared_losses()
+        self._is_in_backward = True
+        try:
+            backward(*args, **kwargs)
+        finally:
+            self._is_in_backward = False
+        reached = [tracker for tracker in trackers if tracker.have_gradients_changed()]
+        if not reached and is_distributed():  # FSDP accumulates micro-batches out of sight.
+            reached = trackers
+        self._backward_passes += 1
+        loss = compute_loss(*args, **kwargs) if reached else None
+        for tracker in reached:
+            tracker.add_loss(loss, self._backward_passes)
+
+    @never_compiled
+    def run_clip(
+        self, clip: Callable[..., Tensor], parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Run the script's `clip_grad_norm_`, and take note of how much it scales the gradients."""
+        params = [parameters] if isinstance(parameters, Tensor) else [*parameters]
+        norm = clip(params or parameters, max_norm, *args, **kwargs)
+        if self._trackers and not self._has_own_guard:
+            factor, clipped = compute_clip_factor(norm, float(max_norm)), ids(params)
+            for tracker in self._trackers.values():
+                tracker.record_clipping(factor, clipped)
+        return norm
+
+    def record_loss_scale(self, scaler: Any, optimizer: Any) -> None:
+        """Take note that a GradScaler is about to step the optimizer, or to drop its step."""
+        stepped = ids(param for group in optimizer.param_groups for param in group["params"])
+        trackers = [*self._trackers.values()]
+        passes = {each.passes for each in trackers if not stepped.isdisjoint(ids(each.params()))}
+        for tracker in trackers:
+            if tracker.passes in passes:  # Optimizers that share their losses share the scale.
+                tracker.record_scaler(scaler)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Give an optimizer its guard just before its first step, if it is to have one."""
+        if optimizer in self._decided or self._is_under_trainer:
+            return
+        self._decided.add(optimizer)
+        if self.has_own_guard():
+            return
+        self.track(optimizer)
+        try:
+            self._guard(optimizer)
+        except (ValueError, TypeError) as error:
+            del self._trackers[optimizer]
+            self.say_once(f"{type(optimizer).__name__} is not guarded, because {error}.")
+
+    @contextlib.contextmanager
+    def under_trainer(self) -> Iterator[None]:
+        """Leave all optimizers to a trainer's callback for a while."""
+        was_under_trainer, self._is_under_trainer = self._is_under_trainer, True
+        try:
+            yield
+        finally:
+            self._is_under_trainer = was_under_trainer
+
+    # Making guards
+
+    def _guard(self, optimizer: Optimizer) -> None:
+        is_late = optimizer in self._late_optimizers
+        late = self._late_summaries
+        are_short = sum(each.steps for each in late) < _MIN_STEPS_PER_OPTIMIZER * len(late)
+        if is_late and are_short and len(late) >= _LATE_OPTIMIZERS_ON_TRUST:
+            raise ValueError("the script makes a new optimizer every few steps")
+        if is_late:
+            gc.collect()  # A guard refers to its optimizer, so a dropped one waits for this.
+
+        objects = LiveObjects()
+        if find_engine(*objects.modules) is not None:
+            raise ValueError("DeepSpeed steps it: put a clipcore_torch.Guard on the engine")
+        wrappers = objects.find_wrappers(optimizer)
+        if any(wrapper in self._decided for wrapper in wrappers):
+            del self._trackers[optimizer]  # The guard of the optimizer around it covers this one.
+            return
+        optimizers = [optimizer, *self._find_partners(optimizer, objects)]
+        trackers = [self._trackers[each] for each in optimizers]
+        params = [param for tracker in trackers for param in tracker.params()]
+        others = [param for tracker in self._trackers.values() for param in tracker.params()]
+        model = objects.find_model(params, others)
+        outermost = [[each, *objects.find_wrappers(each)][-1] for each in optimizers]
+
+        guard = Guard(outermost, model, **self.guard_arguments)
+        self._decided.update(optimizers)
+        guarded = _GuardedOptimizers(guard, trackers, describe(optimizers, model))
+        self._guarded.add(guarded)
+        if is_late:
+            late.append(guarded.summary)
+        self.announce(guarded.summary, is_in_checkpoints=False)
+
+    def _find_partners(self, optimizer: Optimizer, objects: LiveObjects) -> list[Optimizer]:
+        """Return the optimizers that train the rest of this one's model on the same losses."""
+        tracker = self._trackers[optimizer]
+        params = tracker.params()
+        partners = []
+        for other, others_tracker in self._trackers.items():
+            if other in self._decided or others_tracker.passes != tracker.passes:
+                continue
+            others_params = others_tracker.params()
+            if ids(params).isdisjoint(ids(others_params)) and objects.are_interleaved(
+                params, others_params
+            ):
+                partners.append(other)
+                params += others_params
+        return partners
+
+    def has_own_guard(self, callbacks: Sequence[object] = (), kind: type = Guard) -> bool:
+        """Return whether the script has made a guard itself, and if so remove all others.
+
+        Args:
+            callbacks: A trainer's callbacks, among which one of `kind` would be such a guard.
+        """
+        if self._has_own_guard:
+            return True
+        attachments = (each for patch in PATCHES.values() for each in patch.attachments)
+        guards = (each for each in attachments if isinstance(each.observer, GuardObserver))
+        is_attached = any(each.runtime.losses.source is None for each in guards)
+        if is_attached or any(isinstance(callback, kind) for callback in callbacks):
+            self._has_own_guard = True
+            for guarded in [*self._guarded]:
+                guarded.guard.remove()
+            self.say_once("the script has a guard of its own, so it is left alone.")
+        return self._has_own_guard
+
+    def follow_callback(self, callback: Any, optimizers: Sequence[Any], model: nn.Module) -> None:
+        """Report on a trainer's callback, and let its guard allow for the trainer's clipping."""
+        self._is_under_trainer = True  # A process that Lightning has spawned never calls `fit`.
+        optimizers = [getattr(each, "optimizer", each) for each in optimizers]
+        get_runtime(callback._clipper).losses.source = self.track(optimizers[0]).take_step
+        if all(summary.read_state != callback.state_dict for summary in self.summaries):
+            summary = GuardSummary(describe(optimizers, model), callback.state_dict)
+            self.announce(summary, is_in_checkpoints=True)
+
+    # Messages
+
+    def announce(self, summary: GuardSummary, *, is_in_checkpoints: bool) -> None:
+        """Say what a new guard covers, and arrange for its report."""
+        if not self.summaries:
+            # Unlike `atexit`, this also runs at the end of a process that has been forked.
+            multiprocessing.util.Finalize(None, self.report, exitpriority=0)
+            self._is_first_rank = is_first_rank()  # The ranks are unknown again by the end.
+            warnings.filterwarnings("ignore", "gradient norms arrive pinned")
+        self.summaries.append(summary)
+        self.say_once(f"guarding {summary.title}.")
+        self.say_once("any clipping of the script's own stays, and comes before the guard.")
+        if not is_in_checkpoints:
+            self.say_once("the script's checkpoints lack the guard, so a resume starts a new one.")
+
+    def say_once(self, message: str) -> None:
+        if self.options.marker_file is not None:
+            Path(self.options.marker_file).unlink(missing_ok=True)
+        if message not in self._messages:
+            self._messages.add(message)
+            say(message)
+
+    def report(self) -> None:
+        """Print each guard's report, and save the states if that was asked for."""
+        if not self._is_first_rank:
+            return
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It may have been closed.
+            sys.stdout.flush()
+        states = {}
+        for number, summary in enumerate(self.summaries, 1):
+            state = states[f"guard_{number}"] = summary.read_state()
+            say(f"the report on {summary.title}:\n\n{report_as_text(state)}\n")
+        if (path := self.options.state_file) is not None:
+            try:
+                Path(path).write_text(json.dumps(states["guard_1"] if len(states) == 1 else states))
+            except OSError as error:
+                say(f"could not save the state: {error}")
+
+
+def describe(optimizers: Sequence[Optimizer], model: nn.Module) -> str:
+    """Return a title such as "AdamW on GPT (124,439,808 weights)"."""
+    names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    count = sum(torch.numel(param) for group in groups for param in group["params"])
+    parts = [*model.children()] if type(model) is nn.Module else [model]
+    modules = " and ".join(type(part).__name__ for part in parts) or "tensors outside any module"
+    return f"{names} on {modules} ({count:,} {'weight' if count == 1 else 'weights'})"
+
+
+@functools.cache
+def guards_of_this_process() -> ScriptGuards:
+    return ScriptGuards(read_options() or RunOptions())
+
+
+@never_compiled
+def before_step(optimizer: Optimizer) -> None:
+    """Pass a step on to the guards, outside any graph that `torch.compile` is tracing."""
+    guards_of_this_process().before_step(optimizer)
+
+
+def _start_anew_after_fork() -> None:
+    """Keep a forked process, such as a data loader's worker, from repeating its parent's report."""
+    guards_of_this_process().summaries = []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_anew_after_fork)

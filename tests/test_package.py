@@ -102,7 +102,7 @@ def test_the_wheel(tmp_path):
     (wheel,) = tmp_path.glob("*-py3-none-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     packages = {name.split("/")[0] for name in names if ".dist-info" not in name}
-    assert packages == {"clipcore", *ADAPTERS}
+    assert packages == {"clipcore", *ADAPTERS, "_clipcore_run", "_clipcore_xla"}
     assert all(f"{package}/py.typed" in names for package in packages)
     assert any(name.endswith(".portable.so") for name in names)
     assert not wheel.name.endswith("-any.whl")

@@ -62,7 +62,7 @@ class LoggedClipper:
 
     def repair_buffers_of(self, model: nn.Module) -> None:
         """Let each skipped step from now on leave no trace in the model's buffers."""
-        if self.attachment is not None and self.runtime.policy.on_nonfinite != "keep":
+        if self.attachment is not None and self.runtime.nonfinite_policy.on_nonfinite != "keep":
             self._buffers = self.attachment.innermost().observer = BufferRepair(model)
 
     def before_forward(self) -> None:

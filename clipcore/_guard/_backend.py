@@ -102,7 +102,7 @@ class Backend(abc.ABC):
         return [np.ones(size, np.uint8)]
 
     @abc.abstractmethod
-    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
+    def prepare_snapshot(self, *, has_optimizer_state: bool) -> PreparedSnapshot:
         """List the tensors of a snapshot, with or without the optimizer's state."""
 
     @abc.abstractmethod

@@ -30,7 +30,7 @@ from clipcore._guard._policy import Action, Policy
 from clipcore._guard._record import ROLLBACK_CAUSES, Fault
 from clipcore._guard._run_checks import RunChecks
 from clipcore._guard._settings import THRESHOLDS, GuardSettings
-from clipcore._guard._snapshots import Snapshot, SnapshotStore
+from clipcore._guard._snapshot_store import Snapshot, SnapshotStore
 from clipcore._guard._stats import CORRUPT, WRITTEN, StepStats, TensorFlags, WeightStats
 
 _STEPS_TO_EXPECT_A_LOSS = 16
@@ -83,8 +83,8 @@ class Controller:
         else:
             self._policy = Policy(settings.recovery, log.record)
             self._store = SnapshotStore(backend, settings.recovery.folder, warner)
-        self._pending: tuple[Action, int, Snapshot | None] | None = None
-        """An unfinished action is stored here, as the arguments of `Policy.apply`."""
+        self._pending: tuple[Action, Policy] | None = None
+        """An unfinished action is stored here, with the policy as it will be afterwards."""
         self._new_snapshot: Snapshot | None = None
         """A snapshot waits here for one step, until it is checked for corruption."""
         self._local_flags = TensorFlags.NONE
@@ -140,7 +140,7 @@ class Controller:
         self._local_flags = TensorFlags.NONE
         self.last_stats = []
         self.read_stats(leave=0 if can_wait or self.is_probing else 1)
-        self._check_weights(can_wait)
+        self._measure_weights_for_report(can_wait)
         if (policy := self._policy) is not None:
             if not self._has_reserved and policy.update_count >= _UPDATES_BEFORE_RESERVING:
                 self._reserve_memory(policy)
@@ -192,26 +192,28 @@ class Controller:
         """Take the snapshot that the action needs, and then carry it out."""
         assert self._store is not None
         clock = self._backend.clock()
-        # The report has advice of its own for an optimizer's state that overflows in float16.
         is_overflow = action.cause == "state" and policy.flags & TensorFlags.NONFINITE_STATE
-        if is_overflow and self._backend.has_float16_state():
-            fault = self._log.record.faults.get("float16 state") or Fault(self._backend.step())
-            self._log.set_fault("float16 state", fault)
-
         policy.prepare(action, clock)
         snapshot = None
         if action.kind in ("snapshot", "accept") or (action.can_be_undone and not action.is_fatal):
             snapshot = self._store.take(policy.trusted)
-            if snapshot is None:
+            # Without memory for the abandoned state, a rollback only cannot be undone.
+            if snapshot is None and action.kind != "roll back":
                 policy.forget_snapshots()
                 return
         if action.kind == "snapshot":
             self._new_snapshot = snapshot
             policy.min_interval = self._store.measure_min_interval()
 
-        self._pending = action, clock, snapshot
+        self._pending = action, policy.after(action, clock, snapshot)
         self.finish_pending()  # A rollback or a repair writes to the tensors here.
 
+        if self._store.has_given_up:
+            policy.forget_snapshots()
+        # The report has advice of its own for an optimizer's state that overflows in float16.
+        if is_overflow and self._backend.has_float16_state():
+            fault = self._log.record.faults.get("float16 state") or Fault(self._backend.step())
+            self._log.set_fault("float16 state", fault)
         if action.kind == "repair":  # The user's write has stayed, and no rollback may cross it.
             self._act(policy, Action("accept"))
         if action.is_fatal:
@@ -220,16 +222,17 @@ class Controller:
     def finish_pending(self) -> None:
         """Carry out the pending action, if there is one. This is where a rollback happens.
 
-        Every line can be repeated, so this is safe to call at any time, also after an interrupt.
+        Every line can be repeated, so a call after an interrupt finishes the work. The exception is
+        an interrupt while ranks exchange the parts of a snapshot, after which `restore` raises.
         """
         if self._pending is None or self._policy is None:
             return
-        action, clock, snapshot = self._pending
+        action, updated_policy = self._pending
         if action.source is not None:
             self._backend.restore(action.source.contents, only_corrupt=action.kind == "repair")
         if action.kind != "snapshot":
             self._backend.accept()  # The guard's own write must not be taken for the user's.
-        self._policy.apply(action, clock, snapshot)
+        self._policy.apply(updated_policy)
         self._log.needs_saving = True
         self._backend.set_lr_factor(self._log.record.rate_factor)
         self._pending = None
@@ -334,7 +337,7 @@ class Controller:
         if snapshot is not None and self._policy is not None and (trusted := self._policy.trusted):
             self._local_flags |= snapshot.read_norms().find_corruption(trusted.read_norms())
 
-    def _check_weights(self, can_wait: bool) -> None:
+    def _measure_weights_for_report(self, can_wait: bool) -> None:
         """Measure the weights now and then, and pass the result to the checks once it is read."""
         self._step_calls += 1
         ready, self._unread_weights = self._unread_weights, None

@@ -71,7 +71,7 @@ class LossTracker:
 
     def restart(self, best: float = math.inf) -> None:
         """Forget the recent losses. Unless `best` is given, the next window sets the level."""
-        self._points.clear()
+        self._points = deque(maxlen=self._points.maxlen)  # A copy may share the old deque.
         self._count_at_restart = self.count
         self._weight_change = self._lr = 0.0
         self._unconfirmed = None
@@ -159,7 +159,7 @@ class LossRise:
 
     Attributes:
         height: How far the level has been above its best. It has to halve at regular intervals.
-        needs_rollback: True once it has failed to do so.
+        needs_rollback: True once it has failed to do so, and at once for an extreme learning rate.
     """
 
     height: float

@@ -5,7 +5,8 @@ It touches no tensor. The controller calls it in this order:
 1. `observe(stats)` learns from a step.
 2. `decide(clock)` returns an `Action`, or None, as it does on most steps.
 3. `prepare(action, clock)` gives up the snapshot that the action may overwrite.
-4. `apply(action, clock, snapshot)` updates the policy, once the backend has done the action.
+4. `after(action, clock, snapshot)` works out the policy's state after the action, on a copy.
+5. `apply(copy)` takes that state over, once the backend has done the action.
 
 The policy holds at most two snapshots. A rollback restores the *trusted* one. The other is usually
 the newer *candidate*, which becomes trusted if the run stays healthy until the next snapshot,
@@ -23,7 +24,7 @@ from clipcore._guard._learning_rate import LearningRateCut
 from clipcore._guard._loss_tracker import DataJump, LossRise, LossTracker
 from clipcore._guard._record import RunRecord
 from clipcore._guard._settings import THRESHOLDS, Recovery
-from clipcore._guard._snapshots import Snapshot
+from clipcore._guard._snapshot_store import Snapshot
 from clipcore._guard._stats import CORRUPT, NONFINITE, WRITTEN, StepStats, TensorFlags
 
 
@@ -180,8 +181,9 @@ class Policy:
         losses = self._losses
         self._candidate = None  # The candidate may already hold the damage.
         may_roll_back = not (self._has_stood_down or self._is_out_of_rollbacks())
-        if may_roll_back and (cause := losses.explain_rise()):
-            self._rise = LossRise(losses.level() - losses.best, cause == "extreme lr")
+        if may_roll_back and (blame := losses.explain_rise()):
+            height = losses.level() - losses.best
+            self._rise = LossRise(height, needs_rollback=blame == "extreme lr")
             return
         self.record.add_event(step, "loss_rose", from_loss=losses.best, to_loss=losses.level())
         first_loss = self.record.first_loss or 0.0
@@ -214,7 +216,11 @@ class Policy:
         return None
 
     def _plan_for_flags(self, trusted: Snapshot) -> Action:
-        """Keep what the user has written, and remove any corruption."""
+        """Keep what the user has written, and remove any corruption.
+
+        Corruption is rolled back, unless that would undo a write to the weights. A write to the
+        optimizer's state alone does not prevent the rollback.
+        """
         if not self.flags & CORRUPT:
             return Action("accept")
         if not self.flags & NONFINITE and self._is_out_of_rollbacks():
@@ -223,7 +229,8 @@ class Policy:
             record = copy.copy(self.record)
             record.add_event(self._last_stats.step, "repaired")
             return Action("repair", trusted, record)
-        cause = "nonfinite" if self.flags & CORRUPT == TensorFlags.NONFINITE_WEIGHTS else "state"
+        has_only_nan_weights = (self.flags & CORRUPT) == TensorFlags.NONFINITE_WEIGHTS
+        cause = "nonfinite" if has_only_nan_weights else "state"
         return self._plan_rollback(trusted, cause, can_be_undone=False)
 
     def _plan_rollback(self, trusted: Snapshot, cause: str, can_be_undone: bool = True) -> Action:
@@ -257,7 +264,8 @@ class Policy:
 
     def _plan_undo(self, check: _RollbackCheck) -> Action:
         before = check.record_before
-        record = replace(self.record, cut=before.cut, recent_rollbacks=before.recent_rollbacks)
+        cut = self.record.cut if self._has_stood_down else before.cut
+        record = replace(self.record, cut=cut, recent_rollbacks=before.recent_rollbacks)
         record.rollbacks_without_progress = before.rollbacks_without_progress
         record.add_event(self._last_stats.step, "rollback_undone")
         return Action("undo", check.abandoned, record, check.cause)
@@ -346,13 +354,21 @@ class Policy:
         """Stop rolling back, as the store has given up and the old snapshots would grow too old."""
         self.trusted = self._candidate = self._rollback_check = None
 
-    # 4. Applying an action that is done
+    # 4 and 5. Updating the policy for an action
 
-    def apply(self, action: Action, clock: int, snapshot: Snapshot | None) -> None:
-        """Update the policy after an action. `snapshot` is the one that it took, if it took one.
+    def after(self, action: Action, clock: int, snapshot: Snapshot | None) -> "Policy":
+        """Return a copy of the policy as it will be after an action, which took `snapshot`."""
+        updated = copy.copy(self)
+        updated.record, updated._losses = copy.copy(self.record), copy.copy(self._losses)
+        updated._update(action, clock, snapshot)
+        return updated
 
-        This is safe to repeat, as the controller does after a Ctrl-C.
-        """
+    def apply(self, updated: "Policy") -> None:
+        """Take over the result of `after`. This is safe to repeat, as happens after a Ctrl-C."""
+        vars(self.record).update(vars(updated.record))  # The log shares the record.
+        vars(self).update(vars(updated), record=self.record)
+
+    def _update(self, action: Action, clock: int, snapshot: Snapshot | None) -> None:
         losses = self._losses
         self._last_snapshot_clock = clock
         if snapshot is not None:
@@ -373,13 +389,13 @@ class Policy:
             case "repair":
                 self.flags &= WRITTEN
             case "roll back":
-                self._apply_rollback(action, abandoned=snapshot)
+                self._update_for_rollback(action, abandoned=snapshot)
             case "undo":
-                self._apply_undo(action)
+                self._update_for_undo(action)
         self._rise = self._jump = None
         self._nonfinite_in_a_row = 0
-        if action.record is not None:  # The log shares the record, so it is updated in place.
-            vars(self.record).update(vars(action.record))
+        if action.record is not None:
+            self.record = action.record
 
         is_useless = self._useless_rollbacks >= THRESHOLDS.max_useless_rollbacks
         is_exhausted = action.cause == "loss" and self._is_out_of_rollbacks()
@@ -388,11 +404,8 @@ class Policy:
             self.record.cut = LearningRateCut()
             self.record.add_event(self._last_stats.step, "stood_down")
 
-    def _apply_rollback(self, action: Action, abandoned: Snapshot | None) -> None:
+    def _update_for_rollback(self, action: Action, abandoned: Snapshot | None) -> None:
         assert self.trusted is not None
-        assert action.record is not None
-        if action.record.rollbacks == self.record.rollbacks:
-            return  # This is a repeat, and the first call got past this method.
         losses = self._losses
         level = max(
             losses.best if self._jump is None else self._jump.level, self.trusted.loss_level
@@ -414,10 +427,9 @@ class Policy:
         self.flags = TensorFlags.NONE
         losses.restart(level)
 
-    def _apply_undo(self, action: Action) -> None:
+    def _update_for_undo(self, action: Action) -> None:
         assert self.trusted is not None
-        if self._rollback_check is None:
-            return  # This is a repeat, and the first call got past this method.
+        assert self._rollback_check is not None
         self._candidate = self._rollback_check.abandoned
         # The weights differ from the trusted ones again, whatever the count of updates says.
         self.trusted = self.trusted._replace(update_count=-1)

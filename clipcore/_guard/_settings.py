@@ -88,9 +88,18 @@ def make_guard_rule(given: Rule | HoldsRule | str | None) -> Rule:
     return rule if resolve_rule(rule).is_monitor else monitor(rule)
 
 
+CLIPPED_SGD_RULE = monitor(step_guard(10.0))
+"""The default rule under `clipcore run` for SGD whose gradients the script clips.
+
+Under SGD that clipping bounds the updates, and scripts are tuned with it: a learning rate of 20 and
+a limit of 0.25 are usual for an LSTM. The usual bound cost such a run a tenth of its learning. This
+one stops only absurd or non-finite updates, and can take over the usual one's state.
+"""
+
+
 @dataclass(frozen=True)
 class Thresholds:
-    """Every constant of the policy. docs/guard.md describes the behaviour that they produce."""
+    """The policy's constants. Those for corruption are in `_writes` and `_stats`."""
 
     # Snapshots
     first_interval: int = 20

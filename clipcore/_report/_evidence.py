@@ -1,6 +1,6 @@
 """The evidence on which a run is diagnosed, and the patterns to be found in its losses and norms.
 
-A guard, a monitor, a log file and a live run each supply a part of the evidence. docs/report.md
+A guard, a monitor, a log file and a live run each supply a part of the evidence. docs/reference.md
 gives the thresholds.
 """
 

@@ -146,7 +146,7 @@ def _read_far_over(saved: object, labels: tuple[str, ...]) -> Iterator[tuple[str
 
 
 def summarize_monitor(monitor: SavedMonitor) -> dict[str, Any]:
-    """Return the report on one monitor as strict JSON data. docs/report.md lists the keys."""
+    """Return the report on one monitor as strict JSON data. docs/reference.md lists the keys."""
     recording, log = monitor.recording, monitor.log
     events = rank_events(recording)
     origins = {each.step: {"origin": each.origin.dump()} for each in reversed(log.nonfinite_steps)}

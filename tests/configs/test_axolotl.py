@@ -39,7 +39,7 @@ def config(tmp_path):
     }
 
 
-def test_it_skips_goes_back_and_resumes(config, tmp_path, capsys):
+def test_the_plugins_guard_skips_rolls_back_and_resumes(config, tmp_path, capsys):
     config["plugins"].append("configs.test_axolotl.HarmPlugin")
     common.run(COMMAND, tmp_path, {**config, "max_steps": STEPS - 5})
     common.run(COMMAND, tmp_path, {**config, "auto_resume_from_checkpoints": True})

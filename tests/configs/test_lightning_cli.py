@@ -38,7 +38,7 @@ def guard_from(monkeypatch, **arguments):
     return cli.trainer.callbacks[0]
 
 
-def test_it_skips_and_goes_back_and_its_saved_config_runs_again(tmp_path):
+def test_the_guard_skips_and_rolls_back_and_its_saved_config_runs_again(tmp_path):
     config = common.from_the_page("LightningCLI")
     config["trainer"].update(max_steps=harming.STEPS, log_every_n_steps=1, accelerator="cpu")
     config["trainer"]["logger"] = {"class_path": "CSVLogger", "init_args": {"save_dir": "."}}

@@ -45,7 +45,7 @@ def config(tmp_path):
     }
 
 
-def test_it_skips_goes_back_and_resumes(config, tmp_path, capsys):
+def test_the_plugins_guard_skips_rolls_back_and_resumes(config, tmp_path, capsys):
     (tmp_path / "harm.py").write_text(HARM_PLUGIN)
     config["callbacks"].append("harm")
     config["tuner_type"] = "full"

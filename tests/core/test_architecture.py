@@ -144,9 +144,20 @@ def attributes(tree):
 
 
 def test_a_frameworks_private_parts_are_used_in_one_file():
-    outside = {name: tree for name, tree in TREES.items() if not name.endswith("._internals")}
+    outside = {
+        name: tree
+        for name, tree in TREES.items()
+        if not name.endswith(("._internals", "._patches"))
+    }
     ours = {"_replace", "__init__", "__name__", "__module__", "__reduce__", "__self__", "__dict__"}
-    ours |= {"_fields", "__code__", "__closure__", "__reduce_ex__", "__prepare_scriptable__"}
+    ours |= {
+        "_fields",
+        "__stderr__",
+        "__code__",
+        "__closure__",
+        "__reduce_ex__",
+        "__prepare_scriptable__",
+    }
     for node in (node for tree in outside.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

@@ -17,7 +17,7 @@ import clipcore
 import clipcore_torch
 import stacked
 import too_fast
-from clipcore._guard import _snapshots
+from clipcore._guard import _snapshot_store
 from clipcore_torch._compute import accelerator_ops
 from clipcore_torch._guard import _observer
 from clipcore_torch._params._sharding import local_part
@@ -187,7 +187,7 @@ def test_stacks_in_flat_shards_get_the_numbers_of_whole_layers_apart(text):
 @pytest.mark.filterwarnings("ignore:the guard's snapshots do not fit")
 def test_if_one_rank_has_no_free_memory_neither_rolls_back(monkeypatch, lag):
     if dist.get_rank() == 1:
-        monkeypatch.setattr(_snapshots, "free_memory", lambda: 1)
+        monkeypatch.setattr(_snapshot_store, "free_memory", lambda: 1)
     run = Run(model=DDP(make_model(batch_norm=False)), recover=OFTEN).train(25, own_half)
     largest_shard(run).fill_(1e6)
     assert run.train(20, own_half).guard.metrics()["rollbacks"] == 0

@@ -17,7 +17,7 @@ if COORDINATOR := os.environ.get("COORDINATOR"):
 
 import clipcore
 import clipcore_jax
-from clipcore._guard import _snapshots
+from clipcore._guard import _snapshot_store
 from guarded_jax import Run, adam_that_runs_too_fast, rollbacks_of, train_step, trained_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds", "ignore:the optimizer made NaN")
@@ -80,7 +80,7 @@ def test_the_first_snapshot_may_be_from_before_the_state_was_sharded():
 @pytest.mark.filterwarnings("ignore:the guard's snapshots")
 def test_if_one_host_lacks_memory_none_rolls_back(monkeypatch):
     if jax.process_index():
-        monkeypatch.setattr(_snapshots, "free_memory", lambda: 1)
+        monkeypatch.setattr(_snapshot_store, "free_memory", lambda: 1)
     assert rollbacks_of(Run(place=sharded).set_a_moment("mu", math.nan).train(5).guard) == []
 
 

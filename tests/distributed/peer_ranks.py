@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import clipcore
 import clipcore_torch
-from clipcore._guard import _snapshots
+from clipcore._guard import _snapshot_store
 from clipcore_torch._guard import _observer
 from clipcore_torch._params._sharding import local_part
 from guard_ranks import LAYOUTS, lag, largest_shard, process_group  # noqa: F401
@@ -121,7 +121,7 @@ def test_a_tensor_that_differs_between_replicas_is_restored_to_each_ranks_own(tm
 
 def test_the_ranks_of_a_host_share_its_free_memory(monkeypatch):
     weights = sum(param.nbytes for param in wide_model().parameters())
-    monkeypatch.setattr(_snapshots, "free_memory", lambda: 5 * weights)
+    monkeypatch.setattr(_snapshot_store, "free_memory", lambda: 5 * weights)
     with pytest.warns(UserWarning, match=f"{dist.get_world_size()} ranks need.*hold the weights"):
         RUNS["DDP"]().train(4, own_rows)
 

@@ -57,7 +57,7 @@ def step(params, optimizer, norm):
 
 
 @pytest.mark.parametrize("parts", [1, 2])
-def test_it_clips_skips_and_resumes_with_its_history(parts):
+def test_the_recipe_clips_skips_and_resumes_with_its_history(parts):
     params, optimizer, scheduler = build(parts)
     applied = [step(params, optimizer, norm) for norm in scripted.NORMS[: scripted.SAVED_AFTER]]
     scheduler.step(3)
@@ -70,7 +70,7 @@ def test_it_clips_skips_and_resumes_with_its_history(parts):
     assert scheduler.num_steps == 3
 
 
-def test_it_joins_a_run_whose_checkpoint_has_no_history():
+def test_the_recipe_joins_a_run_whose_checkpoint_has_no_history():
     params, optimizer, scheduler = build(2)
     scheduler.load_state_dict(OptimizerParamScheduler.state_dict(scheduler))
     assert step(params, optimizer, 20) == pytest.approx(20)

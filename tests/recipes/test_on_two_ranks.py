@@ -29,7 +29,7 @@ def launched(tmp_path_factory):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_it_clips_skips_and_resumes_with_its_history(launched, engine):
+def test_the_recipe_clips_skips_and_resumes_with_its_history(launched, engine):
     ranks = launched(engine)
     for rank in ranks:
         applied, moved, logged = (
@@ -49,7 +49,7 @@ def test_a_loss_spike_on_one_rank_skips_the_step_on_all(launched, engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_it_joins_a_run_whose_checkpoint_has_no_history(launched, engine):
+def test_the_recipe_joins_a_run_whose_checkpoint_has_no_history(launched, engine):
     clipper = clipcore.Clipper(scripted.RULE)
     clipper.load_state_dict(launched(engine)[0]["late"]["state"])
     assert (clipper.metrics()["steps"], clipper.metrics()["norm"]) == (1, pytest.approx(8))

@@ -44,7 +44,7 @@ def learn(model, norms, monkeypatch):
 
 
 @pytest.mark.parametrize("is_plain", [False, True])
-def test_it_clips_skips_and_resumes_with_its_history(recipe, monkeypatch, is_plain):
+def test_the_recipe_clips_skips_and_resumes_with_its_history(recipe, monkeypatch, is_plain):
     clipper = clipcore_torch.Clipper(scripted.RULE)
     model = recipe.ClippedPPO("MlpPolicy", "CartPole-v1", clipper=clipper, **SETTINGS)
     applied = learn(model, scripted.NORMS[: scripted.SAVED_AFTER], monkeypatch)
@@ -60,7 +60,7 @@ def test_it_clips_skips_and_resumes_with_its_history(recipe, monkeypatch, is_pla
     scripted.assert_applied(applied, scripted.APPLIED)
 
 
-def test_it_takes_over_a_model_that_plain_ppo_saved(recipe):
+def test_the_recipe_takes_over_a_model_that_plain_ppo_saved(recipe):
     plain = PPO("MlpPolicy", "CartPole-v1", **SETTINGS)
     plain.save("plain")
     model = recipe.ClippedPPO.load("plain", plain.get_env()).learn(8)

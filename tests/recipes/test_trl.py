@@ -57,7 +57,7 @@ def train(folder, rule, steps, resume=None):
     return script, [row for row in trainer.state.log_history if "loss" in row]
 
 
-def test_it_clips_skips_and_resumes_with_its_history(tmp_path):
+def test_the_recipe_clips_skips_and_resumes_with_its_history(tmp_path):
     first, _ = train(tmp_path, repr(scripted.RULE), scripted.SAVED_AFTER)
     resumed, log = train(tmp_path, repr(scripted.RULE), len(scripted.NORMS), resume=True)
     scripted.assert_applied(first.applied + resumed.applied, scripted.APPLIED)

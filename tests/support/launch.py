@@ -72,10 +72,11 @@ def run_python(arguments, environments, folder, timeout=900):
     return codes, "\n".join(log.read_text() for log in logs)
 
 
-def run_cases(arguments, environments, folder, subtests):
+def run_cases(arguments, environments, folder, subtests, python_arguments=()):
     """Run pytest with these arguments in each environment, and report each case as a subtest."""
     in_step = ["--exitfirst"] if len(environments) > 1 else []
-    codes, output = run_python(["-m", "launch", *arguments, *in_step], environments, folder)
+    command = [*python_arguments, "-m", "launch", *arguments, *in_step]
+    codes, output = run_python(command, environments, folder)
     print(output)
     reports = sorted(folder.glob("report_*.xml"))
     for rank, report in enumerate(reports):

@@ -57,7 +57,7 @@ class SimulatedRun(Backend):
                 skipped_steps=is_nonfinite,
                 has_nonfinite_gradients=is_nonfinite,
                 norm=value_at(norm, self.steps),
-                rate=value_at(lr, self.steps),
+                lr=value_at(lr, self.steps),
                 weight_change=0.0 if is_nonfinite else change,
             )._replace(**stats)
             if not is_nonfinite:
@@ -85,7 +85,7 @@ class SimulatedRun(Backend):
     step = clock
 
     def send_stats(self, local_flags):
-        stats = self.stats._replace(findings=self.stats.flags | local_flags | self.inspect())
+        stats = self.stats._replace(flags=self.stats.flags | local_flags | self.inspect())
         return PendingStats(lambda: stats, lambda *_: Origin())
 
     def inspect(self):
@@ -113,7 +113,7 @@ class SimulatedRun(Backend):
     def allocate(self, size):
         return [range(size)]
 
-    def prepare_snapshot(self, *, has_moments):
+    def prepare_snapshot(self, *, has_optimizer_state):
         def copy_to(memory):
             if not self.has_free_memory:
                 raise MemoryError("none is left")

@@ -53,7 +53,7 @@ def attach_to_optimizers(
     clipper: object, given: object, model: nn.Module | None, on_event: OnEvent | None
 ) -> Attachment:
     """Attach to an optimizer or to a list of them, which may be inside a trainer's wrappers."""
-    unwrapped = unwrap_optimizers(given, may_skip=get_runtime(clipper).policy.may_skip)
+    unwrapped = unwrap_optimizers(given, may_skip=get_runtime(clipper).nonfinite_policy.may_skip)
     optimizers = [optimizer for optimizer, _ in unwrapped]
     for optimizer in optimizers:
         if (existing := _find_attachment(clipper, optimizer)) is None:

@@ -153,7 +153,7 @@ class Attachment:
         if self._waiting:  # Otherwise any round is that of a running step, which ends it.
             self._end_round()
 
-    def decide(
+    def clip_or_follow_round(
         self, optimizer: Optimizer, params: NamedParameters, loss: object, *, is_skipped: bool
     ) -> bool | Tensor:
         """Return whether `optimizer` is to skip its step, and clip if this begins a round.
@@ -174,7 +174,7 @@ class Attachment:
         unscaled: Any = NO_CHANGE
         if others:
             params = get_params(*optimizers)
-            zeroes_nonfinite = self.runtime.policy.on_nonfinite == "zero"
+            zeroes_nonfinite = self.runtime.nonfinite_policy.on_nonfinite == "zero"
             unscaled = unscale_temporarily(others, zeroes_nonfinite=zeroes_nonfinite)
         params = self._add_names(params)
         by_kernel = all(map(kernel_can_skip, optimizers))
@@ -212,7 +212,7 @@ class Attachment:
         self._bound = None
         self._selection = None if observer is None else observer.begin(tensors, loss)
         bare = tensors.without_gradients() if is_skipped or observer is not None else tensors
-        skip = runtime.decide(
+        skip = runtime.clip_before_step(
             bare if is_skipped else tensors,
             loss,
             self._selection,

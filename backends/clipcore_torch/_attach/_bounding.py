@@ -38,7 +38,7 @@ class UpdateBound:
     Attributes:
         batches: The positions of the weights to bound, batch by batch.
         was_bounded: After `finish`, a flag on the device that says if any weight was moved back.
-        uses: After `finish`, and only with a selection, each tensor's change as a share of what
+        usages: After `finish`, and only with a selection, each tensor's change as a share of what
             the bound allows.
     """
 
@@ -50,10 +50,10 @@ class UpdateBound:
         scratch: Scratch,
     ) -> None:
         self.was_bounded: Array | float = 0.0
-        self.uses: Array | None = None
+        self.usages: Array | None = None
         self._runtime = runtime
         self._tensors = tensors
-        self._has_checklist = selection is not None
+        self._has_selection = selection is not None
         self._scratch = scratch
         self._is_finished = False
         self._copies: list[list[Tensor | None]] = []
@@ -130,8 +130,8 @@ class UpdateBound:
 
     def _keep_outcome(self, outcome: UpdateOutcome) -> None:
         self.was_bounded = outcome.bounded[0]
-        if self._has_checklist:
-            self.uses = self._update.uses(self._estimate_changes() if self._samples else None)
+        if self._has_selection:
+            self.usages = self._update.uses(self._estimate_changes() if self._samples else None)
 
     def _estimate_changes(self) -> Array:
         """Estimate the norm of the change in this rank's part of each sampled weight."""

@@ -93,7 +93,7 @@ class OptimizerPatch(StepPatch):
             step.depth = 1
         step.attachments.append(attachment)
         if step.is_decided or not step.has_closure:
-            step.decide([attachment])
+            step.clip_and_start_update([attachment])
 
     @_compiled_only_inside
     def _run_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -143,7 +143,7 @@ class OptimizerPatch(StepPatch):
         if step is not None and (step.is_wrapped or _internals.is_stepping(self.target)):
             step.depth += 1
             if not (step.is_decided or step.has_closure):  # The step has waited for earlier hooks.
-                step.decide(step.attachments)
+                step.clip_and_start_update(step.attachments)
             return None
         step = self._new_step(args[1:], kwargs)
         step.depth = 1
@@ -182,7 +182,7 @@ class OptimizerStep(Step):
     """One call of `optimizer.step(*args, **kwargs)`.
 
     The gradients are final at once, or after the hooks that were there first, or, if there is a
-    closure, only when the optimizer has called it. `decide` runs at that moment.
+    closure, only when the optimizer has called it. The step clips at that moment.
 
     Attributes:
         is_wrapped: True if the call came through the wrapper, which can leave out a skipped step.
@@ -225,17 +225,19 @@ class OptimizerStep(Step):
             return (self._wrap_closure(args[0]), *args[1:]), kwargs
         hooks = self._patch.hooks
         if not (self.is_wrapped and _internals.has_earlier_hook(self._optimizer, hooks)):
-            self.decide(self.attachments)
+            self.clip_and_start_update(self.attachments)
         return args, kwargs
 
-    def decide(self, attachments: Sequence[Attachment]) -> None:
+    def clip_and_start_update(self, attachments: Sequence[Attachment]) -> None:
         """Clip, and get ready for the update. To skip a wrapped step, raise `_Skipped`."""
         optimizer = self._optimizer
         params = self._params = _optimizers.get_params(optimizer)
         self.is_decided = True
         with self._unscale_gradients():
             for attachment in attachments:
-                skip = attachment.decide(optimizer, params, self._loss, is_skipped=self._is_skipped)
+                skip = attachment.clip_or_follow_round(
+                    optimizer, params, self._loss, is_skipped=self._is_skipped
+                )
                 if isinstance(skip, Tensor):
                     self._set_found_inf(skip)
                 else:
@@ -291,7 +293,9 @@ class OptimizerStep(Step):
         if scaler is None or not scaler.is_enabled():
             return _optimizers.NO_CHANGE
         _internals.record_overflows(scaler, optimizer)
-        zeroes = any(each.runtime.policy.on_nonfinite == "zero" for each in self.attachments)
+        zeroes = any(
+            each.runtime.nonfinite_policy.on_nonfinite == "zero" for each in self.attachments
+        )
         return _optimizers.unscale_temporarily([optimizer], zeroes_nonfinite=zeroes)
 
     def _set_found_inf(self, skip: Tensor) -> None:
@@ -309,7 +313,7 @@ class OptimizerStep(Step):
                     "the optimizer called its closure twice in one step, which would be two "
                     "observations: call the clipper yourself on the gradients that are applied"
                 )
-            self.decide(self.attachments)
+            self.clip_and_start_update(self.attachments)
             return self._loss
 
         return never_compiled(run_and_decide)

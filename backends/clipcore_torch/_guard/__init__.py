@@ -80,10 +80,10 @@ class Guard:
         self._clipper = clipper = make_guard_clipper(rule, stacked)
         get_runtime(clipper).check_on_event(on_event)
         settings = GuardSettings.from_arguments(recover, limit_rate)
-        self._guard = GuardLifecycle(clipper, settings, on_event, has_own_rule=rule is not None)
+        self._lifecycle = GuardLifecycle(clipper, settings, on_event, has_own_rule=rule is not None)
         self._attachment = attach(clipper, optimizer, model, on_event, saved_by=self)
         try:
-            self._guard.start(self._attachment, watches_inputs=True, watches_losses=True)
+            self._lifecycle.start(self._attachment, watches_inputs=True, watches_losses=True)
         except BaseException:
             self.remove()
             raise
@@ -107,18 +107,18 @@ class Guard:
         one, or with DeepSpeed. It waits for the device only if more losses come than the last step
         had, as in a loop that skips the step after a NaN loss.
         """
-        if (observer := self._guard.observer) is not None:
+        if (observer := self._lifecycle.observer) is not None:
             observer.observe_loss(loss)
         else:
             self._clipper.observe_loss(loss)
 
     def metrics(self) -> dict[str, Any]:
         """Return what `Clipper.metrics` does, the count of `rollbacks`, and the `rate_factor`."""
-        return self._guard.log.metrics(self._clipper.metrics())
+        return self._lifecycle.log.metrics(self._clipper.metrics())
 
     def events(self) -> list[dict[str, Any]]:
         """Return the spikes, non-finite steps, rises of the loss and rollbacks, oldest first."""
-        return self._guard.log.events(self._clipper.events())
+        return self._lifecycle.log.events(self._clipper.events())
 
     def report(self) -> str:
         """Return what `clipcore report` prints: what happened, what was done, what to change."""
@@ -126,7 +126,7 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the rule, its history and the record of rollbacks as JSON, without snapshots."""
-        return self._guard.state_dict(self._clipper.state_dict())
+        return self._lifecycle.state_dict(self._clipper.state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from saved state, or raise `StateError` and change nothing.
@@ -134,18 +134,18 @@ class Guard:
         A guard that was given no rule takes the saved one. It drops its snapshots, and trusts the
         weights that its next step finds.
         """
-        self._guard.load_state_dict(state_dict, self._clipper.load_state_dict)
+        self._lifecycle.load_state_dict(state_dict, self._clipper.load_state_dict)
 
     def remove(self) -> None:
         """Roll back any NaN or inf, stop guarding, and free the snapshots. The events stay."""
         try:
-            self._guard.stop()
+            self._lifecycle.stop()
         finally:
             self._attachment.remove()
             stop_sharing(self._attachment.runtime)
 
     def __repr__(self) -> str:
-        return f"Guard({self._clipper.rule!r}, {self._guard.settings.as_arguments()})"
+        return f"Guard({self._clipper.rule!r}, {self._lifecycle.settings.as_arguments()})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a guard cannot be pickled or copied: save its state_dict() instead")

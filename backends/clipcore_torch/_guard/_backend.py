@@ -31,7 +31,7 @@ from clipcore_torch._guard._rank_group import RankGroup
 from clipcore_torch._guard._snapshot import FlatState, TorchSnapshot
 from clipcore_torch._guard._training_state import TrainingState
 from clipcore_torch._guard._weight_stats import UnclearedGradient, start_measuring_weights
-from clipcore_torch._guard._writes import WriteTracker
+from clipcore_torch._guard._writes import WriteMeter
 from clipcore_torch._origin import Inspector, RecordedStep, agree_on_origin
 from clipcore_torch._runtime import Runtime
 
@@ -106,9 +106,9 @@ class TorchBackend(Backend):
         self.has_divided_snapshots = False
         self.ranks = ranks
         self.streams = SideStreams()
-        self.inspector = Inspector(training.model, training.optimizers)
+        self.nan_tracer = Inspector(training.model, training.optimizers)
         self.buffers = BufferRepair(training.model) if self.recovers else None
-        self.writes = WriteTracker(training)
+        self.writes = WriteMeter(training)
         self.update_checks = UpdateSelector()
         self.uncleared = UnclearedGradient()
         self._runtime = runtime
@@ -148,7 +148,7 @@ class TorchBackend(Backend):
         if self.recovers and self.buffers is not None:
             skip = stats.was_skipped
             stats.has_ruined_buffers = self.buffers.after_step(skip)
-            stats.weight_change = self.writes.after_update(skip, stats.has_nonfinite_gradients)
+            stats.weight_change = self.writes.measure_after(skip, stats.has_nonfinite_gradients)
         self._calls += 1
         self._unsent = stats, evidence, can_wait
 
@@ -211,6 +211,7 @@ class TorchBackend(Backend):
         flags = _from_counts(sums[len(_FIELDS) :])
         if is_first and total.was_skipped and self._training.buffers:
             # The first snapshot came after that step's forward pass, and holds what it wrote.
+            # Reporting a write makes the policy replace that snapshot.
             flags |= TensorFlags.WEIGHTS_WRITTEN
         loss = total.loss_total / total.loss_count if total.loss_count else None
         fall = None
@@ -248,7 +249,7 @@ class TorchBackend(Backend):
         device = self.ranks.device
         step = step._replace(is_late=call != self._calls)
         may_replay = may_replay and not self._runtime.has_groups
-        evidence = self.inspector.examine(step, device, may_replay=may_replay)
+        evidence = self.nan_tracer.examine(step, device, may_replay=may_replay)
         return agree_on_origin(
             find_origin(evidence, stats), device, self.ranks.group if self.acts else None
         )
@@ -261,17 +262,20 @@ class TorchBackend(Backend):
                 return allocate_pinned(size)
         return super().allocate(size)
 
-    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
+    def prepare_snapshot(self, *, has_optimizer_state: bool) -> PreparedSnapshot:
         self._training.refresh(finds_modules=True)
         snapshot = TorchSnapshot(
-            self._training, self._find_replicated_parts, self.ranks.rank, has_moments=has_moments
+            self._training,
+            self._find_replicated_parts,
+            self.ranks.rank,
+            has_optimizer_state=has_optimizer_state,
         )
 
-        def copy_to(slot: SnapshotMemory) -> tuple[TorchSnapshot, Callable[[], NormSummaries]]:
+        def copy_to(memory: SnapshotMemory) -> tuple[TorchSnapshot, Callable[[], NormSummaries]]:
             self.writes.measure_frozen_weights()
-            self.streams.finish()  # This does not wait, since the slot's last copy is long done.
+            self.streams.finish()  # This does not wait, since the memory's last copy is long done.
             try:
-                return snapshot, snapshot.save(slot, self.streams)
+                return snapshot, snapshot.save(memory, self.streams)
             except torch.cuda.OutOfMemoryError as error:
                 raise MemoryError("the device has no free memory to pack them") from error
 

@@ -1,4 +1,4 @@
-"""Moving the bytes of tensors into a snapshot's slot and back.
+"""Moving the bytes of tensors into a snapshot's memory and back.
 
 Where several ranks hold equal tensors, each keeps only a part. Replicas are recognised by their
 contents, at every snapshot. That needs no knowledge of DDP, HSDP or ZeRO, and a tensor that differs
@@ -106,15 +106,15 @@ class TensorCopies:
             self._offsets[part] = self.size
             self.size += part.stop - part.start
 
-    def save(self, tensors: Sequence[Tensor], slot: SnapshotMemory, streams: SideStreams) -> None:
-        """Copy the parts into `slot`.
+    def save(self, tensors: Sequence[Tensor], memory: SnapshotMemory, streams: SideStreams) -> None:
+        """Copy the parts into `memory`.
 
-        If the slot is pinned this returns at once, and `streams.before_writing` must be called
+        If the memory is pinned this returns at once, and `streams.before_writing` must be called
         before any of the tensors is written.
         """
-        self._slot = slot
-        is_pinned = all(isinstance(block, Tensor) for block in slot.blocks)
-        is_pinned &= not isinstance(slot, SnapshotFile)
+        self._slot = memory
+        is_pinned = all(isinstance(block, Tensor) for block in memory.blocks)
+        is_pinned &= not isinstance(memory, SnapshotFile)
         for device, parts in self._by_device.items():
             is_async = is_pinned and has_streams(device)
             sources = [tensors[part.position] for part in parts]
@@ -122,7 +122,7 @@ class TensorCopies:
             offset = self._offsets[parts[0]]
             with streams.start_reading(device, sources) if is_async else contextlib.nullcontext():
                 for pack in _join_small_neighbours(pieces):
-                    _write(slot, offset, pack, is_async)
+                    _write(memory, offset, pack, is_async)
                     offset += len(pack)
 
     def restore(self, targets: Sequence[Tensor | None], ranks: RankGroup | None) -> bool:
@@ -159,13 +159,13 @@ class TensorCopies:
             target[place].copy_(_as_tensor(view))
 
 
-def _write(slot: SnapshotMemory, offset: int, content: Tensor, is_async: bool) -> None:
-    if isinstance(slot, SnapshotFile):
+def _write(memory: SnapshotMemory, offset: int, content: Tensor, is_async: bool) -> None:
+    if isinstance(memory, SnapshotFile):
         for piece in content.split(_LARGEST_PACK):
-            slot.write(offset, piece.cpu().numpy())
+            memory.write(offset, piece.cpu().numpy())
             offset += len(piece)
         return
-    for place, view in slot.views(offset, len(content)):
+    for place, view in memory.views(offset, len(content)):
         _as_tensor(view).copy_(content[place], non_blocking=is_async)
 
 
@@ -181,7 +181,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 def _join_small_neighbours(pieces: Iterator[Tensor]) -> Iterator[Tensor]:
     """Join small pieces, since each transfer costs a launch.
 
-    The pieces stay in their order, which is that of the slot. They are also taken one at a time,
+    The pieces stay in their order, which is that of the memory. They are also taken one at a time,
     since each may be a temporary copy.
     """
     pack: list[Tensor] = []

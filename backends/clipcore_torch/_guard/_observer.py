@@ -1,7 +1,7 @@
 """A guard's part in each step: it gathers the step's values, and calls the core's controller.
 
 `begin` runs before clipping, `before_update` before the optimizer steps, and `end` after the update
-is bounded. Any rollback happens inside `end`, where `Controller.after_step` calls the backend.
+is bounded. A step's rollback happens inside `end`, where `Controller.after_step` calls the backend.
 """
 
 import datetime
@@ -79,7 +79,7 @@ class GuardObserver(StepObserver):
 
         self._running: tuple[RankStats, RecordedStep, UpdateSelection | None] | None = None
         """What `begin` has gathered of the step that is under way."""
-        self._bound_uses = HostQueue()
+        self._bound_usages = HostQueue()
         self._settings_after_step: list[object] = []
         self._forward_passes = 0
         # A loop that has far more of these than in its last step has stopped stepping.
@@ -117,7 +117,7 @@ class GuardObserver(StepObserver):
             is_shared = tensors is not None and not tensors.ops.ranks.has_stages
             controller.before_step(lr if is_shared and isinstance(lr, float) else None)
         if controller.can_roll_back:
-            backend.writes.before_update()
+            backend.writes.measure_before()
 
         losses = self._runtime.losses
         if losses.source is not None:
@@ -140,13 +140,13 @@ class GuardObserver(StepObserver):
                 stats.loss_scale = loss_scale
         self._forward_passes = 0
         self._objective.clear()
-        evidence = RecordedStep(
+        recorded_step = RecordedStep(
             self._micro_batches.take(),
             losses.values[:],
             has_loss_scale=tensors is None or training.has_loss_scale(),
-            keeps_nonfinite_gradients=self._runtime.policy.on_nonfinite == "keep",
+            keeps_nonfinite_gradients=self._runtime.nonfinite_policy.on_nonfinite == "keep",
         )
-        self._running = stats, evidence, selection
+        self._running = stats, recorded_step, selection
         return selection
 
     def before_update(self, optimizers: Sequence[Optimizer], undos: list[Undo]) -> None:
@@ -159,12 +159,12 @@ class GuardObserver(StepObserver):
 
     def end(self, skip: bool | Tensor, bound: UpdateBound | None = None) -> None:
         backend, controller, ranks = self._backend, self._controller, self._ranks
-        backend.inspector.undo_replay()
+        backend.nan_tracer.undo_replay()
         if self._running is None:
             controller.finish_pending()
             self._log.announce()
             return
-        (stats, evidence, selection), self._running = self._running, None
+        (stats, recorded_step, selection), self._running = self._running, None
         self._runtime.losses.clear()
         if not stats.was_dropped:
             self._add_clipper_stats(stats)
@@ -173,13 +173,13 @@ class GuardObserver(StepObserver):
         stats.was_skipped = skip
         if bound is not None:
             stats.was_bounded = bound.was_bounded
-        if bound is not None or self._bound_uses.sent:
-            self._track_bound_uses(selection, bound)
+        if bound is not None or self._bound_usages.sent:
+            self._track_bound_usages(selection, bound)
 
         can_wait = self._can_wait(skip)
         self._may_be_out_of_step = False
         with torch.no_grad():
-            backend.end_step(stats, evidence, can_wait=can_wait)
+            backend.end_step(stats, recorded_step, can_wait=can_wait)
             controller.after_step(can_wait=can_wait)  # This is where a run is rolled back.
 
         for step_stats in controller.last_stats:
@@ -244,13 +244,15 @@ class GuardObserver(StepObserver):
             is_stepped = [grad is not None for grad in tensors.grads]
         return checks.select([lr * self._lr_scaler.factor for lr in lrs], is_stepped)
 
-    def _track_bound_uses(
+    def _track_bound_usages(
         self, selection: UpdateSelection | None, bound: UpdateBound | None
     ) -> None:
         """Send how much of its bound each update used, and take in the last step's values."""
-        queue = self._bound_uses
-        if selection is not None and bound is not None and bound.uses is not None:
-            queue.add(functools.partial(self._backend.update_checks.observe, selection), bound.uses)
+        queue = self._bound_usages
+        if selection is not None and bound is not None and bound.usages is not None:
+            queue.add(
+                functools.partial(self._backend.update_checks.observe, selection), bound.usages
+            )
             queue.send()
             queue.deliver(keep=1)
         else:
@@ -330,7 +332,7 @@ class GuardObserver(StepObserver):
             undo_all(self._hook_undos)
 
     def _before_model_call(self, inputs: Any) -> None:
-        self.before_forward(self._backend.inspector.model.forward, inputs)
+        self.before_forward(self._backend.nan_tracer.model.forward, inputs)
 
     def _check_loop_without_steps(self) -> None:
         """Repair corruption that keeps a loop from stepping, unless others write to the model.

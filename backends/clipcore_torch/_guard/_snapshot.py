@@ -72,7 +72,7 @@ class FlatState:
     def start_measuring(
         self,
     ) -> tuple[Callable[[], NDArray[np.float64]], Callable[[], NormSummaries]]:
-        """Start taking the norms, and return functions that read them and their extents."""
+        """Start taking the norms, and return functions that read them and their summaries."""
         norms = _measure_floats(self.tensors)
         transfer = HostTransfer(norms.vectors)
         groups = slice(self._trained_count), slice(self.moments_start, None)
@@ -107,7 +107,7 @@ class TorchSnapshot:
 
     Args:
         find_replicas: A function that divides the ranks' equal tensors among them.
-        has_moments: Whether to hold the optimizers' state. If not, a rollback restarts them.
+        has_optimizer_state: Without the optimizers' state, a rollback restarts them.
     """
 
     _read_norms: Callable[[], NDArray[np.float64]]
@@ -119,32 +119,32 @@ class TorchSnapshot:
         find_replicas: Callable[[Sequence[Tensor]], Sequence[TensorPart]],
         rank: int,
         *,
-        has_moments: bool,
+        has_optimizer_state: bool,
     ) -> None:
         self._training = training
         self._flat = flat = FlatState(training)
-        self._count = len(flat.tensors) if has_moments else flat.moments_start
+        self._count = len(flat.tensors) if has_optimizer_state else flat.moments_start
         tensors = flat.tensors[: self._count]
         self.copies = TensorCopies(tensors, find_replicas(tensors), rank)
         self._optimizers = [
-            _SavedOptimizer(optimizer, entries if has_moments else None)
+            _SavedOptimizer(optimizer, entries if has_optimizer_state else None)
             for optimizer, entries in zip(training.optimizers, flat.of_optimizers, strict=True)
         ]
         self._is_exchanging = False
 
     @torch.no_grad()
-    def save(self, slot: SnapshotMemory, streams: SideStreams) -> Callable[[], NormSummaries]:
-        """Copy the tensors into `slot`, and return a function that reads their extents."""
+    def save(self, memory: SnapshotMemory, streams: SideStreams) -> Callable[[], NormSummaries]:
+        """Copy the tensors into `memory`, and return a function that reads their summaries."""
         flat = self._flat
-        self._read_norms, read_extents = flat.start_measuring()
+        self._read_norms, read_summaries = flat.start_measuring()
         self._loss_scale = self._training.loss_scale()
         tensors = flat.tensors[: self._count]
         flat.tensors, flat.of_optimizers = [], []  # A snapshot must keep no live tensor alive.
         for position in range(flat.buffers_start, flat.moments_start):
             if not tensors[position].is_cpu:  # The next forward pass does not wait for the copy.
                 tensors[position] = tensors[position].clone()
-        self.copies.save(tensors, slot, streams)
-        return read_extents
+        self.copies.save(tensors, memory, streams)
+        return read_summaries
 
     @torch.no_grad()
     def restore(self, ranks: RankGroup | None, *, only_corrupt: bool) -> bool:

@@ -132,7 +132,7 @@ class _NativeWeights:
         return self.are_in_place() and [*map(_get_form, self._params)] == self._forms
 
 
-class WriteTracker:
+class WriteMeter:
     """Finds the writes and the corruption in this rank's tensors. No step waits for it.
 
     It follows the trained weights, and as *others* the buffers and the frozen weights that change.
@@ -169,7 +169,7 @@ class WriteTracker:
         self._queue.clear()
         self._findings = TensorFlags.NONE
 
-    def before_update(self) -> None:
+    def measure_before(self) -> None:
         self._before = None
         self._frozen_queue.deliver()
         training, native = self._training, self._native
@@ -180,7 +180,7 @@ class WriteTracker:
         norms = TensorNorms(weights) if native is None else native.read()
         self._before = norms, self._list_state_versions() != self._state_versions
 
-    def after_update(self, skip: bool | Tensor, has_nonfinite_gradients: Any) -> Any:
+    def measure_after(self, skip: bool | Tensor, has_nonfinite_gradients: Any) -> Any:
         """Measure the tensors again, and return `StepStats.weight_change`, on the device."""
         if self._before is None:
             return 0.0

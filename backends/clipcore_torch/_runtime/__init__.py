@@ -1,7 +1,8 @@
 """The work behind a `Clipper`: it finds the tensors, runs the core's step, and reports the result.
 
 `Runtime.clip` is a whole step without an optimizer. Around an optimizer's step, `_attach` calls
-`find_tensors`, `decide` and `run_checks`, and for a bound `start_update` and `finish_update`.
+`find_tensors`, `clip_before_step` and `run_checks`, and for a bound `start_update` and
+`finish_update`.
 """
 
 import functools
@@ -102,7 +103,7 @@ class Runtime(DeviceState):
         return f"Clipper({self._rule!r})"
 
     @property
-    def policy(self) -> NonfinitePolicy:
+    def nonfinite_policy(self) -> NonfinitePolicy:
         """The policy for NaN and inf that applies while the clipper is attached, and can skip."""
         return self._policy
 
@@ -176,7 +177,7 @@ class Runtime(DeviceState):
             distributed_tensors(params, self.process_group, self.sharded)
         )
 
-    def decide(
+    def clip_before_step(
         self,
         tensors: StepTensors,
         loss: object,
@@ -224,7 +225,7 @@ class Runtime(DeviceState):
         self._checks.after_clipping(tensors, self._resolved, state, modules, optimizers)
 
     def start_update(self, tensors: StepTensors, weights: list[Tensor | None]) -> Update:
-        """Compute each weight's bound, after `decide` and before the optimizer steps."""
+        """Compute each weight's bound, after `clip_before_step` and before the optimizer steps."""
         if self._rule_with_checked_weights is not self._resolved:
             self._rule_with_checked_weights = self._resolved
             warn_of_shared_storage(tensors.layout, weights, self._resolved.bounded)

@@ -236,7 +236,7 @@ class CompiledBackend(Backend):
         return int((self._tensors.all_gather(host) == host).sum())
 
     def summarize_norms(self) -> Callable[[], NormSummaries]:
-        norms = self._read_norms(self._snapshot_positions(has_moments=True))
+        norms = self._read_norms(self._snapshot_positions(has_optimizer_state=True))
         return functools.partial(self._to_extents, norms)
 
     def measure_weights(self, *, wants_samples: bool) -> Callable[[], Sequence[WeightStats]]:
@@ -252,13 +252,13 @@ class CompiledBackend(Backend):
     def has_float16_state(self) -> bool:
         return any(self._tensors.dtype_name(i) == "float16" for i in self._roles.moments)
 
-    def prepare_snapshot(self, *, has_moments: bool) -> PreparedSnapshot:
-        positions = self._snapshot_positions(has_moments=has_moments)
+    def prepare_snapshot(self, *, has_optimizer_state: bool) -> PreparedSnapshot:
+        positions = self._snapshot_positions(has_optimizer_state=has_optimizer_state)
 
         def copy_to(slot: SnapshotMemory) -> tuple[_SnapshotContents, Callable[[], NormSummaries]]:
             self._is_frozen_check_due = True
             # All processes must take the norms, so that comes before the copy, which may fail.
-            norms = self._read_norms(self._snapshot_positions(has_moments=True))
+            norms = self._read_norms(self._snapshot_positions(has_optimizer_state=True))
             extents = self._to_extents(norms)
             return (self._tensors.save(slot, positions), norms), lambda: extents
 
@@ -287,8 +287,8 @@ class CompiledBackend(Backend):
             self._tensors.write({self._roles.stats.lr_factor: factor})
             self._written_lr_factor = factor
 
-    def _snapshot_positions(self, *, has_moments: bool) -> list[int]:
-        moments = self._roles.moments if has_moments else ()
+    def _snapshot_positions(self, *, has_optimizer_state: bool) -> list[int]:
+        moments = self._roles.moments if has_optimizer_state else ()
         return [*self._weights, *self._roles.buffers, *moments]
 
     def _read_norms(self, positions: Sequence[int]) -> dict[int, float]:

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import clipcore
 import clipcore_jax
-from clipcore._guard import _snapshots
+from clipcore._guard import _snapshot_store
 from guarded_jax import (
     Run,
     adam,
@@ -324,7 +324,7 @@ def test_an_interrupt_leaves_the_run_as_it_was_or_wholly_restored():
 
 
 def test_with_memory_for_only_the_weights_a_rollback_clears_nan_from_the_moments(monkeypatch):
-    monkeypatch.setattr(_snapshots, "free_memory", lambda: 2000)
+    monkeypatch.setattr(_snapshot_store, "free_memory", lambda: 2000)
     with pytest.warns(UserWarning, match="now hold the weights without"):
         run = Run().train(5)
     good = np.array(run.train(15).state.params["head"]["kernel"])
@@ -335,7 +335,7 @@ def test_with_memory_for_only_the_weights_a_rollback_clears_nan_from_the_moments
 
 
 def test_without_memory_for_a_snapshot_a_nan_weight_ends_the_run(monkeypatch):
-    monkeypatch.setattr(_snapshots, "free_memory", lambda: 100)
+    monkeypatch.setattr(_snapshot_store, "free_memory", lambda: 100)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder.*is off"):
         run = Run().train(5)
     with pytest.raises(FloatingPointError, match="resume from a checkpoint"):

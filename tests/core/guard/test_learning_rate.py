@@ -22,7 +22,7 @@ def factors(limit, steps, lr=1.0, fall_per_lr=0.0, loss=2.0, **stats):
         limit.follow_schedule(step_lr)
         used.append(limit.factor)
         fall = value_at(fall_per_lr, step) * step_lr if limit.is_measurement_due() else None
-        limit.observe(StepStats(step, step_loss, rate=step_lr, predicted_fall=fall, **stats))
+        limit.observe(StepStats(step, step_loss, lr=step_lr, predicted_fall=fall, **stats))
     return used
 
 
@@ -59,7 +59,7 @@ def test_a_jump_is_caught_before_it_is_applied_although_few_steps_are_measured(l
 def test_a_lasting_rise_of_the_fall_is_caught_soon_and_at_once_after_a_write():
     for flags, steps in [(TensorFlags.NONE, 17 + 2), (TensorFlags.WEIGHTS_WRITTEN, 2)]:
         factors(limit := LearningRateLimit(), 104, fall_per_lr=0.1)
-        factors(limit, 1, fall_per_lr=6.0, findings=flags)
+        factors(limit, 1, fall_per_lr=6.0, flags=flags)
         assert factors(limit, steps, fall_per_lr=6.0)[-1] < 0.3
 
 
@@ -142,7 +142,7 @@ def test_whatever_the_stats_the_limit_can_be_saved_and_loaded(steps):
     record = RunRecord()
     for loss, lr, fall, share in steps:
         record.limit.follow_schedule(lr)
-        record.limit.observe(StepStats(1, loss, rate=lr, predicted_fall=fall, share_far_over=share))
+        record.limit.observe(StepStats(1, loss, lr=lr, predicted_fall=fall, share_far_over=share))
     assert RunRecord.load(json.loads(json.dumps(record.dump(), allow_nan=False))) == record
 
 

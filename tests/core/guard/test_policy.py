@@ -1,6 +1,7 @@
 """When the guard takes snapshots and rolls back, on simulated runs."""
 
 import contextlib
+import copy
 import json
 import math
 import warnings
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 from clipcore import Recovery
 from clipcore._guard._log import GuardLog
 from clipcore._guard._record import RunRecord
+from clipcore._guard._stats import TensorFlags
+from interrupts import interrupted_at
 from simulated_run import SimulatedRun
 
 LAGS = pytest.mark.parametrize("is_late", [False, True], ids=["at once", "one step late"])
@@ -269,3 +272,31 @@ def test_a_rise_that_always_returns_ends_no_run(healthy_steps, max_rollbacks):
         run.harm(1.0, healthy_steps)
     assert len(run.events()) <= max_rollbacks
     assert (len(run.events("stood_down")), run.factor) == (1, 1)
+
+
+def test_a_ctrl_c_anywhere_in_a_rollback_neither_undoes_it_nor_loses_the_standing_down():
+    before = SimulatedRun(Recovery(max_rollbacks=1)).train(110).harm(1.0, 33)
+
+    def actions_after_ctrl_c(place):
+        run = copy.deepcopy(before)
+        places = interrupted_at(place, lambda: run.train(1))
+        return places, [event["action"] for event in run.train(15).log.record.events]
+
+    for place in range(actions_after_ctrl_c(-1)[0]):
+        assert actions_after_ctrl_c(place)[1] == ["rolled_back", "stood_down"], place
+
+
+def test_undoing_the_last_allowed_rollback_brings_no_cut_back():
+    run = SimulatedRun(Recovery(max_rollbacks=3)).train(150).harm(1.0, 60).harm(1.0, 70)
+    assert run.factor < 1
+    run.train(1, change=100.0, adds=1e-3).train(60, data=2.0)
+    actions = [event["action"] for event in run.log.record.events]
+    assert actions[:5] == [*["rolled_back"] * 3, "stood_down", "rollback_undone"]
+    assert run.factor == 1
+
+
+def test_a_rollback_over_float16_state_is_noted_for_the_report():
+    run = SimulatedRun().train(50)
+    run.has_float16_state = lambda: True
+    run.train(1, flags=TensorFlags.NONFINITE_STATE)
+    assert [*run.log.record.faults] == ["float16 state"]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import clipcore
-from clipcore._guard import _snapshots
+from clipcore._guard import _snapshot_store
 from guarded import Run, count_allocations, make_model, rollbacks_of, set_a_weight
 from sweeps import sampled
 
@@ -27,7 +27,7 @@ def test_the_memory_for_two_snapshots_is_allocated_once(monkeypatch):
     allocated = count_allocations(monkeypatch)
     run = without_batch_norm().train(3)
     assert sum(allocated) == 2 * (3 * WEIGHTS + 4 * 4)
-    monkeypatch.setattr(_snapshots, "free_memory", lambda: 0)
+    monkeypatch.setattr(_snapshot_store, "free_memory", lambda: 0)
     set_a_weight(run.train(102).model, math.nan)
     assert run.train_until_rollback()["to_step"] == 80
     assert sum(allocated) == 2 * (3 * WEIGHTS + 4 * 4)
@@ -42,7 +42,7 @@ def test_with_memory_for_weights_alone_a_rollback_restarts_the_optimizer(name, m
         return getattr(torch.optim, name)(model.parameters(), 1e-3)
 
     free = iter([4 * WEIGHTS] * 2)
-    monkeypatch.setattr(_snapshots, "free_memory", lambda: next(free, 0))
+    monkeypatch.setattr(_snapshot_store, "free_memory", lambda: next(free, 0))
     if name == "Adagrad":  # Adagrad has its state from the start.
         free = iter([4 * WEIGHTS] * 3)
     with pytest.warns(UserWarning, match="now hold the weights without.*restarts") as caught:
@@ -57,7 +57,7 @@ def test_with_memory_for_weights_alone_a_rollback_restarts_the_optimizer(name, m
 
 
 def test_without_memory_a_nan_weight_ends_the_run_and_nan_batches_do_not(monkeypatch, tmp_path):
-    monkeypatch.setattr(_snapshots, "free_memory", lambda: 100)
+    monkeypatch.setattr(_snapshot_store, "free_memory", lambda: 100)
     with pytest.warns(UserWarning, match=r"do not fit in host memory.*folder.*is off") as caught:
         run = Run().train(3)
     assert len(caught) == 1

@@ -63,7 +63,7 @@ class SnapshotStore:
         self._warner = warner
         self._memories = [SnapshotFile(folder) if folder else SnapshotMemory() for _ in range(2)]
         self._capacity = self._last_size = 0
-        self._has_moments = True
+        self._has_optimizer_state = True
         self._last_timing = time.monotonic(), backend.clock()
 
     def take(self, trusted: Snapshot | None) -> Snapshot | None:
@@ -80,8 +80,8 @@ class SnapshotStore:
     def reserve(self, copy: Callable[[PreparedSnapshot], None] | None = None) -> None:
         """Allocate memory for as much of the run as fits, and then call `copy` if it is given."""
         problem = self._try_to_reserve(copy)
-        if problem and self._has_moments:
-            self._has_moments = False
+        if problem and self._has_optimizer_state:
+            self._has_optimizer_state = False
             first_problem, problem = problem, self._try_to_reserve(copy)
             if not problem:
                 self._warner.warn_once(
@@ -112,7 +112,7 @@ class SnapshotStore:
 
     def _try_to_reserve(self, copy: Callable[[PreparedSnapshot], None] | None) -> str:
         """Return what went wrong, in the words of the warning, or an empty string on success."""
-        prepared = self._backend.prepare_snapshot(has_moments=self._has_moments)
+        prepared = self._backend.prepare_snapshot(has_optimizer_state=self._has_optimizer_state)
         self._last_size = size = prepared.size
         problem = ""
         if self._backend.max_over_ranks(size > self._capacity):

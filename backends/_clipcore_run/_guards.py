@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import json
+import math
 import multiprocessing.util
 import os
 import sys
@@ -18,8 +19,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from _clipcore_run import RunOptions, is_first_rank, read_options, say
-from _clipcore_run._losses import LossTracker, compute_clip_factor, compute_loss
+from _clipcore_run._losses import BackwardTracker, compute_clip_factor, compute_loss
 from _clipcore_run._models import LiveObjects, ids
+from clipcore._guard._settings import CLIPPED_SGD_RULE
 from clipcore._report import report_as_text
 from clipcore_torch import Guard
 from clipcore_torch._attach._attachment import PATCHES, never_compiled
@@ -48,7 +50,7 @@ class GuardSummary:
 class _GuardedOptimizers:
     """One guard and its source of losses. Only the guarded optimizers keep this object alive."""
 
-    def __init__(self, guard: Guard, trackers: Sequence[LossTracker], title: str) -> None:
+    def __init__(self, guard: Guard, trackers: Sequence[BackwardTracker], title: str) -> None:
         self.guard = guard
         self._trackers = trackers
         weak_guard = weakref.proxy(guard)
@@ -70,7 +72,7 @@ class ScriptGuards:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.summaries: list[GuardSummary] = []
-        self._trackers = weakref.WeakKeyDictionary[Optimizer, LossTracker]()
+        self._trackers = weakref.WeakKeyDictionary[Optimizer, BackwardTracker]()
         self._decided = weakref.WeakSet[Optimizer]()
         """The optimizers that have a guard, or are known to get none."""
         self._guarded = weakref.WeakSet[_GuardedOptimizers]()
@@ -90,10 +92,10 @@ class ScriptGuards:
 
     # Following the script
 
-    def track(self, optimizer: Optimizer) -> LossTracker:
+    def track(self, optimizer: Optimizer) -> BackwardTracker:
         """Start following the gradients of an optimizer, unless that has been done."""
         if optimizer not in self._trackers:
-            self._trackers[optimizer] = LossTracker(optimizer)
+            self._trackers[optimizer] = BackwardTracker(optimizer)
             if self.summaries:
                 self._late_optimizers.add(optimizer)
         return self._trackers[optimizer]
@@ -122,16 +124,34 @@ class ScriptGuards:
 
     @never_compiled
     def run_clip(
-        self, clip: Callable[..., Tensor], parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        """Run the script's `clip_grad_norm_`, and take note of how much it scales the gradients."""
+        self,
+        clip: Callable[..., None],
+        parameters: Any,
+        max_norm: float,
+        total_norm: Tensor,
+        foreach: bool | None = None,
+    ) -> None:
+        """Run the script's `clip_grads_with_norm_`, and take note of the factor that it applies."""
         params = [parameters] if isinstance(parameters, Tensor) else [*parameters]
-        norm = clip(params or parameters, max_norm, *args, **kwargs)
-        if self._trackers and not self._has_own_guard:
-            factor, clipped = compute_clip_factor(norm, float(max_norm)), ids(params)
+        clip(params, max_norm, total_norm, foreach)
+        if not self._has_own_guard:
+            # A limit of inf only measures the norm, and may follow the real clipping.
+            factor = compute_clip_factor(total_norm, max_norm) if max_norm < math.inf else None
             for tracker in self._trackers.values():
-                tracker.record_clipping(factor, clipped)
-        return norm
+                tracker.record_clipping(factor, ids(params))
+            if self.options.rule is None:
+                self._loosen_bounds_on_clipped_sgd()
+
+    def _loosen_bounds_on_clipped_sgd(self) -> None:
+        """Switch the default rule of each guard whose updates the script bounds itself."""
+        for optimizer, tracker in self._trackers.items():
+            if not (isinstance(optimizer, torch.optim.SGD) and tracker.is_clipped()):
+                continue
+            for attachment in getattr(PATCHES.get(id(optimizer)), "attachments", ()):
+                runtime = attachment.runtime
+                is_all_sgd = all(isinstance(o, torch.optim.SGD) for o in attachment.optimizers)
+                if is_all_sgd and runtime.losses.source and runtime.rule != CLIPPED_SGD_RULE:
+                    runtime.rule = CLIPPED_SGD_RULE
 
     def record_loss_scale(self, scaler: Any, optimizer: Any) -> None:
         """Take note that a GradScaler is about to step the optimizer, or to drop its step."""

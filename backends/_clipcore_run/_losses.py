@@ -16,7 +16,7 @@ from clipcore_torch._attach._internals import versions
 from clipcore_torch._runtime._losses import ScriptStep
 
 
-class LossTracker:
+class BackwardTracker:
     """The losses behind one optimizer's gradients. It does not keep the optimizer alive.
 
     Attributes:
@@ -65,14 +65,18 @@ class LossTracker:
         self._loss = _add(self._loss, loss)
         self._objective = _add(self._objective, loss.abs())
 
-    def record_clipping(self, factor: Tensor, clipped: set[int]) -> None:
+    def record_clipping(self, factor: Tensor | None, clipped: set[int]) -> None:
         """Take note that the script has scaled the gradients of the parameters with these ids."""
         with_gradients = {id(param) for param in self.params() if param.grad is not None}
         if with_gradients & clipped:
             self.have_gradients_changed()  # This write has not cleared them.
         # Where layers are clipped one by one, no single factor describes the step.
-        if with_gradients and with_gradients <= clipped:
+        if factor is not None and with_gradients and with_gradients <= clipped:
             self._clip_factor = factor
+
+    def is_clipped(self) -> bool:
+        """Return whether the script has clipped all of the gradients for the coming step."""
+        return self._clip_factor is not None
 
     def record_scaler(self, scaler: Any) -> None:
         """Read the loss scale before the step, since the scaler's update may change it."""

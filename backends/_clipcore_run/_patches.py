@@ -1,7 +1,7 @@
-"""Everything that `clipcore run` replaces in other libraries. Nothing else imports this module.
+"""Everything that `clipcore run` replaces in other libraries. Only that command loads this module.
 
-Each library is patched right after the script has imported it, so a `from torch.nn.utils import
-clip_grad_norm_` gets the patched function. A patch only passes its call on to `ScriptGuards`.
+Each library is patched right after the script has imported it, so that any `from ... import` gets
+the patched function. A patch only passes its call on to `ScriptGuards`.
 """
 
 import atexit
@@ -101,8 +101,8 @@ def _patch_torch(torch: Any) -> None:
     def backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         _guards().run_backward(original, *args, **kwargs)
 
-    def clip(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _guards().run_clip(original, *args, **kwargs)
+    def clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        _guards().run_clip(original, *args, **kwargs)
 
     def step_scaler(
         original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
@@ -117,8 +117,9 @@ def _patch_torch(torch: Any) -> None:
     optimizer_class.profile_hook_step = staticmethod(optimizer_class.profile_hook_step)
     _wrap(torch.autograd, "backward", backward)  # `Tensor.backward` calls it.
     _wrap(torch.amp.GradScaler, "step", step_scaler)
-    _wrap(torch.nn.utils.clip_grad, "clip_grad_norm_", clip)
-    torch.nn.utils.clip_grad_norm_ = torch.nn.utils.clip_grad.clip_grad_norm_
+    # `clip_grad_norm_` scales the gradients with this function, which is also public.
+    _wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", clip)
+    torch.nn.utils.clip_grads_with_norm_ = torch.nn.utils.clip_grad._clip_grads_with_norm_
 
 
 def _patch_hugging_face(module: Any) -> None:

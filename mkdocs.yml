@@ -50,7 +50,7 @@ plugins:
 
 nav:
   - Home: README.md
-  - Use it: [docs/guard.md, docs/report.md, docs/replay.md, docs/warnings.md]
+  - Use it: [docs/guard.md, docs/run.md, docs/report.md, docs/replay.md]
   - Your set-up:
       - docs/pytorch.md
       - docs/trainers.md

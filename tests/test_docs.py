@@ -66,7 +66,7 @@ def strings_in(path):
 def test_the_messages_that_the_manual_explains_exist():
     files = [*ROOT.glob("clipcore/**/*.py"), *ROOT.glob("backends/**/*.py")]
     source = "\n".join(text for path in files for text in strings_in(path))
-    first_cells = re.findall(r'^\| (".*?") \|', (ROOT / "docs/warnings.md").read_text(), re.M)
+    first_cells = re.findall(r'^\| (".*?") \|', (ROOT / "docs/report.md").read_text(), re.M)
     quoted = re.findall(r'"(.*?)"', " ".join(first_cells))
     assert len(quoted) == len(first_cells) > 0
     assert [message for message in quoted if message.lower() not in source.lower()] == []

@@ -191,7 +191,7 @@ def study(session):
 
 @nox.session
 def guard_study(session):
-    """The same for healthy and failing runs under a guard."""
+    """Train healthy and failing runs under a guard. It resumes where it was stopped."""
     run_study(session, "guard_study")
 
 
@@ -199,6 +199,14 @@ def guard_study(session):
 def real_models(session):
     """Fine-tune MiniLM and train a language model, under a guard, a fixed 1.0 and ZClip."""
     run_study(session, "guard_study.real_models")
+
+
+@nox.session
+def third_party(session):
+    """Run TRL, stable-baselines3 and Lightning with and without `clipcore run`: `-- --help`."""
+    session.install(*group("torch"))
+    session.install("--editable", ".[demo]", *group("torch", "lightning", "third-party"))
+    session.run("python", "-m", "third_party", *session.posargs, env={"PYTHONPATH": "benchmarks"})
 
 
 def run_study(session, name):

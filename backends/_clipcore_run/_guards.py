@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from _clipcore_run import RunOptions, is_first_rank, read_options, say
 from _clipcore_run._losses import BackwardTracker, compute_clip_factor, compute_loss
 from _clipcore_run._models import LiveObjects, ids
+from clipcore._guard._log import SavedGuard
 from clipcore._guard._settings import CLIPPED_SGD_RULE
 from clipcore._report import report_as_text
 from clipcore_torch import Guard
@@ -39,31 +40,18 @@ _MIN_STEPS_PER_OPTIMIZER = 50
 
 
 class GuardSummary:
-    """What the final report needs of one guard. It outlives the guard, and so the guard's model."""
+    """What the final report needs of one guard. It does not keep the guard's model alive."""
 
     def __init__(self, title: str, read_state: Callable[[], dict[str, Any]]) -> None:
         self.title = title
         self.read_state = read_state
         self.steps = 0
 
-
-class _GuardedOptimizers:
-    """One guard and its source of losses. Only the guarded optimizers keep this object alive."""
-
-    def __init__(self, guard: Guard, trackers: Sequence[BackwardTracker], title: str) -> None:
-        self.guard = guard
-        self._trackers = trackers
-        weak_guard = weakref.proxy(guard)
-        self.summary = GuardSummary(title, lambda: weak_guard.state_dict())
-        get_runtime(guard._clipper).losses.source = self._take_step
-
-    def _take_step(self) -> ScriptStep:
-        self.summary.steps += 1
-        first, *others = [tracker.take_step() for tracker in self._trackers]
-        return next((step for step in (first, *others) if step.loss is not None), first)
-
-    def __del__(self) -> None:
-        self.summary.read_state = self.guard.state_dict().copy
+    def take_step(self, trackers: Sequence[BackwardTracker]) -> ScriptStep:
+        """Count a step of the guard, and describe it by the first tracker that has a loss."""
+        self.steps += 1
+        steps = [tracker.take_step() for tracker in trackers]
+        return next((step for step in steps if step.loss is not None), steps[0])
 
 
 class ScriptGuards:
@@ -75,7 +63,6 @@ class ScriptGuards:
         self._trackers = weakref.WeakKeyDictionary[Optimizer, BackwardTracker]()
         self._decided = weakref.WeakSet[Optimizer]()
         """The optimizers that have a guard, or are known to get none."""
-        self._guarded = weakref.WeakSet[_GuardedOptimizers]()
         self._late_optimizers = weakref.WeakSet[Optimizer]()
         self._late_summaries: list[GuardSummary] = []
         self._messages: set[str] = set()
@@ -92,6 +79,7 @@ class ScriptGuards:
 
     # Following the script
 
+    @never_compiled
     def track(self, optimizer: Optimizer) -> BackwardTracker:
         """Start following the gradients of an optimizer, unless that has been done."""
         if optimizer not in self._trackers:
@@ -153,6 +141,7 @@ class ScriptGuards:
                 if is_all_sgd and runtime.losses.source and runtime.rule != CLIPPED_SGD_RULE:
                     runtime.rule = CLIPPED_SGD_RULE
 
+    @never_compiled
     def record_loss_scale(self, scaler: Any, optimizer: Any) -> None:
         """Take note that a GradScaler is about to step the optimizer, or to drop its step."""
         stepped = ids(param for group in optimizer.param_groups for param in group["params"])
@@ -162,6 +151,7 @@ class ScriptGuards:
             if tracker.passes in passes:  # Optimizers that share their losses share the scale.
                 tracker.record_scaler(scaler)
 
+    @never_compiled
     def before_step(self, optimizer: Optimizer) -> None:
         """Give an optimizer its guard just before its first step, if it is to have one."""
         if optimizer in self._decided or self._is_under_trainer:
@@ -188,6 +178,8 @@ class ScriptGuards:
     # Making guards
 
     def _guard(self, optimizer: Optimizer) -> None:
+        if self._is_in_backward:
+            raise ValueError("it steps during the backward pass, before the gradients are complete")
         is_late = optimizer in self._late_optimizers
         late = self._late_summaries
         are_short = sum(each.steps for each in late) < _MIN_STEPS_PER_OPTIMIZER * len(late)
@@ -210,13 +202,21 @@ class ScriptGuards:
         model = objects.find_model(params, others)
         outermost = [[each, *objects.find_wrappers(each)][-1] for each in optimizers]
 
-        guard = Guard(outermost, model, **self.guard_arguments)
+        arguments = self.guard_arguments
+        # The bound cannot reach the copy of the weights that a schedule-free optimizer keeps.
+        if any("ScheduleFree" in type(each).__name__ for each in optimizers):
+            arguments["rule"] = arguments["rule"] or "spike_guard()"
+        guard = Guard(outermost, model, **arguments)
         self._decided.update(optimizers)
-        guarded = _GuardedOptimizers(guard, trackers, describe(optimizers, model))
-        self._guarded.add(guarded)
+        clipper, log = guard._clipper, guard._lifecycle.log
+        summary = GuardSummary(
+            describe(optimizers, model),
+            lambda: SavedGuard(repr(clipper.rule), clipper.state_dict(), log).dump(),
+        )
+        get_runtime(clipper).losses.source = functools.partial(summary.take_step, trackers)
         if is_late:
-            late.append(guarded.summary)
-        self.announce(guarded.summary, is_in_checkpoints=False)
+            late.append(summary)
+        self.announce(summary, is_in_checkpoints=False)
 
     def _find_partners(self, optimizer: Optimizer, objects: LiveObjects) -> list[Optimizer]:
         """Return the optimizers that train the rest of this one's model on the same losses."""
@@ -242,13 +242,17 @@ class ScriptGuards:
         """
         if self._has_own_guard:
             return True
-        attachments = (each for patch in PATCHES.values() for each in patch.attachments)
-        guards = (each for each in attachments if isinstance(each.observer, GuardObserver))
-        is_attached = any(each.runtime.losses.source is None for each in guards)
+        attachments = [each for patch in PATCHES.values() for each in patch.attachments]
+        guarded = [each for each in attachments if isinstance(each.observer, GuardObserver)]
+        is_attached = any(each.runtime.losses.source is None for each in guarded)
         if is_attached or any(isinstance(callback, kind) for callback in callbacks):
             self._has_own_guard = True
-            for guarded in [*self._guarded]:
-                guarded.guard.remove()
+            for attachment in guarded:
+                if attachment.runtime.losses.source and isinstance(
+                    attachment.observer, GuardObserver
+                ):
+                    attachment.observer.close(restores=True)
+                    attachment.remove()
             self.say_once("the script has a guard of its own, so it is left alone.")
         return self._has_own_guard
 
@@ -310,21 +314,8 @@ def describe(optimizers: Sequence[Optimizer], model: nn.Module) -> str:
     return f"{names} on {modules} ({count:,} {'weight' if count == 1 else 'weights'})"
 
 
-@functools.cache
-def guards_of_this_process() -> ScriptGuards:
-    return ScriptGuards(read_options() or RunOptions())
-
-
-@never_compiled
-def before_step(optimizer: Optimizer) -> None:
-    """Pass a step on to the guards, outside any graph that `torch.compile` is tracing."""
-    guards_of_this_process().before_step(optimizer)
-
-
-def _start_anew_after_fork() -> None:
-    """Keep a forked process, such as a data loader's worker, from repeating its parent's report."""
-    guards_of_this_process().summaries = []
-
+GUARDS = ScriptGuards(read_options() or RunOptions())
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_anew_after_fork)
+    # A forked process, such as a data loader's worker, must not repeat its parent's report.
+    os.register_at_fork(after_in_child=GUARDS.summaries.clear)

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from _clipcore_run._guards import guards_of_this_process
+from _clipcore_run._guards import GUARDS
 from clipcore_torch._params._internals import calling_object
 from clipcore_torch.transformers import GuardCallback
 
@@ -13,7 +13,6 @@ class HuggingFaceGuard(GuardCallback):
     """A guard that keeps the Trainer's clipping, and leaves the Trainer if it cannot work."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        guards = guards_of_this_process()
         try:
             super().on_train_begin(args, state, control, **kwargs)
         except (ValueError, TypeError) as error:
@@ -21,18 +20,17 @@ class HuggingFaceGuard(GuardCallback):
             trainer: Any = calling_object(Trainer)
             handler = trainer.callback_handler
             handler.callbacks = [each for each in handler.callbacks if each is not self]
-            guards.say_once(f"the Trainer is not guarded, because {error}.")
+            GUARDS.say_once(f"the Trainer is not guarded, because {error}.")
         else:
-            guards.follow_callback(self, [kwargs["optimizer"]], kwargs["model"])
+            GUARDS.follow_callback(self, [kwargs["optimizer"]], kwargs["model"])
 
     def _handle_trainer_clipping(self, args: Any, engine: Any) -> None:
         """Leave `max_grad_norm` as it is, since the learning rate may have been tuned with it."""
 
 
 def add_callback(trainer: Any) -> None:
-    guards = guards_of_this_process()
     callbacks = trainer.callback_handler.callbacks
     if any(isinstance(each, HuggingFaceGuard) for each in callbacks):
         return
-    if not guards.has_own_guard(callbacks, GuardCallback):
-        trainer.add_callback(HuggingFaceGuard(**guards.guard_arguments))
+    if not GUARDS.has_own_guard(callbacks, GuardCallback):
+        trainer.add_callback(HuggingFaceGuard(**GUARDS.guard_arguments))

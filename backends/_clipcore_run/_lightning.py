@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from _clipcore_run._guards import guards_of_this_process
+from _clipcore_run._guards import GUARDS
 from clipcore_torch.lightning import GuardCallback
 
 
@@ -11,10 +11,9 @@ class LightningGuard(GuardCallback):
     """A guard that keeps the Trainer's clipping, and leaves the Trainer if it cannot work."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        guards = guards_of_this_process()
         others = [each for each in trainer.callbacks if each is not self]
         # The module's `configure_callbacks` may have added a guard since `fit` began.
-        if guards.has_own_guard(others, GuardCallback) or not trainer.optimizers:
+        if GUARDS.has_own_guard(others, GuardCallback) or not trainer.optimizers:
             trainer.callbacks = others
             return
         try:
@@ -23,15 +22,14 @@ class LightningGuard(GuardCallback):
         except (ValueError, TypeError) as error:
             self._detach()
             trainer.callbacks = others
-            guards.say_once(f"the Trainer is not guarded, because {error}.")
+            GUARDS.say_once(f"the Trainer is not guarded, because {error}.")
         else:
-            guards.follow_callback(self, trainer.optimizers, pl_module)
+            GUARDS.follow_callback(self, trainer.optimizers, pl_module)
 
 
 def add_callback(trainer: Any) -> None:
-    guards = guards_of_this_process()
     if any(isinstance(each, LightningGuard) for each in trainer.callbacks):
         return
-    if not guards.has_own_guard(trainer.callbacks, GuardCallback):
+    if not GUARDS.has_own_guard(trainer.callbacks, GuardCallback):
         # Lightning keeps its checkpoint callbacks last.
-        trainer.callbacks = [LightningGuard(**guards.guard_arguments), *trainer.callbacks]
+        trainer.callbacks = [LightningGuard(**GUARDS.guard_arguments), *trainer.callbacks]

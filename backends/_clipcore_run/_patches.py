@@ -76,9 +76,9 @@ def _wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
 
 def _guards() -> "ScriptGuards":
     """Import clipcore only when it is needed, which it never is in a data loader's worker."""
-    from _clipcore_run._guards import guards_of_this_process
+    from _clipcore_run._guards import GUARDS
 
-    return guards_of_this_process()
+    return GUARDS
 
 
 def _patch_torch(torch: Any) -> None:
@@ -87,13 +87,11 @@ def _patch_torch(torch: Any) -> None:
         _guards().track(optimizer)
 
     def wrap_step(add_hooks: Callable[..., Any], step: Callable[..., Any]) -> Any:
-        from _clipcore_run._guards import before_step
-
         step_with_hooks = add_hooks(step)
 
         @functools.wraps(step_with_hooks)
         def guard_and_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            before_step(optimizer)
+            _guards().before_step(optimizer)
             return step_with_hooks(optimizer, *args, **kwargs)
 
         return guard_and_step
@@ -102,7 +100,10 @@ def _patch_torch(torch: Any) -> None:
         _guards().run_backward(original, *args, **kwargs)
 
     def clip(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        _guards().run_clip(original, *args, **kwargs)
+        if torch.compiler.is_compiling():  # Following the call would break the script's graph.
+            original(*args, **kwargs)
+        else:
+            _guards().run_clip(original, *args, **kwargs)
 
     def step_scaler(
         original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any

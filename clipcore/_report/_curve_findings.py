@@ -31,6 +31,8 @@ STEPS_TO_FALL = 100
 _POINTS_AFTER_COLLAPSE = 10
 _CONVERGED_BEFORE_COLLAPSE = 0.02
 """A loss that had fallen to this share of its first value has converged, and cannot collapse."""
+_ROUTINE_JUMPS = 4
+"""A loss that jumps this often does so by design, as PPO's does with each new rollout."""
 _NORM_RISE_FACTOR = 1.5
 _SMALL_PROGRESS = 0.05
 _SMALL_MOVEMENT = 0.03
@@ -74,7 +76,10 @@ def check_loss_collapse(run: Evidence) -> str | None:
 
 def check_loss_jump(run: Evidence) -> str | None:
     losses = run.losses
-    if (jump := next(filter(losses.has_stayed_up, losses.find_jumps()), None)) is None:
+    jumps = losses.find_jumps()
+    if (jump := next(filter(losses.has_stayed_up, jumps), None)) is None:
+        return None
+    if len(jumps) >= _ROUTINE_JUMPS and losses.last < losses.first:
         return None
     return (
         f"{_describe_jump(losses, jump)}, and stayed up: it ends at {losses.last:.3g}. Unless the "

@@ -161,10 +161,13 @@ class LossSeries:
         """Return True if the loss then fell far below its earlier level.
 
         Degenerate data, such as one label on every row, is far easier than the real data. But a
-        fall after a jump at the very start is ordinary learning, as no level had been reached.
+        fall after an early jump is ordinary learning if the loss had not reached a level yet.
         """
         is_early = jump.position < len(self.values) / _LEVEL_POINTS
-        if is_early and _JUMP_FACTOR * jump.before > self.first:
+        was_falling = (
+            self.values[jump.position // 2] > _JUMP_FACTOR * self.values[jump.position - 1]
+        )
+        if is_early and (was_falling or _JUMP_FACTOR * jump.before > self.first):
             return False
         return float(np.median(self.values[-5:])) < jump.before / 10
 

@@ -146,7 +146,8 @@ def versions(tensors: Sequence[Tensor | None]) -> list[int]:
 
 
 def saved_buffer_names(module: nn.Module) -> Iterator[str]:
-    return (name for name in module._buffers if name not in module._non_persistent_buffers_set)
+    names = module._buffers.keys()  # A scripted module's mapping cannot be iterated itself.
+    return (name for name in names if name not in module._non_persistent_buffers_set)
 
 
 def get_buffer(module: nn.Module, name: str) -> Tensor | None:

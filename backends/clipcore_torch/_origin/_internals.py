@@ -14,7 +14,7 @@ def unwrap_model(model: nn.Module) -> nn.Module:
     """Remove the wrappers of DDP and `torch.compile`, which would communicate or trace."""
     if isinstance(model, DistributedDataParallel):
         return unwrap_model(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrap_model(inner)
 
 

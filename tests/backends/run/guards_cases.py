@@ -14,7 +14,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import clipcore_torch
-from _clipcore_run._guards import guards_of_this_process
+from _clipcore_run._guards import GUARDS
 from clipcore._guard._controller import Controller
 from clipcore._report import report_as_text
 
@@ -25,10 +25,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 def guards():
     """Give each case the guards of a new process."""
     gc.collect()
-    guards_of_this_process.cache_clear()
+    GUARDS.__init__(GUARDS.options)
     torch.manual_seed(0)
-    yield guards_of_this_process()
-    guards_of_this_process().summaries.clear()
+    yield GUARDS
+    GUARDS.summaries.clear()
 
 
 @pytest.fixture
@@ -285,7 +285,7 @@ def test_each_fold_has_a_report_and_its_model_is_freed(guards):
     models = []
     for _ in range(6):
         model = network()
-        models.append(weakref.ref(model))
+        models.append(weakref.ref(model[0].weight))
         train(model, torch.optim.AdamW(model.parameters(), 0.01), 50)
     assert [model() is None for model in models] == [True] * 5 + [False]
     assert ["Steps    50\n" in report for report in reports(guards)] == [True] * 6
@@ -312,6 +312,36 @@ def test_a_scheduler_a_copy_and_a_pickle_work_as_they_do_without_a_guard():
         scheduler.step()
     assert optimizer.param_groups[0]["lr"] == 0.01 / 8
     assert b"clipcore" not in pickle.dumps((model, optimizer, copy.deepcopy((model, optimizer))))
+
+
+def test_a_scripted_model_is_guarded(guards):
+    with pytest.warns(DeprecationWarning, match="torch.jit.script"):
+        model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), network()))
+
+    def damage(step):
+        if step == 60:
+            next(model.parameters()).data.fill_(math.nan)
+
+    assert train(model, torch.optim.AdamW(model.parameters(), 0.01), 100, damage)[-1] < 0.3
+    assert "rolled back" in reports(guards)[0]
+
+
+def test_clipping_still_compiles_into_one_graph():
+    model = network()
+    loss_on_new_batch(model).backward()
+    params = [*model.parameters()]
+    torch.compile(lambda: clip_grad_norm_(params, 0.01), backend="eager", fullgraph=True)()
+    assert clip_grad_norm_(params, 1.0).item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_optimizers_that_step_during_the_backward_pass_are_left_alone(guards, capfd):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    model.weight.sum().backward()
+    assert (model.weight.item(), guards.summaries) == (0.5, [])
+    assert "it steps during the backward pass" in capfd.readouterr().err
 
 
 def test_accelerates_loop_with_a_loss_scale_is_guarded_once(guards, stats):

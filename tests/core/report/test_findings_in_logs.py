@@ -125,6 +125,20 @@ def test_learning_after_a_jump_at_the_start_is_no_collapse(tmp_path, capsys):
     assert verdict.startswith("Healthy")
 
 
+def test_learning_after_a_reset_while_the_loss_still_falls_is_no_collapse(tmp_path, capsys):
+    """Pruning in the lottery-ticket way resets the weights after the first epoch."""
+    losses = 0.005 + 2.3 * 0.975 ** np.concatenate([np.arange(80), np.arange(920)])
+    (verdict,) = replay_json_log(tmp_path, capsys, healthy_norms(), losses)["verdict"]
+    assert verdict.startswith("Healthy")
+
+
+def test_a_loss_that_jumps_with_each_rollout_is_healthy(tmp_path, capsys):
+    floors = np.repeat([7.0, 13, 21, 28, 20, 20], 170)
+    losses = (floors + np.tile(25 * 0.97 ** np.arange(170), 6))[:1000]
+    (verdict,) = replay_json_log(tmp_path, capsys, healthy_norms(), losses)["verdict"]
+    assert verdict.startswith("Healthy")
+
+
 def test_crowded_spikes_are_no_finding_while_the_loss_falls(tmp_path, capsys):
     norms = healthy_norms()
     norms[[799, 839, 859, 869, 875, 879]] *= 30

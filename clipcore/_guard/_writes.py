@@ -52,9 +52,14 @@ def is_buffer_ruined(before: Array, now: Array, jumps_in_a_row: Array) -> Array:
     A jump that keeps coming back is accepted, as it shows the true scale of the data.
     """
     turned_nonfinite = (before < math.inf) & ~(now < math.inf)
-    has_jumped = now > _BUFFER_JUMP * (before + 1)
-    is_ruined: Array = turned_nonfinite | (has_jumped & (jumps_in_a_row < _JUMPS_UNTIL_ACCEPTED))
+    is_jump_new = jumps_in_a_row < _JUMPS_UNTIL_ACCEPTED
+    is_ruined: Array = turned_nonfinite | (has_jumped(before, now) & is_jump_new)
     return is_ruined
+
+
+def has_jumped(before: Any, now: Any) -> Any:
+    """Compare a buffer's norms, as numbers or in any framework's arrays."""
+    return now > _BUFFER_JUMP * (before + 1)
 
 
 def is_corrupt(before: Norms, now: Norms) -> NDArray[np.bool_]:
@@ -78,6 +83,7 @@ class WriteDetector:
     def __init__(self, norms: Norms, weight_count: int, tolerance: float) -> None:
         self.norms = norms
         self._tolerance = tolerance
+        self._weight_count = weight_count
         self._is_buffer = np.arange(len(norms)) >= weight_count
         self._frequencies = np.where(self._is_buffer, INITIAL_WRITE_FREQUENCY, 0.0)
         self._state_frequency = 0.0
@@ -89,16 +95,25 @@ class WriteDetector:
         """The updates of steps without a write are learned from in blocks, to save time."""
 
     def observe_plain_step(self, before: Norms, after: Norms) -> float | None:
-        """Record a step at little cost, if only the optimizer has written since the last one.
+        """Record a step at little cost, if only the optimizer and forward passes have written.
 
         Returns:
             How far the step moved the vector of norms, or None if the step needs `observe`.
         """
-        if self._is_first_step or before.tobytes() != self.norms.tobytes():
+        count = self._weight_count
+        if self._is_first_step or before[:count].tobytes() != self.norms[:count].tobytes():
             return None
         updates = after - before
         if not math.isfinite(distance := math.sqrt(updates.dot(updates))):
             return None
+        if count < len(after):
+            last, now, frequencies = self.norms[count:], after[count:], self._frequencies[count:]
+            if not math.isfinite(last.dot(now)):
+                return None
+            is_written = np.abs(now - last) > self._tolerance * np.maximum(last, now)
+            if (frequencies[is_written] <= ROUTINE_WRITE_FREQUENCY).any():
+                return None
+            frequencies[:] = update_write_frequency(frequencies, is_written)
         self.norms, self._queued_updates = after, (*self._queued_updates, updates)
         if len(self._queued_updates) == _MAX_QUEUED_UPDATES:
             self._learn_from_queue()
@@ -164,7 +179,7 @@ class WriteDetector:
         largest = (np.abs(updates) * decays[:, None]).max(axis=0)
         self._usual_updates = np.maximum(decays[0] * self._usual_updates, largest)
         self._usual_writes = decays[0] * self._usual_writes
-        self._frequencies = decays[0] * self._frequencies
+        self._frequencies[: self._weight_count] *= decays[0]  # The buffers' are up to date.
         self._state_frequency *= decays[0]
 
 

@@ -4,6 +4,7 @@ Skipping a step does not undo its forward pass, so NaN would stay in the running
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
@@ -15,6 +16,7 @@ from clipcore._guard._writes import (
     INITIAL_WRITE_FREQUENCY,
     MAX_REPAIRED_BUFFER_SIZE,
     ROUTINE_WRITE_FREQUENCY,
+    has_jumped,
     is_buffer_ruined,
     update_write_frequency,
 )
@@ -31,6 +33,7 @@ TensorGetter: TypeAlias = Callable[[], Tensor | None]
 
 _LARGEST_INTEGER_BUFFER = 2**16
 """Larger buffers of integers are the frozen weights of a quantised model."""
+_NO_JUMPS = torch.zeros((), dtype=torch.int64, device="cpu")
 
 
 def local_data(tensor: Any) -> Tensor | None:
@@ -84,6 +87,19 @@ class _BufferCopy:
         flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
         wide = flat.abs().float() if flat.is_complex() else flat.float()
         return flat, torch.stack(foreach_norm(wide.split(self._sizes), 1))
+
+    def is_healthy_on_cpu(self, norms: Tensor) -> bool:
+        """Return True if the host can see at once that no buffer is ruined, as it usually can."""
+        if not norms.is_cpu:
+            return False
+        pairs: Any = zip(self.norms.tolist(), norms.tolist(), strict=True)
+        return all(now < math.inf and not has_jumped(before, now) for before, now in pairs)
+
+    def accept_on_cpu(self, flat: Tensor, norms: Tensor) -> None:
+        """Take a healthy step's measurement as the copy, with NumPy's cheaper operations."""
+        frequency = self.change_frequency.numpy()
+        frequency[:] = update_write_frequency(frequency, norms.numpy() != self.norms.numpy())
+        self.flat, self.norms = flat, norms
 
     def restore(self, buffers: list[Tensor], flat: Tensor, norms: Tensor, flags: Tensor) -> None:
         """Restore the buffers that `flags` marks, and copy the others from their measurement."""
@@ -140,6 +156,11 @@ class BufferRepair(StepObserver):
         if not groups:
             return False
         device = groups[0][2].device
+        if skip is False and all(copy.is_healthy_on_cpu(norms) for copy, _, _, norms in groups):
+            for copy, _, flat, norms in groups:
+                copy.accept_on_cpu(flat, norms)
+            self._jumps_in_a_row = _NO_JUMPS
+            return False
         jumps = self._jumps_in_a_row
         # Before the first step the copy may be older than a checkpoint that was loaded since.
         is_copy_fresh = has_seen_forward or jumps is not None

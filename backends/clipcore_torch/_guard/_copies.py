@@ -83,7 +83,7 @@ class TensorCopies:
         divided: All ranks' parts of the replicas, which they keep for one another.
     """
 
-    _slot: SnapshotMemory
+    _memory: SnapshotMemory
 
     def __init__(self, tensors: Sequence[Tensor], divided: Sequence[TensorPart], rank: int) -> None:
         self.divided = divided
@@ -112,13 +112,13 @@ class TensorCopies:
         If the memory is pinned this returns at once, and `streams.before_writing` must be called
         before any of the tensors is written.
         """
-        self._slot = memory
+        self._memory = memory
         is_pinned = all(isinstance(block, Tensor) for block in memory.blocks)
         is_pinned &= not isinstance(memory, SnapshotFile)
         for device, parts in self._by_device.items():
             is_async = is_pinned and has_streams(device)
             sources = [tensors[part.position] for part in parts]
-            pieces = (_as_bytes(tensors[part.position])[part.start : part.stop] for part in parts)
+            pieces = map(_get_bytes, sources, parts)
             offset = self._offsets[parts[0]]
             with streams.start_reading(device, sources) if is_async else contextlib.nullcontext():
                 for pack in _join_small_neighbours(pieces):
@@ -155,7 +155,7 @@ class TensorCopies:
         return len(chosen) == len(wanted)
 
     def _read(self, part: TensorPart, target: Tensor) -> None:
-        for place, view in self._slot.views(self._offsets[part], len(target)):
+        for place, view in self._memory.views(self._offsets[part], len(target)):
             target[place].copy_(_as_tensor(view))
 
 
@@ -171,6 +171,11 @@ def _write(memory: SnapshotMemory, offset: int, content: Tensor, is_async: bool)
 
 def _as_tensor(view: Any) -> Tensor:
     return view if isinstance(view, Tensor) else torch.from_numpy(view)
+
+
+def _get_bytes(tensor: Tensor, part: TensorPart) -> Tensor:
+    whole = _as_bytes(tensor)
+    return whole if part.stop - part.start == tensor.nbytes else whole[part.start : part.stop]
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -44,10 +44,16 @@ def make_empty_factory(tensor: Any) -> Callable[[], Any]:
     kind: Any = type(tensor)
     layout, dtype, device = (tensor.shape, tensor.stride()), tensor.dtype, tensor.device
     if inner_tensors(tensor) is None:
-        return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
+        return _get_plain_factory(layout, dtype, device)
     names, context = kind.__tensor_flatten__(tensor)
     factories = {name: make_empty_factory(getattr(tensor, name)) for name in names}
     return functools.partial(_make_empty_subclass, kind, factories, context, layout)
+
+
+@functools.lru_cache(maxsize=4096)
+def _get_plain_factory(layout: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
+    """Share a function among tensors of one form, which spares Python's garbage collector."""
+    return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
 
 
 def _make_empty_subclass(kind: Any, factories: dict[str, Any], context: Any, layout: Any) -> Any:

@@ -141,7 +141,7 @@ class WriteMeter:
     def __init__(self, training: TrainingState) -> None:
         self._training = training
         self._detector: WriteDetector | None = None
-        self._findings = TensorFlags.NONE
+        self._flags = TensorFlags.NONE
         self._queue = HostQueue()
         self._frozen = FrozenWeights()
         self._frozen_queue = HostQueue()
@@ -167,7 +167,7 @@ class WriteMeter:
         self._forms, self._identity, self._native = forms, training.identity(), None
         self._state_versions = self._list_state_versions()
         self._queue.clear()
-        self._findings = TensorFlags.NONE
+        self._flags = TensorFlags.NONE
 
     def measure_before(self) -> None:
         self._before = None
@@ -210,11 +210,11 @@ class WriteMeter:
         return change
 
     def take_flags(self, keep: int = 0) -> TensorFlags:
-        """Judge all measured steps but the last `keep`. Each finding is returned once."""
+        """Judge all measured steps but the last `keep`. Each flag is returned once."""
         if self._queue.sent and self._detector is not None:
             self._queue.deliver(keep)
-        findings, self._findings = self._findings, TensorFlags.NONE
-        return findings
+        flags, self._flags = self._flags, TensorFlags.NONE
+        return flags
 
     def inspect(self) -> TensorFlags:
         """Judge the tensors as they are now. This waits for the device."""
@@ -267,7 +267,7 @@ class WriteMeter:
             old, new, rest = (norms.arrange(arrays) for norms in (before, after, others))
             with np.errstate(invalid="ignore"):
                 updates = np.concatenate([new - old, np.zeros_like(rest)])
-            self._findings |= self._detector.observe(
+            self._flags |= self._detector.observe(
                 np.concatenate([new, rest]),
                 updates,
                 "non-finite" if nonfinite_flag[0] else "no step" if skip_flag[0] else "moved",
@@ -283,9 +283,9 @@ class WriteMeter:
         self._training.refresh()
         weights = [get() for get in self._training.weights]
         if self._describe(weights) != self._forms:
-            findings = self.take_flags() | TensorFlags.WEIGHTS_WRITTEN
+            flags = self.take_flags() | TensorFlags.WEIGHTS_WRITTEN
             self.accept()
-            self._findings = findings
+            self._flags = flags
         return weights
 
     def _describe(self, weights: list[Tensor | None]) -> object:

@@ -245,7 +245,7 @@ class ClipCallback(ClipCallbackBase, Callback):
 class GuardCallback(GuardCallbackBase, ClipCallback):
     """A `clipcore_torch.Guard` on the Trainer's optimizer, with its state in the checkpoints.
 
-    It logs six metrics, which begin with `guard/`. With several optimizers it clips and bounds each
+    Its metrics begin with `guard/`. With several optimizers it clips and bounds each
     one's steps, but never rolls back. The arguments are those of `Guard`.
     """
 

@@ -166,7 +166,7 @@ class ClipCallback(ClipCallbackBase, TrainerCallback):
 class GuardCallback(GuardCallbackBase, ClipCallback):
     """A `clipcore_torch.Guard` on the Trainer's optimizer, with its state in the checkpoints.
 
-    It turns `max_grad_norm` off while the Trainer trains, and logs six metrics, which begin with
+    It turns `max_grad_norm` off while the Trainer trains, and logs metrics, which begin with
     `guard/`. The arguments are those of `Guard`.
     """
 

@@ -83,7 +83,8 @@ def test_stacked_layers_get_the_numbers_of_separate_layers(run, text):
 
 
 def operations(jaxpr):
-    inner = [sub for eqn in jaxpr.eqns for sub in jax.extend.core.jaxprs_in_params(eqn.params)]
+    params = jax.tree.leaves([[*eqn.params.values()] for eqn in jaxpr.eqns])
+    inner = [param for param in params if hasattr(param, "eqns")]
     return len(jaxpr.eqns) + sum(map(operations, inner))
 
 

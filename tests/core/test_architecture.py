@@ -202,3 +202,20 @@ def test_a_misspelt_function_in_a_criterion_fails_mypy(tmp_path):
     done = subprocess.run([*command, *files], capture_output=True, text=True, cwd=ROOT)
     (error,) = [line for line in done.stdout.splitlines() if ": error:" in line]
     assert re.search(r'wrong\.py:\d+: error: "Namespace" has no attribute "wehre"', error)
+
+
+def test_each_test_file_is_named_for_a_module_or_a_folder_of_the_source():
+    """A second file for one module adds a topic to the name. PyTorch's folder is `torch`."""
+    packages = {"core": "clipcore"} | {
+        f"backends/{name.partition('clipcore_')[2]}": name for name in ADAPTERS if "." not in name
+    }
+    for folder, package in packages.items():
+        for path in (ROOT / "tests" / folder).rglob("test_*.py"):
+            inner = path.parent.relative_to(ROOT / "tests" / folder).parts
+            parent = ".".join([package, *(f"_{part}" for part in inner)])
+            modules = [
+                name.rpartition(".")[2] for name in TREES if name.rpartition(".")[0] == parent
+            ]
+            names = {path.parent.name, *(module.strip("_") for module in modules)}
+            if path.name not in ("test_architecture.py", "test_back_ends.py"):
+                assert re.fullmatch(rf"test_({'|'.join(names)})(_\w+)?", path.stem), path

@@ -51,6 +51,8 @@ def test_a_rollback_restores_exactly_the_state_of_a_healthy_step(caplog, tmp_pat
 
 @on_every_back_end
 def test_a_run_with_several_steps_per_execution_rolls_back():
+    if keras.__version__.startswith("3.10.") and keras.backend.backend() == "torch":
+        pytest.skip("only on later releases does Keras run several steps at once in PyTorch")
     model, guard = guarded(steps_per_execution=4, recover=clipcore.Recovery(every=40))
     states = Recorder()
     with pytest.warns(UserWarning, match="The guard put them back"):

@@ -16,7 +16,7 @@ def test_the_short_path_finds_the_same_writes_as_the_full_one(seed):
     full, short = (WriteDetector(norms, 2, 1e-9) for _ in range(2))
     short_steps, flagged = 0, []
     for step in range(300):
-        before = norms + [0, 0, rng.normal(0, 0.01), 0]
+        before = norms + np.array([0, 0, rng.normal(0, 0.01), 0])
         if step % 20 == 19:
             before[step // 20 % 4] *= 3 if step < 200 else math.nan
         updates = np.array([*rng.normal(0, 0.001, 2), 0, 0])

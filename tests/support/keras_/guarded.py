@@ -58,7 +58,9 @@ class Harm(keras.callbacks.Callback):
         self.value = value
 
     def on_train_batch_end(self, batch, logs=None):
-        if batch + 1 == self.step:
+        # Keras 3.10 passes the first batch of an execution, and later releases pass the last.
+        size = self.model.steps_per_execution
+        if batch // size == (self.step - 1) // size:
             variables = [*self.model.weights, *self.model.optimizer.variables]
             variable = [each for each in variables if each.path.endswith(self.ending)][-1]
             (array,) = values([variable])

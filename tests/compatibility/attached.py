@@ -8,7 +8,7 @@ import torch
 
 import clipcore_torch
 from compatibility import runs
-from compatibility.guards import GUARDS
+from compatibility.guards import GUARDS, GuardStateInLines, GuardWithLimitedRate
 from compatibility.runs import AFTER_SAVING, BEFORE_SAVING, build, sizes
 from compatibility.scenarios import HuggingFace, Lightning, dump, linear_loss, torch_model, undump
 
@@ -183,5 +183,9 @@ class GuardInDeepSpeedCheckpoint(DeepSpeedCheckpoint):
 
 def of_format(version):
     """Release 0.1 could pickle no handle, and attach to no engine."""
-    added_in_3 = [*GUARDS, GuardInDeepSpeedCheckpoint]
-    return {2: [Handles, UsedCallbacks, DeepSpeedCheckpoint], 3: added_in_3}.get(version, [])
+    return {
+        1: [],
+        2: [Handles, UsedCallbacks, DeepSpeedCheckpoint],
+        3: [*GUARDS, GuardStateInLines, GuardInDeepSpeedCheckpoint],
+        4: [*GUARDS, GuardWithLimitedRate, GuardInDeepSpeedCheckpoint, Handles],
+    }[version]

@@ -31,7 +31,7 @@ def known_to(guard):
 
 
 class GuardState:
-    """After a rollback, as JSON. Its file has each rollback and origin as a dict."""
+    """After a rollback, as JSON. Format 3's file has each rollback and origin as a dict."""
 
     file = "guard.json"
 
@@ -71,6 +71,23 @@ class GuardStateInLines(GuardState):
     """The same with each as a line, as release 0.3.0 writes them."""
 
     file = "guard_in_lines.json"
+
+
+class GuardWithLimitedRate(GuardState):
+    """A guard that is holding down a learning rate that is far too high, as JSON."""
+
+    file = "guard_with_limit.json"
+
+    def trained(self):
+        model, optimizer, guard = self.fresh()
+        optimizer.param_groups[0]["lr"] = 10.0
+        for _ in range(30):
+            model.zero_grad()
+            guard.observe_loss(loss := sum(param.square().sum() for param in model.parameters()))
+            loss.backward()
+            optimizer.step()
+        assert [event["action"] for event in guard.events()] == ["rate_limited"]
+        return model, guard
 
 
 class GuardInDistributedCheckpoint(GuardState):
@@ -305,7 +322,7 @@ class KerasGuardPickle(KerasGuard):
 
 
 GUARDS = [
-    *(GuardState, GuardStateInLines, GuardInDistributedCheckpoint),
+    *(GuardState, GuardInDistributedCheckpoint),
     *(GuardCallbacks, PicklesOfAGuardedRun),
     *(JaxGuard, JaxGuardPickles, JaxGuardInFlax, JaxGuardsOptimizer),
     *(KerasGuard, KerasGuardWeights, KerasGuardPickle),

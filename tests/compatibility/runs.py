@@ -96,6 +96,7 @@ FORMATS = {
         every=[_YIELDING, "step_guard(0.01, adaptive=True, exclude='*.bias')", "clip_rms(0.5)"],
         stacked=[_YIELDING, "clip_rms(0.5)"],
     ),
+    4: Rules(every=[_YIELDING, _WATCHED, _NESTED], stacked=[_YIELDING, _NESTED]),
 }
 
 SHAPES = {"body.bias": (3,), "body.kernel": (2, 3), "head.bias": (1,), "head.kernel": (3, 1)}

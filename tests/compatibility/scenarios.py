@@ -590,7 +590,7 @@ ALL = [
 
 
 def of_format(version):
-    if version == 3:  # It adds rules, and no way of saving them.
+    if version >= 3:  # These formats add no way of saving a rule.
         return [
             CorePickles,
             TorchPickles,

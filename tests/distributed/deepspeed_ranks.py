@@ -334,6 +334,7 @@ def test_the_engines_checkpoints_carry_the_history():
 def test_a_released_checkpoint_restores_clippers_in_the_order_of_attaching():
     check_resumes(DeepSpeedCheckpoint, 2)
     check_resumes(GuardInDeepSpeedCheckpoint, 3)
+    check_resumes(GuardInDeepSpeedCheckpoint, 4)
 
 
 def test_the_engines_own_clipping_warns_and_acts_as_a_cap():

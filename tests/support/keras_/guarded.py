@@ -12,7 +12,9 @@ BATCH = 32
 def network():
     keras.utils.set_random_seed(0)
     body = keras.layers.Dense(8, use_bias=False, name="body")
-    middle = [keras.layers.BatchNormalization(momentum=0.9), keras.layers.Activation("tanh")]
+    # Keras would number a layer without a name by the models that the process has made.
+    norm = keras.layers.BatchNormalization(momentum=0.9, name="batch_normalization")
+    middle = [norm, keras.layers.Activation("tanh")]
     layers = [keras.Input((4,)), body, *middle, keras.layers.Dense(1, name="head")]
     return keras.Sequential(layers, name="network")
 

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from _clipcore_run import RunOptions, is_first_rank, read_options, say
 from _clipcore_run._losses import BackwardTracker, compute_clip_factor, compute_loss
-from _clipcore_run._models import LiveObjects, ids
+from _clipcore_run._models import LiveObjects, describe, ids
 from clipcore._guard._log import SavedGuard
 from clipcore._guard._settings import CLIPPED_SGD_RULE
 from clipcore._report import report_as_text
@@ -33,8 +33,8 @@ from clipcore_torch._runtime import get_runtime
 from clipcore_torch._runtime._losses import ScriptStep
 
 # A new guard's first step is a small one. That costs little, unless the script makes a new
-# optimizer every few steps. So after this many optimizers that were made during training, the next
-# is guarded only if those have taken this many steps on average.
+# optimizer every few steps. So once three optimizers have been made during training, and have taken
+# under 50 steps on average, each further one gets its guard only after 50 steps.
 _LATE_OPTIMIZERS_ON_TRUST = 3
 _MIN_STEPS_PER_OPTIMIZER = 50
 
@@ -63,7 +63,8 @@ class ScriptGuards:
         self._trackers = weakref.WeakKeyDictionary[Optimizer, BackwardTracker]()
         self._decided = weakref.WeakSet[Optimizer]()
         """The optimizers that have a guard, or are known to get none."""
-        self._late_optimizers = weakref.WeakSet[Optimizer]()
+        self._late_optimizers = weakref.WeakKeyDictionary[Optimizer, int]()
+        """The optimizers that were made during training, and their steps without a guard."""
         self._late_summaries: list[GuardSummary] = []
         self._messages: set[str] = set()
         self._backward_passes = 0
@@ -85,7 +86,7 @@ class ScriptGuards:
         if optimizer not in self._trackers:
             self._trackers[optimizer] = BackwardTracker(optimizer)
             if self.summaries:
-                self._late_optimizers.add(optimizer)
+                self._late_optimizers[optimizer] = 0
         return self._trackers[optimizer]
 
     @never_compiled
@@ -153,8 +154,16 @@ class ScriptGuards:
 
     @never_compiled
     def before_step(self, optimizer: Optimizer) -> None:
-        """Give an optimizer its guard just before its first step, if it is to have one."""
+        """Give an optimizer its guard just before a step, if it is to have one and lacks it."""
         if optimizer in self._decided or self._is_under_trainer:
+            return
+        if self._may_be_short_lived(optimizer):
+            self._late_optimizers[optimizer] += 1
+            self._trackers[optimizer].take_step()
+            self.say_once(
+                "the script makes a new optimizer every few steps, so the next ones are guarded "
+                f"only after {_MIN_STEPS_PER_OPTIMIZER} steps."
+            )
             return
         self._decided.add(optimizer)
         if self.has_own_guard():
@@ -177,14 +186,19 @@ class ScriptGuards:
 
     # Making guards
 
+    def _may_be_short_lived(self, optimizer: Optimizer) -> bool:
+        late = self._late_summaries
+        return (
+            self._late_optimizers.get(optimizer, math.inf) < _MIN_STEPS_PER_OPTIMIZER
+            and len(late) >= _LATE_OPTIMIZERS_ON_TRUST
+            and sum(each.steps for each in late) < _MIN_STEPS_PER_OPTIMIZER * len(late)
+            and not self._has_own_guard
+        )
+
     def _guard(self, optimizer: Optimizer) -> None:
         if self._is_in_backward:
             raise ValueError("it steps during the backward pass, before the gradients are complete")
         is_late = optimizer in self._late_optimizers
-        late = self._late_summaries
-        are_short = sum(each.steps for each in late) < _MIN_STEPS_PER_OPTIMIZER * len(late)
-        if is_late and are_short and len(late) >= _LATE_OPTIMIZERS_ON_TRUST:
-            raise ValueError("the script makes a new optimizer every few steps")
         if is_late:
             gc.collect()  # A guard refers to its optimizer, so a dropped one waits for this.
 
@@ -215,7 +229,7 @@ class ScriptGuards:
         )
         get_runtime(clipper).losses.source = functools.partial(summary.take_step, trackers)
         if is_late:
-            late.append(summary)
+            self._late_summaries.append(summary)
         self.announce(summary, is_in_checkpoints=False)
 
     def _find_partners(self, optimizer: Optimizer, objects: LiveObjects) -> list[Optimizer]:
@@ -243,15 +257,18 @@ class ScriptGuards:
         if self._has_own_guard:
             return True
         attachments = [each for patch in PATCHES.values() for each in patch.attachments]
-        guarded = [each for each in attachments if isinstance(each.observer, GuardObserver)]
-        is_attached = any(each.runtime.losses.source is None for each in guarded)
+        observers = [
+            (each, each.observer)
+            for each in attachments
+            if isinstance(each.observer, GuardObserver)
+        ]
+        # Only the guards of this command get their losses from a source.
+        is_attached = any(each.runtime.losses.source is None for each, _ in observers)
         if is_attached or any(isinstance(callback, kind) for callback in callbacks):
             self._has_own_guard = True
-            for attachment in guarded:
-                if attachment.runtime.losses.source and isinstance(
-                    attachment.observer, GuardObserver
-                ):
-                    attachment.observer.close(restores=True)
+            for attachment, observer in observers:
+                if attachment.runtime.losses.source is not None:
+                    observer.close(restores=True)
                     attachment.remove()
             self.say_once("the script has a guard of its own, so it is left alone.")
         return self._has_own_guard
@@ -302,16 +319,6 @@ class ScriptGuards:
                 Path(path).write_text(json.dumps(states["guard_1"] if len(states) == 1 else states))
             except OSError as error:
                 say(f"could not save the state: {error}")
-
-
-def describe(optimizers: Sequence[Optimizer], model: nn.Module) -> str:
-    """Return a title such as "AdamW on GPT (124,439,808 weights)"."""
-    names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    count = sum(torch.numel(param) for group in groups for param in group["params"])
-    parts = [*model.children()] if type(model) is nn.Module else [model]
-    modules = " and ".join(type(part).__name__ for part in parts) or "tensors outside any module"
-    return f"{names} on {modules} ({count:,} {'weight' if count == 1 else 'weights'})"
 
 
 GUARDS = ScriptGuards(read_options() or RunOptions())

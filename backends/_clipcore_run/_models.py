@@ -7,6 +7,7 @@ optimizer, and also finds models that were copied or unpickled, which no hook wo
 import gc
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -72,6 +73,16 @@ class LiveObjects:
     def _holding_all(self, params: Sequence[Tensor]) -> list[nn.Module]:
         wanted = ids(params)
         return [module for module in self.modules if wanted <= self._param_ids[id(module)]]
+
+
+def describe(optimizers: Sequence[Optimizer], model: nn.Module) -> str:
+    """Return a title such as "AdamW on GPT (124,439,808 weights)"."""
+    names = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    count = sum(torch.numel(param) for group in groups for param in group["params"])
+    parts = [*model.children()] if type(model) is nn.Module else [model]
+    modules = " and ".join(type(part).__name__ for part in parts) or "tensors outside any module"
+    return f"{names} on {modules} ({count:,} {'weight' if count == 1 else 'weights'})"
 
 
 def ids(objects: Iterable[object]) -> set[int]:

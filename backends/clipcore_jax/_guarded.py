@@ -25,6 +25,7 @@ from clipcore._guard._compiled._programs import (
 )
 from clipcore._guard._log import GuardLog, SavedGuard
 from clipcore._guard._settings import LR_THRESHOLDS
+from clipcore._guard._tensor_parts import choose_sample
 from clipcore_jax._rate import RateReader
 from clipcore_jax._stacks import LeafSlicer
 from clipcore_jax._state import ClipState
@@ -212,7 +213,7 @@ def _estimate_dot(grad: jax.Array, update: jax.Array, weight: jax.Array | None) 
 
     On one device it is estimated from a sample. With several, sampling would gather the shards.
     """
-    stride = grad.size // LR_THRESHOLDS.sample_size | 1
+    _, stride = choose_sample(grad.size, LR_THRESHOLDS.sample_size)
     if stride == 1 or weight is None or jax.device_count() > 1:
         return jnp.sum(grad.astype(jnp.float32) * update.astype(jnp.float32))
     # The new weights are stored anyway. A second reader of the updates would make XLA store those.

@@ -48,10 +48,12 @@ class Backend(abc.ABC):
     waits for the result, so the controller can put that off until the next step.
     """
 
-    loss_advice: str
-    """This advice ends the warning that the guard sees no loss."""
     missing_state_effect: str
     """These words follow "a rollback", in the warning that snapshots hold only the weights."""
+
+    @abc.abstractmethod
+    def loss_advice(self) -> str:
+        """Return the advice that ends the warning that the guard sees no loss."""
 
     @abc.abstractmethod
     def clock(self) -> int:

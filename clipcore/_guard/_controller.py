@@ -248,7 +248,7 @@ class Controller:
             self._warner.warn_once(
                 "no loss",
                 "the guard sees no loss, so it rolls back only after NaN or inf, and not when the "
-                f"loss rises: {self._backend.loss_advice}",
+                f"loss rises: {self._backend.loss_advice()}",
             )
 
     # Between steps

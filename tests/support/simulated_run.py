@@ -24,7 +24,7 @@ class SimulatedRun(Backend):
         is_late: True if the controller gets each step's stats one step late.
     """
 
-    loss_advice = missing_state_effect = ""
+    missing_state_effect = ""
 
     def __init__(self, settings=None, seed=0, noise=0.02, is_late=False, log=None, limits_lr=False):
         self.log = log or GuardLog()
@@ -78,6 +78,9 @@ class SimulatedRun(Backend):
         return self.log.record.find_events(action)
 
     # The rest implements `Backend`.
+
+    def loss_advice(self):
+        return ""
 
     def clock(self):
         return self.steps

@@ -92,7 +92,6 @@ class TorchBackend(Backend):
         has_divided_snapshots: True once any snapshot has been divided among the ranks.
     """
 
-    loss_advice = "call guard.observe_loss(loss) for each micro-batch"
     missing_state_effect = "restarts the optimizer"
 
     def __init__(
@@ -125,6 +124,11 @@ class TorchBackend(Backend):
 
     def may_have_unknown_replicas(self) -> bool:
         return self.acts and self.ranks.is_searching()
+
+    def loss_advice(self) -> str:
+        if self._runtime.losses.source is not None:
+            return "clipcore run takes the loss only from a call of backward() on one number"
+        return "call guard.observe_loss(loss) for each micro-batch"
 
     def clock(self) -> int:
         return self.steps

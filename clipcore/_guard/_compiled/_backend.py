@@ -147,7 +147,6 @@ class CompiledBackend(Backend):
     _carried: CarriedState
 
     def __init__(self, run: CompiledRun, clock: int, *, recovers: bool) -> None:
-        self.loss_advice = run.loss_advice
         self.restore_count = 0
         self._run = run
         self._tensors = run.tensors
@@ -203,6 +202,9 @@ class CompiledBackend(Backend):
             self._tensors.update(zero_nonfinite, self._roles.accumulators)
 
     # The controller calls these methods, which `Backend` describes.
+
+    def loss_advice(self) -> str:
+        return self._run.loss_advice
 
     def clock(self) -> int:
         return self._clock

@@ -281,6 +281,25 @@ def test_a_script_that_makes_a_new_optimizer_at_each_step_learns_as_much(guards,
     assert capfd.readouterr().err.count("a new optimizer every few steps") == 1
 
 
+def test_a_long_run_after_several_short_ones_is_guarded_from_its_51st_step(guards, stats):
+    model = network()
+    for steps in (5, 5, 5, 5, 5, 80):
+        losses = train(model, torch.optim.AdamW(model.parameters()), steps)
+    assert [summary.steps for summary in guards.summaries] == [5, 5, 5, 5, 30]
+    assert losses[50:] == losses_in([*stats][-1])
+
+
+def test_a_script_that_never_calls_backward_is_not_told_to_call_a_guard():
+    model = network()
+    optimizer = torch.optim.SGD(params := [*model.parameters()], 0.01)
+    with pytest.warns(UserWarning, match="sees no loss.*clipcore run takes"):  # noqa: PT031
+        for _ in range(110):
+            grads = torch.autograd.grad(loss_on_new_batch(model), params)
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+            optimizer.step()
+
+
 def test_each_fold_has_a_report_and_its_model_is_freed(guards):
     models = []
     for _ in range(6):

@@ -200,7 +200,7 @@ def test_state_that_only_one_rank_has_loaded_is_refused(steps_before):
     if dist.get_rank() == 0:
         run.guard.load_state_dict(saved)
     with pytest.raises(clipcore.StateError, match="call load_state_dict on every rank"):
-        run.train(1, own_rows).guard._guard.before_saving()
+        run.train(1, own_rows).guard._lifecycle.before_saving()
 
 
 def test_after_all_ranks_load_in_mid_run_they_roll_back_together():
@@ -231,7 +231,7 @@ def test_an_interrupted_exchange_of_snapshot_parts_is_an_error_and_is_not_tried_
     spoil_a_weight(run)
     monkeypatch.setattr(dist, "broadcast", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        run.guard._guard.before_saving()
+        run.guard._lifecycle.before_saving()
     with pytest.raises(RuntimeError, match=r"interrupted.*resume from a checkpoint"):
         run.guard.remove()
 
@@ -254,6 +254,6 @@ def test_a_rollback_reaches_weights_that_an_evaluation_has_gathered(layout):
     spoil_a_weight(run)
     with torch.no_grad():
         assert run.model(inputs).isnan()
-    run.guard._guard.before_saving()
+    run.guard._lifecycle.before_saving()
     with torch.no_grad():
         assert_close(run.model(inputs), expected)

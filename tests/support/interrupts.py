@@ -10,7 +10,8 @@ def interrupted_at(place, function):
 
     Python delivers a signal on entering a function. It ignores an exception in the callback of a
     weak reference, so those entries do not count. Comparisons do not count either, since JAX turns
-    an exception in the comparison of static arguments into a `ValueError`.
+    an exception in the comparison of static arguments into a `ValueError`. Nor do calls inside
+    `logging`, which could be left holding a lock, so that a later test's threads would hang.
 
     Returns:
         How many function entries there were.
@@ -21,6 +22,7 @@ def interrupted_at(place, function):
         code = frame.f_code
         is_ignored = code.co_flags & inspect.CO_GENERATOR or code.co_qualname.endswith(">.remove")
         is_ignored = is_ignored or code.co_name in ("__eq__", "__hash__")
+        is_ignored = is_ignored or frame.f_globals.get("__name__") == "logging"
         if not is_ignored and next(entries) == place:
             raise KeyboardInterrupt
 

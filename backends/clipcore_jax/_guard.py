@@ -15,11 +15,13 @@ from _clipcore_xla._tensors import JaxTensorList
 from clipcore import Recovery, Rule, StateError
 from clipcore._engine._diagnostics import NormWarnings
 from clipcore._engine._layout import check_stacked
+from clipcore._guard._default_rule import is_default_rule, make_guard_rule
 from clipcore._guard._log import OnEvent, SavedGuard, check_on_event
-from clipcore._guard._settings import GuardSettings, make_guard_rule
+from clipcore._guard._settings import GuardSettings
 from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore_jax._guarded import Guarding
+from clipcore_jax._rate import may_have_momentum
 from clipcore_jax._run import ClipperCopy, GuardedRun
 from clipcore_jax._transform import Clipping
 
@@ -35,7 +37,8 @@ class Guard:
     Args:
         optimizer: Any optax transformation.
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
-            `step_guard()`, and may improve between releases.
+            `step_guard()`, or `step_guard(0.1)` for an optimizer without momentum, and may improve
+            between releases.
         recover: A `clipcore.Recovery`, True for the default one, or False never to roll back.
         limit_rate: If True, a learning rate that is far too high is lowered. Pass False for range
             tests and sweeps.
@@ -70,7 +73,8 @@ class Guard:
     ) -> None:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise TypeError(f"optimizer must be an optax transformation, got {optimizer!r}")
-        clipping = Clipping(make_guard_rule(rule), stacked=check_stacked(stacked))
+        chosen = make_guard_rule(rule, has_momentum=may_have_momentum(optimizer))
+        clipping = Clipping(chosen, stacked=check_stacked(stacked))
         self._settings = GuardSettings.from_arguments(recover, limit_rate)
         self._guarding = guarding = Guarding(optimizer, clipping, limits_lr=limit_rate)
         self._is_rule_explicit = rule is not None
@@ -185,7 +189,7 @@ class Guard:
         run = GuardedRun(self._guarding, tree, self._tensors, self._notices)
         run.clipper.max_skipped_steps = self.max_skipped_steps
         notes = run.first_notes
-        if not (self._is_rule_explicit or notes.has_rule(self._guarding.rule)):
+        if not (self._is_rule_explicit or is_default_rule(notes.saved.rule_text)):
             raise StateError(
                 f"the saved guard ran {notes.saved.rule_text}, and an optax state cannot change "
                 "its optimizer's rule: pass that rule, or the one that you want, to Guard"

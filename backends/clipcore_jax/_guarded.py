@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from numpy.typing import NDArray
 
-from clipcore import Rule, StateError
+from clipcore import StateError
 from clipcore._engine._optax_state import FALL_BYTES
 from clipcore._guard._compiled._programs import (
     choose_fingerprint_inputs,
@@ -93,9 +93,6 @@ class GuardNotes:
         except (TypeError, ValueError) as error:
             raise StateError(f"damaged state: 'guard_notes' cannot be read: {error}") from None
         return GuardNotes(SavedGuard.load(notes.saved), steps, notes.step_on_trial)
-
-    def has_rule(self, rule: Rule) -> bool:
-        return self.saved.rule_text == repr(rule)[:_MAX_RULE_LENGTH]
 
 
 class Guarding:

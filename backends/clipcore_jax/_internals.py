@@ -79,27 +79,34 @@ def _is_costly(program: Any) -> bool:
 
 
 def find_arguments(optimizer: object, transformation: str, argument: str) -> list[Any]:
-    """Return one argument of each part of an optimizer that the named optax function has made.
+    """Return one argument of each part of an optimizer that the named optax function has made."""
+    return [
+        closure[argument]
+        for function, closure in list_closures(optimizer)
+        if function.__qualname__.startswith(f"{transformation}.") and argument in closure
+    ]
 
-    optax keeps such arguments only in the closures of its `update` functions.
+
+def list_closures(optimizer: object) -> list[tuple[Any, dict[str, Any]]]:
+    """Return each function that an optimizer refers to, with its closure.
+
+    optax keeps the arguments of its transformations only there.
     """
-    queue = [getattr(optimizer, "update", None)]
+    queue = [getattr(optimizer, "update", None), getattr(optimizer, "init", None)]
     visited = set()
-    values = []
+    closures = []
     for node in queue:
         if id(node) in visited:
             continue
         visited.add(id(node))
         if inspect.isfunction(node):
-            closure = _read_closure(node)
-            if node.__qualname__.startswith(f"{transformation}.") and argument in closure:
-                values.append(closure[argument])
+            closures.append((node, closure := _read_closure(node)))
             queue += closure.values()
         elif inspect.ismethod(node):  # `MultiSteps` is a class.
             queue += getattr(node.__self__, "__dict__", {}).values()
         elif isinstance(node, tuple | list | dict):
             queue += node.values() if isinstance(node, dict) else node
-    return values
+    return closures
 
 
 def _read_closure(function: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""Finds the learning rate of an optax optimizer.
+"""Finds the learning rate and the momentum of an optax optimizer.
 
-The guard needs it, or a restart of the schedule would look like damage to the run.
+The guard needs the learning rate, or a restart of the schedule would look like damage to the run.
 """
 
 from typing import Any
@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from clipcore_jax._internals import find_arguments
+from clipcore._guard._default_rule import read_momentum
+from clipcore_jax._internals import find_arguments, list_closures
 
 
 class RateReader:
@@ -46,6 +47,23 @@ class RateReader:
         schedule = self._schedules[0]
         lr, early = schedule(count), schedule(0 * count) + schedule(0 * count + 1)
         return jnp.where(lr * jnp.sign(early) < 0, -jnp.abs(lr), jnp.abs(lr))
+
+
+def may_have_momentum(optimizer: optax.GradientTransformation) -> bool:
+    """Return False if all of an optimizer's parts are optax's own, and none has momentum."""
+    closures = list_closures(optimizer)
+    settings = []
+    for function, closure in closures:
+        makers = [function] if function.__code__.co_argcount > 1 else []  # A schedule has just one.
+        if "inner_factory" in closure:  # This is `inject_hyperparams`, with its arguments in dicts.
+            makers.append(closure["inner_factory"])
+            settings += [each for each in closure.values() if isinstance(each, dict)]
+        if not all(str(maker.__module__).startswith("optax.") for maker in makers):
+            return True
+        if function.__qualname__.startswith(("trace.", "ema.")) and "decay" in closure:
+            settings.append({"momentum": closure["decay"]})
+        settings.append(closure)
+    return not closures or any(map(read_momentum, settings))
 
 
 def _is_schedule_state(node: object) -> bool:

@@ -13,8 +13,9 @@ import keras
 
 from clipcore import Recovery, Rule
 from clipcore._engine._diagnostics import NormWarnings
+from clipcore._guard._default_rule import make_guard_rule, uses_momentum
 from clipcore._guard._log import OnEvent, check_on_event
-from clipcore._guard._settings import GuardSettings, make_guard_rule
+from clipcore._guard._settings import GuardSettings
 from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore._report._run_warnings import Diagnosis
@@ -35,7 +36,8 @@ class Guard(ClipMetrics):
     Args:
         optimizer: A stock optimizer, or the optimizer of a loaded model that had a guard.
         rule: Any rule, or its text. It gets a `monitor` if it has none. The default is
-            `step_guard()`, and may improve between releases.
+            `step_guard()`, or `step_guard(0.1)` for an optimizer without momentum, and may improve
+            between releases.
         recover: A `clipcore.Recovery`, True for the default one, or False never to roll back.
         limit_rate: If True, a learning rate that is far too high is lowered. Pass False for range
             tests and sweeps.
@@ -227,6 +229,7 @@ def _to_guarded_optimizer(
             f"Guard takes a stock optimizer and a rule, not a {type(optimizer).__name__}. A loss "
             "scaler goes outside, as in LossScaleOptimizer(guard.optimizer)"
         )
-    guarded = GuardedOptimizer(optimizer, [make_guard_rule(rule)])
+    has_momentum = uses_momentum(optimizer, vars(optimizer))
+    guarded = GuardedOptimizer(optimizer, [make_guard_rule(rule, has_momentum=has_momentum)])
     guarded._is_rule_explicit = rule is not None
     return guarded

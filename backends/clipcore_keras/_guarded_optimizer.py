@@ -19,6 +19,7 @@ from clipcore._guard._compiled._programs import (
     compute_lr_factor,
     compute_norm_changes,
 )
+from clipcore._guard._default_rule import is_default_rule
 from clipcore._guard._log import GuardLog, SavedGuard
 from clipcore._types import Tensor
 from clipcore_keras._engine import Action, ClipperHandle, Variables, is_float
@@ -149,8 +150,8 @@ class GuardedOptimizer(ClippedOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         saved = SavedGuard.load(read_json(store, "guard") if "guard" in set(store.keys()) else None)
-        is_same_rule = saved.rule_text in (None, repr(self._clippers[0].rule))
-        if not (self._is_rule_explicit or is_same_rule):
+        text = saved.rule_text
+        if not (self._is_rule_explicit or text is None or is_default_rule(text)):
             raise StateError(
                 f"the saved guard ran {saved.rule_text}, and a file of weights cannot change its "
                 "optimizer's rule: pass that rule, or the one that you want, to Guard"

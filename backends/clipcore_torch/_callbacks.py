@@ -267,7 +267,11 @@ class GuardCallbackBase(ClipCallbackBase):
         attachment = self._logged[0].attachment
         if len(self._logged) == 1 and attachment is not None:
             self._guard.start(attachment, watches_inputs=watches_inputs)
-        elif self._guard.settings.recovery is not None:
+            return
+        for logged in self._logged:
+            if logged.attachment is not None:
+                self._guard.choose_default_rule(logged.attachment)
+        if self._guard.settings.recovery is not None:
             warn(
                 "each of several optimizers may have a loss of its own, as in a GAN, and the "
                 "callback follows only one: recovery is off, and steps are still clipped and "

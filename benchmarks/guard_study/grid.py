@@ -10,7 +10,7 @@ import clipcore_torch
 from guard_study import loops
 from guard_study.losses_without_scale import WITHOUT_SCALE
 from guard_study.runs import HIGH_RATES, TROUBLES, train, train_in_own_loop
-from guard_study.tasks import TASKS, TODAYS
+from guard_study.tasks import TASKS, TODAYS, WITHOUT_MOMENTUM
 from guard_study.under_trainer import train_under_trainer
 
 
@@ -49,7 +49,7 @@ _LONG = [name for name in TASKS if name.startswith("long")]
 CELLS = [
     *((task, "healthy") for task in TASKS if task != "language model"),
     *((task, "healthy") for task in LOOPS),
-    *itertools.product(TODAYS, ["rate x30"]),
+    *itertools.product([*TODAYS, *WITHOUT_MOMENTUM], ["rate x30"]),
     *itertools.product(FINE_TUNES, HIGH_RATES),
     *itertools.product([*_FAST, "Muon"], RATE_FAULTS),
     *itertools.product(_LONG, ["rate x100"]),

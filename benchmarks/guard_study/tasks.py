@@ -181,8 +181,13 @@ def _adam(model, rate, loss_scale):
     return [torch.optim.Adam(model.parameters(), rate, fused=True)]
 
 
-def _adafactor(model, rate, loss_scale):
-    return [torch.optim.Adafactor(model.parameters(), rate)]
+def _with_defaults(kind):
+    return lambda model, rate, loss_scale: [kind(model.parameters(), rate)]
+
+
+def _lstm(kind, rate):
+    model = functools.partial(models.Recurrent, kind=nn.LSTM)
+    return Task(model, data.characters, rate, optimizers=_with_defaults(kind))
 
 
 def _root_mean_square(output, y):
@@ -194,6 +199,13 @@ TODAYS = {
 }
 _REGRESSION = {"optimizers": _adam, "loss": functional.mse_loss, "error": _root_mean_square}
 _CONVOLUTIONAL = TODAYS["convolutional"]
+_TRANSFORMER = TODAYS["transformer"]
+WITHOUT_MOMENTUM = {
+    "Adafactor": replace(_TRANSFORMER, optimizers=_with_defaults(torch.optim.Adafactor), rate=0.03),
+    "RMSprop": replace(_TRANSFORMER, optimizers=_with_defaults(torch.optim.RMSprop), rate=0.003),
+    "plain SGD": _lstm(torch.optim.SGD, 3),
+    "Adagrad": _lstm(torch.optim.Adagrad, 0.1),
+}
 TASKS = {
     **TODAYS,
     "batch norm": Task(with_batch_norm, digits, 0.01),
@@ -208,7 +220,7 @@ TASKS = {
     "cyclic rate": replace(TODAYS["transformer"], schedule=restarts, steps=800),
     "batch of 1": replace(TODAYS["transformer"], data=lambda: data.characters(rows=1), rate=3e-3),
     "one digit": Task(models.convolutional, lambda: digits(1), 1e-3, 1500),
-    "Adafactor": replace(TODAYS["transformer"], optimizers=_adafactor, rate=0.03),
+    **WITHOUT_MOMENTUM,
     "ResNet": Task(ResNet, digits, 0.1, 250, earlier.sgd, schedule=decay),
     "long transformer": replace(TODAYS["transformer"], steps=2000),
     "long zero start": replace(TODAYS["zero start"], steps=2000),

@@ -28,10 +28,10 @@ class Transformer(nn.Module):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, width=96):
+    def __init__(self, width=96, kind=nn.RNN):
         super().__init__()
         self.embed = nn.Embedding(SYMBOLS, 32)
-        self.rnn = nn.RNN(32, width, batch_first=True)
+        self.rnn = kind(32, width, batch_first=True)
         self.head = nn.Linear(width, SYMBOLS)
 
     def forward(self, x):

@@ -6,10 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 from clipcore import _settings
-from clipcore._rules._clip_update import step_guard
-from clipcore._rules._monitor import monitor
-from clipcore._rules._parser import parse_rule
-from clipcore._rules._rule import HoldsRule, Rule, extract_rule, resolve_rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,23 +74,6 @@ class GuardSettings(NamedTuple):
         """Return the settings as they appear in a guard's `repr`."""
         arguments = f"recover={self.recovery or False!r}"
         return arguments if self.limits_lr else f"{arguments}, limit_rate=False"
-
-
-def make_guard_rule(given: Rule | HoldsRule | str | None) -> Rule:
-    """Return the given rule, or else the default one, inside a monitor. Text is parsed first."""
-    if given is None:
-        return monitor(step_guard())
-    rule = parse_rule(given, "the rule") if isinstance(given, str) else extract_rule(given)
-    return rule if resolve_rule(rule).is_monitor else monitor(rule)
-
-
-CLIPPED_SGD_RULE = monitor(step_guard(10.0))
-"""The default rule under `clipcore run` for SGD whose gradients the script clips.
-
-Under SGD that clipping bounds the updates, and scripts are tuned with it: a learning rate of 20 and
-a limit of 0.25 are usual for an LSTM. The usual bound cost such a run a tenth of its learning. This
-one stops only absurd or non-finite updates, and can take over the usual one's state.
-"""
 
 
 @dataclass(frozen=True)

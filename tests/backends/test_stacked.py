@@ -99,7 +99,7 @@ def test_a_jax_step_has_as_many_operations_for_any_number_of_layers(text):
 
 
 def test_a_guard_in_jax_bounds_only_the_layer_with_a_large_update_and_names_it(tmp_path):
-    guard = clipcore_jax.Guard(optax.sgd(0.001), stacked="layers", limit_rate=False)
+    guard = clipcore_jax.Guard(optax.sgd(0.001), "step_guard", stacked="layers", limit_rate=False)
     params = {"layers": {"kernel": np.ones((24, 3), "f")}, "out": np.ones(3, "f")}
     params, state = guard.check((params, guard.optimizer.init(params)))
     update = jax.jit(guard.optimizer.update)
@@ -130,7 +130,7 @@ class Replacing(torch.optim.SGD):
 def test_a_guard_in_pytorch_bounds_only_the_expert_with_a_large_update(kind):
     model = nn.ParameterDict({"experts": torch.ones(8, 3)})
     optimizer = kind(model.parameters(), 0.001)
-    guard = clipcore_torch.Guard(optimizer, model, stacked="experts")
+    guard = clipcore_torch.Guard(optimizer, model, "step_guard", stacked="experts")
     guard.observe_loss(1.0)
     model.experts.grad = torch.ones(8, 3).index_fill(0, torch.tensor(5), 100)
     optimizer.step()

@@ -154,6 +154,7 @@ def test_a_frameworks_private_parts_are_used_in_one_file():
         "_fields",
         "__stderr__",
         "__code__",
+        "__qualname__",
         "__closure__",
         "__reduce_ex__",
         "__prepare_scriptable__",

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from clipcore import Recovery, Rule
 from clipcore._errors import warn
+from clipcore._guard._default_rule import is_default_rule, make_guard_rule, uses_momentum
 from clipcore._guard._log import GuardLog, SavedGuard
-from clipcore._guard._settings import GuardSettings, make_guard_rule
+from clipcore._guard._settings import GuardSettings
 from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore_torch._attach._attachment import Attachment
@@ -43,8 +44,8 @@ class Guard:
         optimizer: An optimizer, a list of them, or a DeepSpeed engine.
         model: The module that gives the parameters their names, and holds the buffers.
         rule: Any rule, or its text. A rule without a `monitor` gets one. The default is
-            `step_guard()`, and may improve between releases. A `Clipper` lends its
-            rule, its history and its settings.
+            `step_guard()`, or `step_guard(0.1)` for an optimizer without momentum, and may improve
+            between releases. A `Clipper` lends its rule, its history and its settings.
         recover: A `clipcore.Recovery`, or whether to use the default one.
         limit_rate: Whether to lower a learning rate that is far too high. Pass False for range
             tests and sweeps.
@@ -197,9 +198,23 @@ class GuardLifecycle:
         The flags say which hooks to put on the model. A trainer may supply the same things itself.
         """
         self.stop()
+        self.choose_default_rule(attachment)
         training = find_training_state(attachment)
         ranks = RankGroup(training.device())
         self._start(attachment.innermost(), training, ranks, watches_inputs, watches_losses)
+
+    def choose_default_rule(self, attachment: Attachment) -> None:
+        """Give a run that has yet to begin the default rule for its optimizers, if it has none."""
+        runtime = attachment.runtime
+        is_default = not self.has_own_rule and is_default_rule(repr(runtime.rule))
+        if not is_default or runtime.metrics()["steps"]:
+            return
+        has_momentum = any(
+            uses_momentum(optimizer, group)
+            for optimizer in attachment.innermost().optimizers
+            for group in optimizer.param_groups
+        )
+        runtime.rule = make_guard_rule(None, has_momentum=has_momentum)
 
     def stop(self, *, restores: bool = True) -> None:
         """Free the snapshots. With `restores`, first use them to remove any corruption."""

@@ -36,5 +36,5 @@ def test_the_lr_factor_multiplies_the_update_before_the_bound(rule, lr):
     params = jnp.array([3.0, 4.0])
     state = optimizer.init(params)._replace(guard_rate_factor=jnp.float32(0.3))
     updates, _ = jax.jit(optimizer.update)(params, state, params)
-    share = min(0.3 * lr, 0.02) if rule is None else 0.3 * lr
+    share = min(0.3 * lr, 0.1) if rule is None else 0.3 * lr
     assert_allclose(updates, -share * params, rtol=1e-5)

@@ -132,7 +132,7 @@ def test_the_lr_factor_multiplies_the_update_before_the_bound(rule):
         (factor,) = [v for v in optimizer.variables if v.name == "guard_rate_factor"]
         factor.assign(0.3)
         optimizer.apply([keras.ops.array([3.0, 4.0])], [weight])
-        share = min(0.3 * lr, 0.02) if rule is None else 0.3 * lr
+        share = min(0.3 * lr, 0.1) if rule is None else 0.3 * lr
         assert_allclose(weight.numpy(), np.array([3, 4]) * (1 - share), rtol=1e-6)
 
 

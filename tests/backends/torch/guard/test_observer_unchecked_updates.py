@@ -14,10 +14,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 class Run:
     """SGD with a gradient of ones, so that a step moves each weight by the learning rate."""
 
-    def __init__(self, rate=1e-4, **options):
+    def __init__(self, rate=1e-4, rule="step_guard()", **options):
         self.model = nn.ParameterDict({"a": torch.ones(30, 40), "b": torch.ones(30, 40)})
         self.optimizer = torch.optim.SGD(self.model.parameters(), rate)
-        self.guard = clipcore_torch.Guard(self.optimizer, self.model, **options)
+        self.guard = clipcore_torch.Guard(self.optimizer, self.model, rule, **options)
 
     def train(self, steps=1, a=1.0, b=1.0):
         """Return the share by which the last step moved each tensor."""

@@ -1,0 +1,105 @@
+"""A guard's default bound is 2% under an optimizer with momentum, and 10% under one without."""
+
+import keras
+import numpy as np
+import optax
+import pytest
+import torch
+from torch import nn
+
+import clipcore
+import clipcore_jax
+import clipcore_keras
+import clipcore_torch
+
+TIGHT, LOOSE = (repr(clipcore.monitor(clipcore.step_guard(ratio))) for ratio in ("auto", 0.1))
+
+
+class Unknown(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1, "inertia": 0.9})
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "rule"),
+    [
+        (torch.optim.SGD, {}, LOOSE),
+        (torch.optim.SGD, {"momentum": 0.9}, TIGHT),
+        (torch.optim.RMSprop, {}, LOOSE),
+        (torch.optim.RMSprop, {"momentum": 0.9}, TIGHT),
+        (torch.optim.Adagrad, {}, LOOSE),
+        (torch.optim.Adafactor, {}, LOOSE),
+        (torch.optim.AdamW, {}, TIGHT),
+        (torch.optim.Adam, {"betas": (0.5, 0.999)}, LOOSE),
+        (Unknown, {}, TIGHT),
+    ],
+)
+def test_pytorchs_default_follows_the_momentum(kind, settings, rule):
+    model = nn.Linear(1, 1)
+    guard = clipcore_torch.Guard(kind(model.parameters(), **settings), model)
+    assert guard.state_dict()["guard"] == rule
+
+
+def test_one_optimizer_with_momentum_decides_for_all_of_a_guards():
+    model = nn.Linear(1, 1)
+    optimizers = [torch.optim.SGD([model.bias]), torch.optim.AdamW([model.weight])]
+    assert clipcore_torch.Guard(optimizers, model).state_dict()["guard"] == TIGHT
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "rule"),
+    [
+        (optax.sgd(lambda step: 0.1), LOOSE),
+        (optax.sgd(0.1, 0.9), TIGHT),
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.rmsprop(0.1)), LOOSE),
+        (optax.adafactor(0.1), LOOSE),
+        (optax.adafactor(0.1, momentum=0.9), TIGHT),
+        (optax.MultiSteps(optax.adamw(0.1), 2), TIGHT),
+        (optax.contrib.muon(0.1), TIGHT),
+        (optax.inject_hyperparams(optax.sgd)(0.1), LOOSE),
+        (optax.inject_hyperparams(optax.adam)(0.1), TIGHT),
+        (optax.inject_hyperparams(lambda learning_rate: optax.adam(learning_rate))(0.1), TIGHT),
+        (optax.GradientTransformation(lambda _: (), lambda grads, state, _: (grads, state)), TIGHT),
+    ],
+)
+def test_optaxs_default_follows_the_momentum(optimizer, rule):
+    assert repr(clipcore_jax.Guard(optimizer)).startswith(f"Guard({rule}, ")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "rule"),
+    [
+        ("SGD", {}, LOOSE),
+        ("SGD", {"momentum": 0.9}, TIGHT),
+        ("RMSprop", {}, LOOSE),
+        ("Adadelta", {}, LOOSE),
+        ("AdamW", {}, TIGHT),
+    ],
+)
+def test_kerass_default_follows_the_momentum(name, settings, rule):
+    guard = clipcore_keras.Guard(getattr(keras.optimizers, name)(**settings))
+    assert repr(guard.optimizer.gradient_transformers[0].rule) == rule
+
+
+@pytest.mark.parametrize(("rule", "expected"), [(None, 0.9), ("step_guard()", 0.98)])
+def test_plain_sgd_moves_a_weight_by_a_tenth_unless_it_is_given_a_rule(rule, expected):
+    model = nn.ParameterDict({"weight": torch.ones(1)})
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    guard = clipcore_torch.Guard(optimizer, model, rule)
+    model.weight.grad = torch.ones(1)
+    optimizer.step()
+    assert model.weight.item() == pytest.approx(expected)
+
+    resumed = clipcore_torch.Guard(torch.optim.SGD(model.parameters(), 1.0), model)
+    resumed.load_state_dict(guard.state_dict())
+    assert repr(resumed) == repr(guard)
+
+
+def test_an_optax_state_of_the_other_default_rule_resumes():
+    params = np.ones(3, "f")
+    saved = clipcore_jax.Guard(optax.sgd(0.01), "step_guard()").optimizer
+    _, state = saved.update(params, saved.init(params), params)
+    guard = clipcore_jax.Guard(optax.sgd(0.01))
+    guard.optimizer.init(params)
+    guard.check((params, state))
+    assert guard.metrics()["steps"] == 1

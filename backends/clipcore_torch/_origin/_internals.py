@@ -1,12 +1,13 @@
 """The private parts of PyTorch that a forward replay depends on."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
@@ -16,6 +17,19 @@ def unwrap_model(model: nn.Module) -> nn.Module:
         return unwrap_model(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrap_model(inner)
+
+
+def save_compile_stance() -> Callable[[], object]:
+    """Return a function that undoes any later `torch.compiler.set_stance`."""
+    from torch._dynamo import eval_frame
+
+    return functools.partial(eval_frame._set_stance, eval_frame._stance)
+
+
+def leave_dispatch_mode(kind: type[TorchDispatchMode]) -> None:
+    """Leave a mode of this kind if an interrupt has kept its `with` block from doing so."""
+    if isinstance(mode := _python_dispatch._get_current_dispatch_mode(), kind):
+        mode.__exit__(None, None, None)
 
 
 def is_loss_module(module: nn.Module) -> bool:

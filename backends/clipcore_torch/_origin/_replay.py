@@ -22,7 +22,12 @@ from torch import Tensor, nn
 from clipcore._engine._layout import strip_wrappers
 from clipcore._guard._nan_origin import CannotReplay, Origin
 from clipcore_torch._attach._internals import undo_all
-from clipcore_torch._origin._internals import get_storage, tensor_leaves
+from clipcore_torch._origin._internals import (
+    get_storage,
+    leave_dispatch_mode,
+    save_compile_stance,
+    tensor_leaves,
+)
 from clipcore_torch._origin._recording import ForwardPass, find_tensors, save_random_state
 from clipcore_torch._origin._tracer import Severity, Tracer, severity
 from clipcore_torch._params._internals import is_zero_partitioned, tensor_parallel_size
@@ -68,7 +73,11 @@ def replay_forward_pass(
     """
     try:
         before_write = _save_state(model, device, undos)
-        with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+        # An interrupt can skip the end of a `with` block, so the undos repeat what that does.
+        undos.append(partial(setattr, warnings, "filters", warnings.filters))
+        undos.append(save_compile_stance())
+        torch.compiler.set_stance("force_eager")
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The first pass has already given these warnings.
             tracer = Tracer(forward.batch_size(), before_write)
             with torch.enable_grad():
@@ -80,6 +89,7 @@ def replay_forward_pass(
     except Exception as error:
         raise CannotReplay from error
     finally:
+        leave_dispatch_mode(Tracer)  # It would see the undos' writes, and add more without end.
         undo_all(undos)
 
 

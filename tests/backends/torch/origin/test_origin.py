@@ -5,6 +5,7 @@ import json
 import math
 import random
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import lightning
@@ -397,6 +398,17 @@ def test_an_interrupted_replay_changes_nothing(stride):
         interrupted_at(place, loop.optimizer.step)
         assert_close(copy_all_state(loop), before, rtol=0, atol=0, equal_nan=True)
         assert loop.step().guard.metrics()["steps"] >= 2
+
+
+def test_an_interrupt_at_either_end_of_a_with_block_leaves_pytorch_and_the_warnings_as_they_were():
+    names, filters = ("__enter__", "__exit__"), [*warnings.filters]
+    for place in range(interrupted_at(-1, loop_before_a_replay().optimizer.step, names)):
+        loop = loop_before_a_replay()
+        with torch.enable_grad():
+            interrupted_at(place, loop.optimizer.step, names)
+        assert torch._dynamo.eval_frame._stance.stance == "default"
+        assert torch.utils._python_dispatch._get_current_dispatch_mode() is None
+        assert warnings.filters == filters
 
 
 def test_origins_are_saved():

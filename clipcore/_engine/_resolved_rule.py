@@ -75,6 +75,10 @@ class RuleInput(NamedTuple):
     is_nonfinite: Array
     verdict: "RuleResult | None" = None
 
+    def replace(self, **changes: Any) -> "RuleInput":
+        """Return what `_replace` does, which `torch.compile` cannot trace in PyTorch 2.8."""
+        return RuleInput(*[changes.get(name, getattr(self, name)) for name in RuleInput._fields])
+
 
 class RuleResult(NamedTuple):
     """What a rule did in one step. None means that the rule has no such result.

@@ -136,7 +136,7 @@ def _run_rule(
         verdict = rule.judge(inputs, state)
         is_spike = verdict.skip
         assert is_spike is not None
-        inputs = inputs._replace(active=inputs.active & ~is_spike, verdict=verdict)
+        inputs = inputs.replace(active=inputs.active & ~is_spike, verdict=verdict)
     result = rule.apply(inputs, state)
     is_nonfinite = inputs.is_nonfinite if ops.may_be_any(inputs.is_nonfinite) else None
     if is_nonfinite is not None and policy.on_nonfinite == "zero":

@@ -203,7 +203,7 @@ class Combined(ResolvedRule):
                 parts[name] = judged[name]
             else:
                 verdict = judged[name][1] if name in judged else None
-                part_inputs = self._measure_part(part, inputs, results)._replace(verdict=verdict)
+                part_inputs = self._measure_part(part, inputs, results).replace(verdict=verdict)
                 parts[name] = part_inputs, part.apply(part_inputs, state.parts[name])
             results.append(parts[name][1])
 
@@ -235,7 +235,7 @@ class Combined(ResolvedRule):
             norms = ops.xp.where(active, gradients.norms(None, self.norm_type), 0.0)
         total = earlier[-1].total
         reported = ops.xp.where(active, total, inputs.reported)
-        return inputs._replace(norms=norms, total=total, reported=reported)
+        return inputs.replace(norms=norms, total=total, reported=reported)
 
 
 def _any_flag(flags: Iterable[Array | None]) -> Array | None:

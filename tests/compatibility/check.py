@@ -10,7 +10,9 @@ from compatibility import runs
 from compatibility.record import DATA
 
 WRITTEN_BY = {
+    "GuardCallbacks": ("transformers", "5.27"),
     "HuggingFace": ("transformers", "5.27"),
+    "JaxGuardsOptimizer": ("jax", "0.10"),
     "KerasFile": ("keras", "3.16"),
     "KerasGuard": ("keras", "3.16"),
     "KerasGuardPickle": ("keras", "3.16"),

@@ -211,7 +211,7 @@ class GuardLifecycle:
             return
         has_momentum = any(
             uses_momentum(optimizer, group)
-            for optimizer in attachment.innermost().optimizers
+            for optimizer in find_training_state(attachment).optimizers
             for group in optimizer.param_groups
         )
         runtime.rule = make_guard_rule(None, has_momentum=has_momentum)

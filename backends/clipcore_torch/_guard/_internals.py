@@ -63,16 +63,20 @@ def _make_empty_subclass(kind: Any, factories: dict[str, Any], context: Any, lay
 
 def restart_state(optimizer: Any, key: object) -> None:
     """Make the optimizer treat a parameter as one that it has never stepped."""
-    if not hasattr(optimizer, "page_mng"):
-        del optimizer.state[key]
-        return
-    # bitsandbytes never frees paged state. All of it starts at 0, but for its tables of codes.
     entry = optimizer.state[key]
-    for name, value in entry.items():
-        if not isinstance(value, Tensor):
-            entry[name] = 0
-        elif not name.startswith("qmap"):
-            value.zero_()
+    if isinstance(optimizer, torch.optim.Adagrad) and entry:
+        # In PyTorch 2.8, only Adagrad's constructor creates its state.
+        entry["step"].zero_()
+        entry["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+    elif hasattr(optimizer, "page_mng"):
+        # bitsandbytes never frees paged state. All of it starts at 0, but for its tables of codes.
+        for name, value in entry.items():
+            if not isinstance(value, Tensor):
+                entry[name] = 0
+            elif not name.startswith("qmap"):
+                value.zero_()
+    else:
+        del optimizer.state[key]
 
 
 def drop_gathered_weights(model: Any) -> None:
@@ -128,7 +132,8 @@ def remove_forward_hooks(attributes: dict[str, Any], kinds: tuple[type, ...]) ->
 
 def is_transforming() -> bool:
     """Return whether the model runs under `torch.func`, `torch.jit.trace` or `torch.export`."""
-    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    # In PyTorch 2.8, `is_exporting()` is also True under `torch.compile`, unlike its flag.
+    is_traced = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     return bool(is_traced or torch._C._are_functorch_transforms_active())
 
 

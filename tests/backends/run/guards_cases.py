@@ -333,9 +333,9 @@ def test_a_scheduler_a_copy_and_a_pickle_work_as_they_do_without_a_guard():
     assert b"clipcore" not in pickle.dumps((model, optimizer, copy.deepcopy((model, optimizer))))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_scripted_model_is_guarded(guards):
-    with pytest.warns(DeprecationWarning, match="torch.jit.script"):
-        model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), network()))
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), network()))
 
     def damage(step):
         if step == 60:
@@ -345,6 +345,7 @@ def test_a_scripted_model_is_guarded(guards):
     assert "rolled back" in reports(guards)[0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="only on later releases does it compile")
 def test_clipping_still_compiles_into_one_graph():
     model = network()
     loss_on_new_batch(model).backward()

@@ -96,6 +96,8 @@ class Recorder(keras.callbacks.Callback):
         self.losses = []
 
     def on_train_batch_end(self, batch, logs=None):
-        self.at[batch + 1] = trained_part(self.model)
-        self.statistics[batch + 1] = self.at[batch + 1][3:5]
+        size = self.model.steps_per_execution
+        step = (batch // size + 1) * size  # `Harm` says why `batch` alone does not give this.
+        self.at[step] = trained_part(self.model)
+        self.statistics[step] = self.at[step][3:5]
         self.losses.append(logs["loss"])

@@ -119,6 +119,8 @@ QUANTISED = ["bnb PagedAdamW8bit", "torchao AdamW8bit", "torchao AdamW4bit", "to
 def quantised(name):
     def make(model):
         if name.startswith("torchao"):
+            if torch.__version__ < "2.11":
+                pytest.skip("only on PyTorch 2.11 or later does this release of torchao load")
             import torchao.optim as module
         else:
             import bitsandbytes.optim as module

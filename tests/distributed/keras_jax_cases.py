@@ -72,7 +72,9 @@ def test_a_guard_rolls_sharded_variables_back():
     with model_parallel().scope():
         model, guard = guarded.guarded(steps_per_execution=2)
         start = guarded.trained_part(model)
-        guarded.fit(model, 8, [guard, guarded.Harm(4, "head_kernel_velocity", math.nan)])
-    assert [event["to_step"] for event in guarded.rollbacks_of(guard)] == [0]
-    assert guarded.trained_part(model)[: len(start)] == start
+        states = guarded.Recorder()
+        guarded.fit(model, 8, [guard, states, guarded.Harm(4, "head_kernel_velocity", math.nan)])
+    (event,) = guarded.rollbacks_of(guard)
+    assert (event["step"], event["to_step"]) == (6, 0)
+    assert states.at[6][: len(start)] == start
     assert not model.weights[0].value.sharding.is_fully_replicated

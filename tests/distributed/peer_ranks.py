@@ -104,6 +104,7 @@ def test_the_job_keeps_each_byte_once_and_restores_all_of_them(layout, monkeypat
     assert_close(local_state(run), good, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:`broadcast_buffers` is")  # PyTorch 2.8 has only that name.
 def test_a_tensor_that_differs_between_replicas_is_restored_to_each_ranks_own(tmp_path):
     model = wide_model()
     model.register_buffer("own", torch.full((100,), float(dist.get_rank())))

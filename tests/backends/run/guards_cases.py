@@ -333,7 +333,6 @@ def test_a_scheduler_a_copy_and_a_pickle_work_as_they_do_without_a_guard():
     assert b"clipcore" not in pickle.dumps((model, optimizer, copy.deepcopy((model, optimizer))))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_scripted_model_is_guarded(guards):
     model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), network()))
 

@@ -116,17 +116,21 @@ def assert_one_report(done, steps):
 
 
 @pytest.mark.sweep
-def test_only_the_first_of_torchruns_ranks_reports():
-    ending = """
+@pytest.mark.parametrize("wrap", ["DistributedDataParallel", "fully_shard"])
+def test_only_the_first_of_torchruns_ranks_reports(wrap):
+    ending = f"""
+        from torch.distributed.fsdp import fully_shard
+        from torch.nn.parallel import DistributedDataParallel
         torch.distributed.init_process_group("gloo")
-        train(wrap=torch.nn.parallel.DistributedDataParallel)
+        train(wrap={wrap})
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
     """
     write("train.py", TRAINING, ending)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-    assert_one_report(run([*torchrun, *RUN[1:], "train.py"]), 30)
+    assert_one_report(done := run([*torchrun, *RUN[1:], "train.py"]), 30)
+    assert "Healthy: no spike, and no NaN. The loss went from" in done.stderr
 
 
 @pytest.mark.sweep

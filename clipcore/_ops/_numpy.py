@@ -41,8 +41,9 @@ SCALARS = cast(Namespace, SimpleNamespace(**(vars(np) | _SCALAR_FUNCTIONS)))
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
 FLOATS: Any = SimpleNamespace(
-    log=math.log,
-    exp=lambda x: math.exp(x) if x < _LARGEST_EXPONENT else math.inf,
+    # On some processors, the last bit of these two differs between `math` and NumPy's arrays.
+    log=lambda x: float(np.log(x)),
+    exp=lambda x: float(np.exp(x)) if x < _LARGEST_EXPONENT else math.inf,
     sqrt=math.sqrt,
     minimum=min,
     maximum=max,

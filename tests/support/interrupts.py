@@ -25,6 +25,7 @@ def interrupted_at(place, function, names=None):
         code = frame.f_code
         is_ignored = code.co_flags & inspect.CO_GENERATOR or code.co_qualname.endswith(">.remove")
         is_ignored = is_ignored or code.co_name in ("__eq__", "__hash__")
+        is_ignored = is_ignored or code.co_qualname.startswith("ExactWeakKeyDictionary")
         is_ignored = is_ignored or frame.f_globals.get("__name__") == "logging"
         is_ignored = is_ignored or (names is not None and code.co_name not in names)
         if not is_ignored and next(entries) == place:

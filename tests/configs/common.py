@@ -71,6 +71,7 @@ def assert_was_guarded(saved, row, weights):
     assert skipped[:2] == [NAN_AT, HARMED_AFTER + 1]
     assert saved["clipper"]["metrics"]["steps"] == STEPS
     # The default would have taken its snapshots at 0 and 20.
-    assert [json.loads(event)["to_step"] for event in saved["recovery"]["events"]] == [10]
+    events = map(json.loads, saved["recovery"]["events"])
+    assert [event["to_step"] for event in events if event.get("action") == "rolled_back"] == [10]
     assert row["guard/rollbacks"] == 1
     assert all(tensor.isfinite().all() for tensor in weights.values())

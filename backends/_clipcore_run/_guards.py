@@ -21,8 +21,8 @@ from torch.optim import Optimizer
 from _clipcore_run import RunOptions, is_first_rank, read_options, say
 from _clipcore_run._losses import BackwardTracker, compute_clip_factor, compute_loss
 from _clipcore_run._models import LiveObjects, describe, ids
-from clipcore._guard._default_rule import CLIPPED_SGD_RULE
 from clipcore._guard._log import SavedGuard
+from clipcore._guard._settings import CLIPPED_SGD_RULE
 from clipcore._report import report_as_text
 from clipcore_torch import Guard
 from clipcore_torch._attach._attachment import PATCHES, never_compiled

@@ -15,9 +15,8 @@ from _clipcore_xla._tensors import JaxTensorList
 from clipcore import Recovery, Rule, StateError
 from clipcore._engine._diagnostics import NormWarnings
 from clipcore._engine._layout import check_stacked
-from clipcore._guard._default_rule import is_default_rule, make_guard_rule
 from clipcore._guard._log import OnEvent, SavedGuard, check_on_event
-from clipcore._guard._settings import GuardSettings
+from clipcore._guard._settings import GuardSettings, is_default_rule, make_guard_rule
 from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore_jax._guarded import Guarding

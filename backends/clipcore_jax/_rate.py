@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from clipcore._guard._default_rule import read_momentum
+from clipcore._guard._settings import read_momentum
 from clipcore_jax._internals import find_arguments, list_closures
 
 

@@ -13,9 +13,8 @@ import keras
 
 from clipcore import Recovery, Rule
 from clipcore._engine._diagnostics import NormWarnings
-from clipcore._guard._default_rule import make_guard_rule, uses_momentum
 from clipcore._guard._log import OnEvent, check_on_event
-from clipcore._guard._settings import GuardSettings
+from clipcore._guard._settings import GuardSettings, make_guard_rule, uses_momentum
 from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore._report._run_warnings import Diagnosis

@@ -19,8 +19,8 @@ from clipcore._guard._compiled._programs import (
     compute_lr_factor,
     compute_norm_changes,
 )
-from clipcore._guard._default_rule import is_default_rule
 from clipcore._guard._log import GuardLog, SavedGuard
+from clipcore._guard._settings import is_default_rule
 from clipcore._types import Tensor
 from clipcore_keras._engine import Action, ClipperHandle, Variables, is_float
 from clipcore_keras._internals import Optimizer

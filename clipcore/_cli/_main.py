@@ -20,7 +20,7 @@ from typing import TypeAlias
 from clipcore._cli import _output, _replay_plot, _replay_summary, _report_plot
 from clipcore._cli._monitors import read_monitors, read_norms
 from clipcore._errors import ClipWarning, escape_unprintable
-from clipcore._guard._default_rule import make_guard_rule
+from clipcore._guard._settings import make_guard_rule
 from clipcore._replay import check_replayable, replay_with_progress
 from clipcore._report._monitor_report import format_report, summarize_monitor
 from clipcore._rules._parser import parse_rule

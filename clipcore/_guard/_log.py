@@ -13,7 +13,6 @@ from clipcore._criteria._criterion import parse_array, require_keys
 from clipcore._engine._diagnostics import TokenBucket
 from clipcore._engine._saved import check_format
 from clipcore._errors import StateError
-from clipcore._guard._default_rule import make_guard_rule
 from clipcore._guard._nan_origin import Origin
 from clipcore._guard._record import (
     ROLLBACK_CAUSES,
@@ -24,6 +23,7 @@ from clipcore._guard._record import (
     dump_lines,
     load_lines,
 )
+from clipcore._guard._settings import make_guard_rule
 from clipcore._guard._stats import StepStats
 from clipcore._rules._rule import Rule
 

@@ -18,9 +18,8 @@ from torch import Tensor, nn
 
 from clipcore import Recovery, Rule
 from clipcore._errors import warn
-from clipcore._guard._default_rule import is_default_rule, make_guard_rule, uses_momentum
 from clipcore._guard._log import GuardLog, SavedGuard
-from clipcore._guard._settings import GuardSettings
+from clipcore._guard._settings import GuardSettings, is_default_rule, make_guard_rule, uses_momentum
 from clipcore._guard._snapshot_memory import prepare_folder
 from clipcore._report import report_as_text
 from clipcore_torch._attach._attachment import Attachment

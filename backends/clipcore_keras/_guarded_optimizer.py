@@ -150,8 +150,8 @@ class GuardedOptimizer(ClippedOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         saved = SavedGuard.load(read_json(store, "guard") if "guard" in set(store.keys()) else None)
-        text = saved.rule_text
-        if not (self._is_rule_explicit or text is None or is_default_rule(text)):
+        is_same_rule = saved.rule_text in (None, repr(self._clippers[0].rule))
+        if not (self._is_rule_explicit or is_same_rule or is_default_rule(saved.rule_text)):
             raise StateError(
                 f"the saved guard ran {saved.rule_text}, and a file of weights cannot change its "
                 "optimizer's rule: pass that rule, or the one that you want, to Guard"

@@ -95,6 +95,22 @@ def test_plain_sgd_moves_a_weight_by_a_tenth_unless_it_is_given_a_rule(rule, exp
     assert repr(resumed) == repr(guard)
 
 
+def test_keras_weights_of_the_other_default_rule_resume(tmp_path):
+    def compiled(rule):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="a")], name="model")
+        guard = clipcore_keras.Guard(keras.optimizers.SGD(0.01), rule)
+        model.compile(guard.optimizer, "mse")
+        model.optimizer.build(model.trainable_variables)
+        return model, guard
+
+    model, _ = compiled("step_guard()")
+    model.optimizer.apply([*map(keras.ops.ones_like, model.weights)], model.weights)
+    model.save_weights(tmp_path / "model.weights.h5")
+    model, guard = compiled(None)
+    model.load_weights(tmp_path / "model.weights.h5")
+    assert guard.metrics()["steps"] == 1
+
+
 def test_an_optax_state_of_the_other_default_rule_resumes():
     params = np.ones(3, "f")
     saved = clipcore_jax.Guard(optax.sgd(0.01), "step_guard()").optimizer

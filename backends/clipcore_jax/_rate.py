@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from clipcore._guard._settings import read_momentum
+from clipcore._guard._settings import sets_momentum, uses_momentum
 from clipcore_jax._internals import find_arguments, list_closures
 
 
@@ -51,19 +51,21 @@ class RateReader:
 
 def may_have_momentum(optimizer: optax.GradientTransformation) -> bool:
     """Return False if all of an optimizer's parts are optax's own, and none has momentum."""
-    closures = list_closures(optimizer)
-    settings = []
-    for function, closure in closures:
-        makers = [function] if function.__code__.co_argcount > 1 else []  # A schedule has just one.
-        if "inner_factory" in closure:  # This is `inject_hyperparams`, with its arguments in dicts.
-            makers.append(closure["inner_factory"])
-            settings += [each for each in closure.values() if isinstance(each, dict)]
-        if not all(str(maker.__module__).startswith("optax.") for maker in makers):
-            return True
-        if function.__qualname__.startswith(("trace.", "ema.")) and "decay" in closure:
-            settings.append({"momentum": closure["decay"]})
-        settings.append(closure)
-    return not closures or any(map(read_momentum, settings))
+    parts = list_closures(optimizer)
+    return not parts or any(_part_may_have_momentum(*part) for part in parts)
+
+
+def _part_may_have_momentum(function: Any, closure: dict[str, Any]) -> bool:
+    if not str(function.__module__).startswith("optax."):
+        # A user's schedule takes one argument. Anything else may be a user's own update.
+        return bool(function.__code__.co_argcount > 1 or sets_momentum(closure))
+    if "numeric_hps" in closure:
+        # `inject_hyperparams` builds its optimizer at each step, so only the arguments are here.
+        arguments = closure["numeric_hps"] | closure["sched_hps"] | closure["other_hps"]
+        return uses_momentum(closure["inner_factory"], arguments)
+    if function.__qualname__.startswith(("trace.", "ema.")):  # These call their momentum `decay`.
+        return sets_momentum({"momentum": closure.get("decay")})
+    return sets_momentum(closure)
 
 
 def _is_schedule_state(node: object) -> bool:

@@ -100,6 +100,7 @@ class Attachment:
     Attributes:
         is_from_copy: True if a pickle or a copy made the attachment, so that the program's own call
             of `attach` may still follow.
+        before_clipping: A function to call at the start of each round. It may change the rule.
     """
 
     def __init__(
@@ -116,6 +117,7 @@ class Attachment:
         self.model = model
         self.on_event = on_event
         self.observer: StepObserver | None = None
+        self.before_clipping: Callable[[], None] | None = None
         self.is_from_copy = False
         self._scratch = Scratch()
         self._cached_names: tuple[nn.Module, NamedParameters, NamedParameters] | None = None
@@ -206,6 +208,8 @@ class Attachment:
 
         The answer is a flag on the device only if `by_kernel` allows it.
         """
+        if self.before_clipping is not None:
+            self.before_clipping()
         runtime, observer = self.runtime, self.observer
         self._has_stepped_for_scaler = True
         self._skip = True  # This stays if deciding raises.

@@ -160,6 +160,14 @@ def make_guard_clipper(rule: Rule | Clipper | str | None, stacked: str | Sequenc
     return clipper
 
 
+def _has_momentum(optimizers: Sequence[torch.optim.Optimizer]) -> bool:
+    return any(
+        uses_momentum(type(optimizer), group)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+    )
+
+
 class GuardLifecycle:
     """Starts and stops a guard's observer, for `Guard` and the trainers' callbacks alike.
 
@@ -203,17 +211,25 @@ class GuardLifecycle:
         self._start(attachment.innermost(), training, ranks, watches_inputs, watches_losses)
 
     def choose_default_rule(self, attachment: Attachment) -> None:
-        """Give a run that has yet to begin the default rule for its optimizers, if it has none."""
-        runtime = attachment.runtime
-        is_default = not self.has_own_rule and is_default_rule(repr(runtime.rule))
-        if not is_default or runtime.metrics()["steps"]:
+        """Give a run without a rule the default one for its optimizers.
+
+        A schedule such as `OneCycleLR` may give them momentum later, and the rule then follows.
+        """
+        if self.has_own_rule:
             return
-        has_momentum = any(
-            uses_momentum(optimizer, group)
-            for optimizer in find_training_state(attachment).optimizers
-            for group in optimizer.param_groups
-        )
-        runtime.rule = make_guard_rule(None, has_momentum=has_momentum)
+        runtime, innermost = attachment.runtime, attachment.innermost()
+        optimizers = find_training_state(attachment).optimizers
+        has_momentum = _has_momentum(optimizers)
+        if is_default_rule(repr(runtime.rule)) and not runtime.metrics()["steps"]:
+            runtime.rule = make_guard_rule(None, has_momentum=has_momentum)
+
+        def follow_momentum() -> None:
+            if _has_momentum(optimizers):
+                if runtime.rule == make_guard_rule(None, has_momentum=False):
+                    runtime.rule = make_guard_rule(None)
+                innermost.before_clipping = None
+
+        innermost.before_clipping = None if has_momentum else follow_momentum
 
     def stop(self, *, restores: bool = True) -> None:
         """Free the snapshots. With `restores`, first use them to remove any corruption."""

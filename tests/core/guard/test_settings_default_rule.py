@@ -57,6 +57,8 @@ def test_one_optimizer_with_momentum_decides_for_all_of_a_guards():
         (optax.MultiSteps(optax.adamw(0.1), 2), TIGHT),
         (optax.contrib.muon(0.1), TIGHT),
         (optax.inject_hyperparams(optax.sgd)(0.1), LOOSE),
+        (optax.inject_hyperparams(optax.adagrad)(lambda step: 0.1), LOOSE),
+        (optax.inject_hyperparams(optax.sgd)(0.1, lambda step: 0.0), TIGHT),
         (optax.inject_hyperparams(optax.adam)(0.1), TIGHT),
         (optax.inject_hyperparams(lambda learning_rate: optax.adam(learning_rate))(0.1), TIGHT),
         (optax.GradientTransformation(lambda _: (), lambda grads, state, _: (grads, state)), TIGHT),
@@ -64,6 +66,12 @@ def test_one_optimizer_with_momentum_decides_for_all_of_a_guards():
 )
 def test_optaxs_default_follows_the_momentum(optimizer, rule):
     assert repr(clipcore_jax.Guard(optimizer)).startswith(f"Guard({rule}, ")
+
+
+@pytest.mark.skipif(not hasattr(optax.contrib, "galore"), reason="this optax has no GaLore")
+def test_an_injected_optimizer_may_have_momentum_that_no_argument_shows():
+    optimizer = optax.inject_hyperparams(optax.contrib.galore)(0.1)  # It runs Adam inside.
+    assert repr(clipcore_jax.Guard(optimizer)).startswith(f"Guard({TIGHT}, ")
 
 
 @pytest.mark.parametrize(
@@ -93,6 +101,21 @@ def test_plain_sgd_moves_a_weight_by_a_tenth_unless_it_is_given_a_rule(rule, exp
     resumed = clipcore_torch.Guard(torch.optim.SGD(model.parameters(), 1.0), model)
     resumed.load_state_dict(guard.state_dict())
     assert repr(resumed) == repr(guard)
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+@pytest.mark.parametrize(("rule", "kept"), [(None, 0.98), ("step_guard(0.1)", 0.9)])
+def test_the_default_follows_a_schedule_that_brings_momentum(steps_before, rule, kept):
+    model = nn.ParameterDict({"weight": torch.ones(1)})
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    guard = clipcore_torch.Guard(optimizer, model, rule, limit_rate=False)
+    model.weight.grad = torch.ones(1)
+    for _ in range(steps_before):
+        optimizer.step()
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 25.0, total_steps=100)  # It starts at 1.
+    optimizer.step()
+    assert model.weight.item() == pytest.approx(kept, rel=1e-4)
+    assert guard.metrics()["steps"] == steps_before + 1
 
 
 def test_keras_weights_of_the_other_default_rule_resume(tmp_path):

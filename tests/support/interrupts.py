@@ -1,5 +1,6 @@
 """Simulates a Ctrl-C at a chosen place in a call."""
 
+import gc
 import inspect
 import itertools
 import sys
@@ -32,6 +33,7 @@ def interrupted_at(place, function, names=None):
             raise KeyboardInterrupt
 
     outer = sys.gettrace()
+    gc.disable()  # A collection runs other code's callbacks, which would swallow the interrupt.
     sys.settrace(on_entry)
     try:
         function()
@@ -39,4 +41,5 @@ def interrupted_at(place, function, names=None):
         pass
     finally:
         sys.settrace(outer)
+        gc.enable()
     return next(entries)

@@ -138,11 +138,12 @@ def fused(session):
 @nox.session
 def gpu(session):
     """On a CUDA card, run the device tests and then the benchmarks."""
-    session.install("--editable", ".", *group("torch", "pytest"))
+    session.install("--editable", ".[transformers]", *group("torch", "lightning", "pytest"))
     session.run("pytest", *ON_DEVICE, *session.posargs, env={"TRITON_INTERPRET": "0"})
-    session.run("pytest", "--noconftest", "tests/device/guard_on_card.py", *session.posargs)
+    guards = ["tests/device/guard_on_card.py", "tests/device/trainers_on_card.py"]
+    session.run("pytest", "--noconftest", *guards, *session.posargs)
     session.install("--no-deps", *group("peers"))
-    suites = ["--suite", "gpu", "torch", "--device", "cuda"]
+    suites = ["--suite", "guard", "gpu", "torch", "--device", "cuda"]
     session.run("python", "-m", "speed", *suites, env={"PYTHONPATH": "benchmarks"})
 
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import clipcore
 import clipcore_torch
-from speed.harness import compare, wall_clock, wanted
-from speed.torch_models import DEVICE, LLAMA, LORA, POLICY, llama
+from speed.harness import compare, wanted
+from speed.torch_models import DEVICE, LLAMA, LORA, POLICY, llama, until_idle
 
 MODELS = {
     "Llama-like, 100M": LLAMA,
@@ -24,11 +24,6 @@ RULES = {
     "monitor": lambda limit: clipcore.monitor(clipcore.spike_guard(max_norm=limit)),
     "autoclip per tensor": lambda limit: clipcore.autoclip(100, scope="tensor", max_norm=limit),
 }
-
-
-def until_idle(function):
-    torch.cuda.synchronize(DEVICE)
-    return wall_clock(lambda: (function(), torch.cuda.synchronize(DEVICE)))
 
 
 def case(model, dtype, rule="spike_guard", clips=False):

@@ -12,6 +12,9 @@ import clipcore_torch
 from speed.harness import compare_totals, print_text, wanted
 from speed.torch_models import CLOCK, DEVICE, GPT2, LORA, Model, peak_bytes
 
+IS_CARD = DEVICE.type == "cuda"
+WHOLE_STEPS = {"settling": 0, "clock": CLOCK, "in_a_row": 50 if IS_CARD else 1}
+
 
 def optimizer_step(name, shapes, dtype, *, fused, is_bounded=False):
     """Weights of 0.02 move by 0.2% a step, as in pretraining, or by far more than the bound."""
@@ -61,12 +64,13 @@ def whole_step(name, width, layers, rows, steps=2000):
 
     sizes = {"hidden_size": width, "intermediate_size": 8 * width // 3, "num_hidden_layers": layers}
     config = LlamaConfig(vocab_size=128, num_attention_heads=width // 32, use_cache=False, **sizes)
-    windows = standard_library().windows
+    windows = standard_library().windows.to(DEVICE)
 
     def trainer(is_guarded):
         torch.manual_seed(0)
-        generator = torch.Generator().manual_seed(0)
-        model = LlamaForCausalLM(config).to(DEVICE)
+        generator = torch.Generator(DEVICE).manual_seed(0)
+        with DEVICE:
+            model = LlamaForCausalLM(config)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3 * 96 / width, fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min((step + 1) / 100, 1, 2 - 2 * step / steps)
@@ -74,10 +78,12 @@ def whole_step(name, width, layers, rows, steps=2000):
         guard = clipcore_torch.Guard(optimizer, model) if is_guarded else None
 
         def step():
-            chosen = torch.randint(len(windows), (rows,), generator=generator)
-            tokens = windows[chosen, :-1].to(DEVICE, torch.long)
+            chosen = torch.randint(len(windows), (rows,), generator=generator, device=DEVICE)
+            tokens = windows[chosen, :-1].long()
             optimizer.zero_grad()
-            model(input_ids=tokens, labels=tokens).loss.backward()
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=IS_CARD):
+                loss = model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
             if guard is None:
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -85,7 +91,7 @@ def whole_step(name, width, layers, rows, steps=2000):
 
         return step
 
-    compare_totals(title, trainer(True), trainer(False), steps, settling=0, clock=CLOCK)
+    compare_totals(title, trainer(True), trainer(False), steps, **WHOLE_STEPS)
 
 
 def small_network(name, make_model, steps=2000):
@@ -116,7 +122,7 @@ def small_network(name, make_model, steps=2000):
 
         return step
 
-    compare_totals(title, trainer(True), trainer(False), steps, settling=0, clock=CLOCK)
+    compare_totals(title, trainer(True), trainer(False), steps, **WHOLE_STEPS)
 
 
 def perceptron(*middle):
@@ -145,5 +151,8 @@ for name, shapes in MODELS.items():
     optimizer_step(name, shapes, torch.float32, fused=True, is_bounded=True)
 small_network("an MLP with 6 tensors", perceptron)
 small_network("that MLP with batch norm", lambda: perceptron(nn.BatchNorm1d(64)))
-whole_step("0.4M weights, 512 tokens", 96, 3, 8)
-whole_step("0.8M weights, 1,024 tokens", 128, 4, 16)
+if IS_CARD:
+    whole_step("85M weights, 16,384 tokens", 768, 12, 256, steps=300)
+else:
+    whole_step("0.4M weights, 512 tokens", 96, 3, 8)
+    whole_step("0.8M weights, 1,024 tokens", 128, 4, 16)

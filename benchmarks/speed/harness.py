@@ -1,5 +1,6 @@
 """Interleaved timing, and what the suites share."""
 
+import functools
 import sys
 import time
 
@@ -75,20 +76,35 @@ def compare(title, entries, rounds, before=None, clock=wall_clock, memory=None, 
 
 
 def compare_totals(
-    title, ours, theirs, steps=80, settling=44, before=None, clock=wall_clock, memory=str
+    title,
+    ours,
+    theirs,
+    steps=80,
+    settling=44,
+    before=None,
+    clock=wall_clock,
+    memory=str,
+    in_a_row=1,
 ):
     """A ratio of total times, for work that falls on only some of the steps.
 
     By default it times up to four of a guard's snapshots and two of its samples. The steps before
     those allocate the snapshots' memory, which is slow once. `memory()` is called afterwards.
+    Each takes `in_a_row` steps at its turn, so that the host can run ahead of a card.
     """
+
+    def take_turn(entry):
+        for _ in range(in_a_row):
+            entry()
+
     totals = np.zeros(2)
     rng = np.random.default_rng(0)
-    for step in range(settling + steps):
+    for step in range(0, settling + steps, in_a_row):
         for turn in rng.permutation(2):
             if before:
                 before()
-            totals[turn] += clock([ours, theirs][turn]) * (step >= settling)
+            seconds = clock(functools.partial(take_turn, [ours, theirs][turn]))
+            totals[turn] += seconds * (step >= settling)
     mine, peers = 1e3 * totals / steps
     times = {"Ratio": f"{mine / peers:.2f}", "Guard": f"{mine:.2f} ms", "Peer": f"{peers:.2f} ms"}
     print_row({"Work": title, **times, "Extra memory": memory()})

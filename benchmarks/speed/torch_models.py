@@ -65,17 +65,13 @@ def exact_norm(grads):
     return sum(grad.double().square().sum().item() for grad in grads) ** 0.5
 
 
-def device_clock(function):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    start.record()
-    function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
+def until_idle(function):
+    """Time a call from an idle card until all of its streams are idle again."""
+    torch.cuda.synchronize(DEVICE)
+    return wall_clock(lambda: (function(), torch.cuda.synchronize(DEVICE)))
 
 
-CLOCK = device_clock if DEVICE.type == "cuda" else wall_clock
+CLOCK = until_idle if DEVICE.type == "cuda" else wall_clock
 
 
 def peak_bytes(function):

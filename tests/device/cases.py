@@ -21,12 +21,11 @@ from device.simulated import DEVICE, OnDevice, Simulation, hardware
 from sweeps import sampled
 
 SHAPES = {"0.weight": (5, 3), "0.bias": (5,), "1.weight": (2, 5), "2.bias": (2,), "scalar": ()}
-KINDS = ["like CUDA", "like MPS"]
 MONITORED = "monitor(spike_guard(exclude='scalar'), keep=2)"
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
 
 
-@pytest.fixture(params=KINDS, autouse=True)
+@pytest.fixture(params=["like CUDA", "like MPS"], autouse=True)
 def is_like_cuda(request, monkeypatch):
     is_cuda = request.param == "like CUDA"
     hardware.has_float64 = hardware.honours_found_inf = is_cuda
@@ -36,10 +35,6 @@ def is_like_cuda(request, monkeypatch):
         monkeypatch.setattr(_optimizers, "DEVICES_THAT_SKIP", {DEVICE.type})
     with Simulation():
         yield is_cuda
-
-
-slow = pytest.mark.parametrize("is_like_cuda", sampled(KINDS, KINDS[:1]), indirect=True)
-"""For long cases, which run on the second kind of device only in the sweeps."""
 
 
 def with_grad(weight, grad, place=OnDevice):
@@ -116,11 +111,7 @@ def test_bounding_an_update_gives_the_numbers_of_the_cpu_and_adds_no_wait(dtype,
 
 
 @pytest.mark.filterwarnings("ignore:the optimizer made NaN")
-@pytest.mark.parametrize(
-    ("is_like_cuda", "can_pin"),
-    sampled([*itertools.product(KINDS, [True, False])], [*zip(KINDS, [True, False], strict=True)]),
-    indirect=["is_like_cuda"],
-)
+@pytest.mark.parametrize("can_pin", [True, False])
 def test_a_guard_never_waits_in_a_healthy_run_and_rolls_back_as_on_the_cpu(
     is_like_cuda, can_pin, monkeypatch
 ):
@@ -178,7 +169,6 @@ def test_a_guard_whose_host_learns_the_limit_clips_and_saves_as_on_the_cpu():
     assert_close(found, expected, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
-@slow
 def test_steps_that_measure_the_fall_and_check_the_weights_do_not_wait(is_like_cuda):
     model = nn.ParameterList(OnDevice(torch.ones(9).to(t)) for t in (torch.float32, torch.bfloat16))
     model.append(OnDevice(torch.ones(3)))  # The optimizer lacks this one.
@@ -232,7 +222,6 @@ def test_a_healthy_run_under_a_guard_takes_few_launches_and_no_wait(is_like_cuda
         assert waits == 0
 
 
-@slow
 def test_a_monitors_record_is_that_of_the_cpu_across_a_load_and_a_move_off_the_host():
     def recorded(place):
         clip = clipcore_torch.monitor(clipcore.spike_guard(), keep=4, window=50)

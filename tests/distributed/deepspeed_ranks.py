@@ -567,7 +567,7 @@ def test_a_guard_limits_an_engines_learning_rate_as_in_one_process(name):
 
 
 def test_a_guard_rolls_an_engine_back():
-    for name in sampled([*GUARDED], ["0", "2 fp16", "3 bf16"]):
+    for name in sampled([*GUARDED], ["0", "1", "2 fp16", "3 bf16", "3 offload"]):
         engine = engine_for(GUARDED[name], make_optimizer=in_groups)
         guard = clipcore_torch.Guard(engine, engine.module, recover=clipcore.Recovery(every=8))
         clean = batches(8) / 30

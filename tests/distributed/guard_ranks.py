@@ -69,7 +69,7 @@ def largest_shard(run):
     return max((local_part(p.detach()) for p in run.model.parameters()), key=torch.numel).data
 
 
-@pytest.mark.parametrize("layout", sampled(LAYOUTS, ["DDP", "FSDP2"]))
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_damage_on_one_rank_rolls_both_back_at_the_same_step(layout, lag):
     run = Run(model=LAYOUTS[layout](make_model(batch_norm=False)), recover=OFTEN)
 

@@ -462,7 +462,6 @@ def test_fsdp1():
         clipcore_torch.no_op()(check_model.parameters())
 
 
-@pytest.mark.sweep
 def test_fsdp1_unsharded_and_hybrid():
     check(fsdp1_with(ShardingStrategy.NO_SHARD, False), RULES[:1] + RULES[6:7], read_fsdp1)
     check(fsdp1_with(ShardingStrategy.NO_SHARD, True), RULES[3:4], read_fsdp1)

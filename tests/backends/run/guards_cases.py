@@ -300,7 +300,6 @@ def test_a_script_that_never_calls_backward_is_not_told_to_call_a_guard():
             optimizer.step()
 
 
-@pytest.mark.sweep
 def test_each_fold_has_a_report_and_its_model_is_freed(guards):
     models = []
     for _ in range(6):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from clipcore._guard._settings import sets_momentum, uses_momentum
+from clipcore._guard._settings import sets_momentum
 from clipcore_jax._internals import find_arguments, list_closures
 
 
@@ -56,16 +56,22 @@ def may_have_momentum(optimizer: optax.GradientTransformation) -> bool:
 
 
 def _part_may_have_momentum(function: Any, closure: dict[str, Any]) -> bool:
-    if not str(function.__module__).startswith("optax."):
+    if not _is_from_optax(function):
         # A user's schedule takes one argument. Anything else may be a user's own update.
         return bool(function.__code__.co_argcount > 1 or sets_momentum(closure))
     if "numeric_hps" in closure:
-        # `inject_hyperparams` builds its optimizer at each step, so only the arguments are here.
-        arguments = closure["numeric_hps"] | closure["sched_hps"] | closure["other_hps"]
-        return uses_momentum(closure["inner_factory"], arguments)
+        # `inject_hyperparams` builds its optimizer anew at each step, so one is built here to look
+        # at. Each schedule is replaced by 1, so that a scheduled momentum counts as a high one.
+        factory, scheduled = closure["inner_factory"], dict.fromkeys(closure["sched_hps"], 1.0)
+        arguments = closure["numeric_hps"] | closure["other_hps"] | scheduled
+        return not _is_from_optax(factory) or may_have_momentum(factory(**arguments))
     if function.__qualname__.startswith(("trace.", "ema.")):  # These call their momentum `decay`.
         return sets_momentum({"momentum": closure.get("decay")})
     return sets_momentum(closure)
+
+
+def _is_from_optax(function: object) -> bool:
+    return str(function.__module__).startswith("optax.")
 
 
 def _is_schedule_state(node: object) -> bool:

@@ -228,7 +228,7 @@ def _to_guarded_optimizer(
             f"Guard takes a stock optimizer and a rule, not a {type(optimizer).__name__}. A loss "
             "scaler goes outside, as in LossScaleOptimizer(guard.optimizer)"
         )
-    has_momentum = uses_momentum(type(optimizer), vars(optimizer))
+    has_momentum = uses_momentum(optimizer, vars(optimizer))
     guarded = GuardedOptimizer(optimizer, [make_guard_rule(rule, has_momentum=has_momentum)])
     guarded._is_rule_explicit = rule is not None
     return guarded

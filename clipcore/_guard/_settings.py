@@ -98,7 +98,7 @@ one stops only absurd or non-finite updates, and can take over the usual one's s
 
 _MAX_LOW_MOMENTUM = 0.5
 _MOMENTUM_NAMES = ("momentum", "betas", "beta", "beta1", "beta_1", "b1")
-_OPTIMIZERS_WITHOUT_MOMENTUM = {"asgd", "adadelta", "adafactor", "adagrad", "ftrl"}
+_OPTIMIZERS_WITHOUT_MOMENTUM = ("ASGD", "Adadelta", "Adafactor", "Adagrad", "Ftrl")
 
 
 def make_guard_rule(given: Rule | HoldsRule | str | None, *, has_momentum: bool = True) -> Rule:
@@ -119,17 +119,11 @@ def sets_momentum(settings: Mapping[str, object]) -> bool:
     return not all(_is_low(settings.get(name)) for name in _MOMENTUM_NAMES)
 
 
-def uses_momentum(maker: object, settings: Mapping[str, object]) -> bool:
-    """Return whether an optimizer has momentum, as an unknown one may.
-
-    Args:
-        maker: The optimizer's class, or the function that makes it. Its name decides if the
-            settings have no momentum among them.
-    """
+def uses_momentum(optimizer: object, settings: Mapping[str, object]) -> bool:
+    """Return whether an optimizer with these settings has momentum, as an unknown one may."""
     if any(name in settings for name in _MOMENTUM_NAMES):
         return sets_momentum(settings)
-    names = [getattr(each, "__name__", "").lower() for each in getattr(maker, "__mro__", [maker])]
-    return _OPTIMIZERS_WITHOUT_MOMENTUM.isdisjoint(names)
+    return all(kind.__name__ not in _OPTIMIZERS_WITHOUT_MOMENTUM for kind in type(optimizer).mro())
 
 
 def _is_low(momentum: object) -> bool:

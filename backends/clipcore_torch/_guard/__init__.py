@@ -162,7 +162,7 @@ def make_guard_clipper(rule: Rule | Clipper | str | None, stacked: str | Sequenc
 
 def _has_momentum(optimizers: Sequence[torch.optim.Optimizer]) -> bool:
     return any(
-        uses_momentum(type(optimizer), group)
+        uses_momentum(optimizer, group)
         for optimizer in optimizers
         for group in optimizer.param_groups
     )

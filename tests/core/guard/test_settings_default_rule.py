@@ -59,6 +59,7 @@ def test_one_optimizer_with_momentum_decides_for_all_of_a_guards():
         (optax.inject_hyperparams(optax.sgd)(0.1), LOOSE),
         (optax.inject_hyperparams(optax.adagrad)(lambda step: 0.1), LOOSE),
         (optax.inject_hyperparams(optax.sgd)(0.1, lambda step: 0.0), TIGHT),
+        (optax.inject_hyperparams(optax.fromage)(0.1), LOOSE),
         (optax.inject_hyperparams(optax.adam)(0.1), TIGHT),
         (optax.inject_hyperparams(lambda learning_rate: optax.adam(learning_rate))(0.1), TIGHT),
         (optax.GradientTransformation(lambda _: (), lambda grads, state, _: (grads, state)), TIGHT),

@@ -5,16 +5,15 @@ import math
 import subprocess
 import sys
 
-import lightning
 import pytest
 import torch
-import transformers
 
 import clipcore
 from clipcore_torch import lightning as for_lightning
 from clipcore_torch import transformers as for_hugging_face
 from device.target import only_on_a_card
-from guarded import rollbacks_of, rows, set_a_weight
+from guarded import rollbacks_of, rows
+from trainer_harms import HarmInHuggingFace, HarmInLightning
 from trainer_runs import hugging_face_trainer, lightning_run
 
 pytestmark = [only_on_a_card, pytest.mark.filterwarnings("ignore:a gradient holds")]
@@ -40,18 +39,6 @@ print(loss.item())
 """
 
 
-class HarmInLightning(lightning.Callback):
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if index + 1 == 2 * 40:
-            set_a_weight(module, math.nan)
-
-
-class HarmInHuggingFace(transformers.TrainerCallback):
-    def on_step_end(self, args, state, control, model, **_):
-        if state.global_step == 40:
-            set_a_weight(model, math.nan)
-
-
 def check_rescue(guard, model):
     assert len(rollbacks_of(guard)) == 1
     assert all(param.isfinite().all() for param in model.parameters())
@@ -62,7 +49,7 @@ def check_rescue(guard, model):
 def test_lightning_rolls_back(precision, tmp_path):
     guard = for_lightning.GuardCallback(recover=OFTEN)
     options = {"accelerator": "cuda", "devices": 1, "precision": precision}
-    model, _ = lightning_run(tmp_path, DATA, [guard, HarmInLightning()], **options)
+    model, _ = lightning_run(tmp_path, DATA, [guard, HarmInLightning(math.nan, 40)], **options)
     check_rescue(guard, model)
 
 
@@ -72,7 +59,7 @@ def test_hugging_face_rolls_back_and_resumes(options, tmp_path):
         return hugging_face_trainer(tmp_path, DATA, [*callbacks], use_cpu=False, **options)
 
     guard, resumed = (for_hugging_face.GuardCallback(recover=OFTEN) for _ in range(2))
-    (first := trainer(HarmInHuggingFace(), guard)).train()
+    (first := trainer(HarmInHuggingFace(math.nan, 40), guard)).train()
     assert next(first.model.parameters()).is_cuda
     check_rescue(guard, first.model)
     trainer(resumed).train(str(tmp_path / "checkpoint-54"))

@@ -15,7 +15,8 @@ import clipcore
 from clipcore._cli._main import main
 from clipcore_torch import lightning as for_lightning
 from clipcore_torch import transformers as for_hugging_face
-from guarded import rollbacks_of, rows, set_a_weight
+from guarded import rollbacks_of, rows
+from trainer_harms import HarmInHuggingFace, HarmInLightning
 from trainer_runs import hugging_face_trainer, lightning_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:a gradient holds")
@@ -28,15 +29,6 @@ LOGGED = {f"guard/{name}" for name in [*COUNTS, "grad_norm", "peak_grad_norm", "
 
 def is_harmed(state):
     return not next(v for k, v in state.items() if k.endswith("2.weight")).abs().max() < 10
-
-
-class HarmInLightning(lightning.Callback):
-    def __init__(self, value):
-        self.value = value
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if (trainer.current_epoch, index + 1) == (0, 2 * HARMED_AFTER):
-            set_a_weight(module, self.value)
 
 
 class SavesEachBatch(lightning.Callback):
@@ -55,7 +47,9 @@ def test_lightning_rolls_back_logs_it_and_saves_no_corrupt_weights(
 ):
     guard, saver = for_lightning.GuardCallback(recover=OFTEN), SavesEachBatch(tmp_path)
 
-    lightning_run(tmp_path, DATA, [guard, HarmInLightning(value), saver], precision=precision)
+    lightning_run(
+        tmp_path, DATA, [guard, HarmInLightning(value, HARMED_AFTER), saver], precision=precision
+    )
     (event,) = rollbacks_of(guard)
     assert event["to_step"] == 10
     assert saver.harmed == [False] * 2 * len(DATA)
@@ -96,18 +90,12 @@ def test_with_several_optimizers_lightning_says_that_it_cannot_roll_back(tmp_pat
     assert other.metrics() == guard.metrics()
 
 
-class HarmInHuggingFace(transformers.TrainerCallback):
-    def __init__(self, value):
-        self.value = value
-
-    def on_step_end(self, args, state, control, model, **_):
-        if state.global_step == HARMED_AFTER:
-            set_a_weight(model, self.value)
-
-
 @pytest.mark.parametrize("value", [1e6, math.nan])
 def test_hugging_face_needs_nothing_but_the_callback(value, tmp_path):
-    guard, harm = for_hugging_face.GuardCallback(recover=OFTEN), HarmInHuggingFace(value)
+    guard, harm = (
+        for_hugging_face.GuardCallback(recover=OFTEN),
+        HarmInHuggingFace(value, HARMED_AFTER),
+    )
     options = {"max_grad_norm": 1.0, "save_steps": 1}
     trainer = hugging_face_trainer(tmp_path, DATA, [harm, guard], **options)
     trainer.train()
